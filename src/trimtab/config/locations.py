@@ -1,0 +1,77 @@
+"""Config values that name something outside the config.
+
+Validation makes their relative paths absolute. Dumped with a `pin` function as context, they turn into
+digests of their content, which is how a stage's key follows the data and not the data's name.
+"""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field, PlainSerializer, SerializationInfo, ValidationInfo
+
+Kind = Literal["data", "model", "code"]
+
+DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:\w+)?")
+
+
+def data_suffix(name: str) -> str:
+    return Path(name.lower().removesuffix(".gz")).suffix
+
+
+def absolute(value: str, base: Path | None) -> str:
+    if base is None or re.match(r"\w+:/", value):
+        return value
+    return str((base / Path(value).expanduser()).resolve())
+
+
+def path_or_hub_id(value: str, base: Path | None) -> str:
+    on_hub = _HUB_ID.fullmatch(value) and data_suffix(value) not in DATA_SUFFIXES
+    return value if base is None or (on_hub and not (base / value).exists()) else absolute(value, base)
+
+
+def _function(value: str, base: Path | None) -> str:
+    where, _, name = value.rpartition(":")
+    if not where or not name.isidentifier():
+        raise ValueError("write it as file.py:name or module:name")
+    file = where if where.endswith(".py") else f"{where.replace('.', '/')}.py"
+    is_file = file == where or (base is not None and (base / file).exists())
+    return f"{absolute(file, base)}:{name}" if is_file else value
+
+
+def _store(value: str, base: Path | None) -> str:
+    if "://" in value and not re.match(r"s3://[^/@]+(/|$)", value):
+        raise ValueError("use a folder or s3://bucket/prefix")
+    return absolute(value, base).rstrip("/")
+
+
+def tracking_uri(value: str, base: Path | None) -> str:
+    if value.startswith("sqlite:///"):
+        return "sqlite:///" + absolute(value.removeprefix("sqlite:///"), base)
+    if "://" not in value and value != "databricks":
+        raise ValueError("use http://host:port, or sqlite:///mlflow.db")
+    return value
+
+
+def _resolved(resolve: Callable[[str, Path | None], str]) -> AfterValidator:
+    def validate(value: str, info: ValidationInfo) -> str:
+        return resolve(value, info.context)
+
+    return AfterValidator(validate)
+
+
+def _pinned(kind: Kind) -> PlainSerializer:
+    def serialize(value: str, info: SerializationInfo) -> Any:
+        return info.context(kind, value) if info.context else value
+
+    return PlainSerializer(serialize)
+
+
+Text = Annotated[str, Field(min_length=1)]
+DataSource = Annotated[Text, _resolved(path_or_hub_id), _pinned("data")]
+ModelSource = Annotated[Text, _resolved(path_or_hub_id), _pinned("model")]
+FunctionSource = Annotated[Text, _resolved(_function), _pinned("code")]
+StoreLocation = Annotated[Text, _resolved(_store)]
+TrackingLocation = Annotated[Text, _resolved(tracking_uri)]

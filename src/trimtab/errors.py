@@ -1,0 +1,23 @@
+"""The failures that trimtab can explain. Each carries the exit status that tells automation what to do."""
+
+
+class TrimtabError(Exception):
+    exit_status = 1
+
+
+class InputError(TrimtabError):
+    """Bad config, data or model files. Trying again will not help."""
+
+    exit_status = 2
+
+
+class PassingFault(TrimtabError):
+    """A server did not answer. Trying again may help."""
+
+    exit_status = 75
+
+
+class Stopped(TrimtabError):
+    """The process was told to stop. Training raises it only once its checkpoint is stored."""
+
+    exit_status = 143

@@ -1,0 +1,170 @@
+"""f-divergence distributional policy gradients (Go et al. 2023): move a policy toward a target distribution.
+
+p is the normalised target, pi the policy, and q the proposal that draws the samples: pi itself when online,
+a frozen copy when offline. JS has its usual factor of 1/2, and the baseline is the last step's mean.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trimtab.errors import InputError
+from trimtab.methods.estimators import DIVERGENCES, RunningZ, effective_sample_size, moment
+from trimtab.methods.rollouts import Environment, Rollouts, prompt_rows, sample_table
+from trimtab.methods.scoring import Scorer
+from trimtab.methods.settings import Divergence, DPGSettings
+from trimtab.methods.target import Constraint, Feature, Target
+from trimtab.models.policy import Policy, Responses
+from trimtab.models.text import Prompt
+from trimtab.training.events import FreshSamples, ProposalUpdated
+from trimtab.training.loop import Method, Step
+from trimtab.training.randomness import shuffled
+
+FEWEST_FOR_Z = 64
+
+
+@dataclass(frozen=True)
+class Weighted(Responses):
+    weights: Tensor  # [rows], on each response's log-probability
+
+
+def weighted_pseudo_rewards(divergence: Divergence, log_p: Tensor, log_pi: Tensor, log_q: Tensor) -> Tensor:
+    """(pi / q) * g, where -g is the derivative of the divergence's f at pi / p."""
+    gap, importance = log_pi - log_p, (log_pi - log_q).exp()
+    match divergence:
+        case "forward_kl":
+            return (log_p - log_q).exp()
+        case "reverse_kl":
+            return importance * -(gap + 1)
+        case "tv":
+            return importance * -gap.sign() / 2
+        case "js":
+            return importance * (F.softplus(-gap) - math.log(2)) / 2
+
+
+class DPG(Method[Weighted]):
+    settings: DPGSettings
+    baseline: Tensor
+    lead: Tensor  # how much closer to the target than the proposal the policy has been since it was copied
+    proposal_updates: Tensor
+
+    def __init__(
+        self,
+        policy: Policy,
+        prompts: Sequence[Prompt],
+        reward: Scorer | None,
+        settings: DPGSettings,
+        seed: int,
+        constraints: Sequence[Constraint] = (),
+        features: Sequence[Feature] = (),
+    ) -> None:
+        super().__init__()
+        self.policy, self.settings, self.steps, self.features = policy, settings, settings.steps, features
+        self.prompts = [
+            prompts[row] for row in shuffled(len(prompts), seed, 0, min(len(prompts), settings.max_prompts))
+        ]
+        self.environment = Environment(policy.frozen_copy(), reward, settings.micro_batch_tokens)
+        self.proposal = policy.frozen_copy() if settings.offline else policy
+        self.target = Target(constraints, settings.beta)
+        self.z = RunningZ(len(self.prompts))
+        for name in ("baseline", "lead", "proposal_updates"):
+            self.register_buffer(name, torch.zeros((), dtype=torch.float64))
+
+    def batches(self, step: Step) -> Iterator[Weighted]:
+        settings = self.settings
+        if step.number == 1:
+            self._calibrate(step)
+        rows = torch.tensor(
+            prompt_rows(len(self.prompts), step, settings.batch_size, settings.samples_per_prompt)
+        )
+        rollouts = self.environment.roll_out(
+            self.proposal, [self.prompts[row] for row in rows.tolist()], step.rng
+        )
+        features = self.target.features(rollouts)
+        log_score, log_q = self.target.log_score(rollouts, features), _total(rollouts.logp)
+        self.z.add(rows, log_score - log_q)
+
+        usable = self.z.log_z[rows] > -math.inf  # a prompt has no target until a sample meets it
+        step.log(skipped=(~usable).sum(), z=self.z.log_z.exp().mean())
+        if not usable.any():
+            return
+        log_p, log_q = (log_score - self.z.log_z[rows])[usable], log_q[usable]
+        rollouts, features = rollouts.take(usable.nonzero().flatten().tolist()), features[usable]
+        log_pi = (
+            _total(self.policy.read(rollouts, self.environment.budget).logp) if settings.offline else log_q
+        )
+        self._measure(step, rollouts, features, log_p, log_pi, log_q)
+
+        pseudo_rewards = weighted_pseudo_rewards(settings.divergence, log_p, log_pi, log_q)
+        weights = pseudo_rewards - (log_pi - log_q).exp() * self.baseline
+        if settings.baseline:
+            self.baseline = pseudo_rewards.mean()
+        # Samples of zero weight have no gradient, so they are spared the backward pass.
+        if moving := weights.nonzero().flatten().tolist():
+            weights = (weights * len(moving) / len(weights)).to(rollouts.logp)
+            yield Weighted(rollouts.prompts, rollouts.tokens, rollouts.mask, weights).take(moving)
+
+        if settings.offline:
+            distance = DIVERGENCES[settings.proposal_metric]
+            self._review_proposal(
+                step, (distance(log_p, log_q, log_q) - distance(log_p, log_pi, log_q)).mean()
+            )
+
+    def loss(self, batch: Weighted) -> dict[str, Tensor]:
+        return {"loss": -(batch.weights * self.policy(batch).logp.sum(1)).mean()}
+
+    def _calibrate(self, step: Step) -> None:
+        """Fit the target and start each Z on the base model's samples, before anything relies on them."""
+        count, environment = len(self.prompts), self.environment
+        each = max(FEWEST_FOR_Z, self.settings.calibration_samples // count)
+        drawn = [environment.roll_out(environment.base, [prompt] * each, step.rng) for prompt in self.prompts]
+        features = torch.stack([self.target.features(rollouts) for rollouts in drawn])
+        rewards = torch.stack([rollouts.rewards for rollouts in drawn])
+        self.target.fit(features, rewards)
+        if self.settings.divergence == "reverse_kl" and self.target.pointwise.any():
+            raise InputError(
+                "Reverse KL is infinite under a pointwise constraint. Choose another divergence."
+            )
+        self.z.add(
+            torch.arange(count).repeat_interleave(each), self.target.log_tilt(features, rewards).flatten()
+        )
+
+    def _review_proposal(self, step: Step, lead: Tensor) -> None:
+        self.lead += lead
+        if step.number % self.settings.proposal_every == 0:
+            if self.lead > 0:
+                self.proposal.load_state_dict(self.policy.state_dict())
+                self.proposal_updates += 1
+                step.emit(ProposalUpdated(step.number))
+            self.lead.zero_()
+        step.log(proposal_updates=self.proposal_updates)
+
+    def _measure(
+        self, step: Step, rollouts: Rollouts, features: Tensor, log_p: Tensor, log_pi: Tensor, log_q: Tensor
+    ) -> None:
+        """Everything is estimated on samples that have not been trained on yet."""
+        log_base = _total(rollouts.base_logp)
+        terms = {"kl": DIVERGENCES["kl"](log_pi, log_base, log_q)}
+        for name, divergence in DIVERGENCES.items():
+            terms[f"target_{name}"] = divergence(log_p, log_pi, log_q)
+            terms[f"proposal/target_{name}"] = divergence(log_p, log_q, log_q)
+            if self.settings.track_base:
+                terms[f"base_{name}"] = divergence(log_pi, log_base, log_q)
+
+        measured = {c.feature.name: features[:, index] for index, c in enumerate(self.target.constraints)}
+        measured |= {feature.name: feature.of(rollouts) for feature in self.features}
+        if self.environment.reward:
+            measured["reward"] = rollouts.rewards.cpu()
+        for name, values in measured.items():
+            terms[name], terms[f"proposal/{name}"] = moment(values, log_pi, log_q), values
+        step.log(**rollouts.summary() | {name: term.mean() for name, term in terms.items()})
+        step.log(effective_samples=effective_sample_size(log_p - log_q))
+        step.emit(FreshSamples(step.number, sample_table(rollouts, **measured)))
+
+
+def _total(logp: Tensor) -> Tensor:
+    return logp.double().sum(1).cpu()

@@ -1,0 +1,18 @@
+"""Statistics over real tokens. Masks are true where a token counts."""
+
+import torch
+from torch import Tensor
+
+
+def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    return torch.where(mask, values, 0).sum() / mask.sum()
+
+
+def whiten(values: Tensor, mask: Tensor) -> Tensor:
+    centred = values - masked_mean(values, mask)
+    return centred * torch.rsqrt(masked_mean(centred**2, mask) + 1e-8) * mask
+
+
+def next_values(values: Tensor) -> Tensor:
+    """Each token's successor in [rows, length], and zero after the last."""
+    return torch.nn.functional.pad(values[:, 1:], (0, 1))

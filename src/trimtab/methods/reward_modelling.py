@@ -1,0 +1,97 @@
+"""Fit a reward model to best-of-k comparisons (Ziegler et al. 2019).
+
+The paper scales the untrained model to unit spread on the base policy's samples. Here the comparisons' own
+responses serve, so that this stage needs no policy.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trimtab.methods.settings import RewardSettings
+from trimtab.models.batching import Batch, pad, spread
+from trimtab.models.packing import Branch
+from trimtab.models.reward import RewardModel
+from trimtab.training.loop import Method, Step
+from trimtab.training.randomness import shuffled
+
+SCALING_COMPARISONS = 16
+
+
+class Comparison(NamedTuple):
+    shared: list[int]  # the tokens that all its sequences start with
+    tails: list[list[int]]
+    best: list[int]  # several, if they tie for first place
+
+
+@dataclass(frozen=True)
+class Comparisons(Batch):
+    rows: list[Comparison]
+
+    def lengths(self) -> list[int]:
+        return [len(row.shared) + sum(map(len, row.tails)) for row in self.rows]
+
+    def branches(self) -> list[Branch]:
+        return [Branch(row.shared, tail, 1) for row in self.rows for tail in row.tails]
+
+    def table(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """One score a branch as [rows, most responses] with -inf in the gaps, and where the best lie."""
+        marks = [[index in row.best for index in range(len(row.tails))] for row in self.rows]
+        best, present = pad(marks, scores.device)
+        return spread(scores, present).masked_fill(~present, -torch.inf), best.bool()
+
+
+def comparison_loss(scores: Tensor, best: Tensor) -> Tensor:
+    """Softmax cross-entropy over each row's responses: [rows]."""
+    return scores.logsumexp(1) - scores.masked_fill(~best, 0).sum(1) / best.sum(1)
+
+
+def hits(scores: Tensor, best: Tensor) -> Tensor:
+    """Whether each row's top score is a best response's. Tied top scores share the credit: [rows]."""
+    top = scores == scores.amax(1, keepdim=True)
+    return (top & best).sum(1) / top.sum(1)
+
+
+class RewardModelling(Method[Comparisons]):
+    settings: RewardSettings
+
+    def __init__(self, model: RewardModel, data: Sequence[Comparison], settings: RewardSettings) -> None:
+        super().__init__()
+        self.model, self.data, self.settings = model, data, settings
+        self.steps = math.ceil(settings.epochs * len(data) / settings.batch_size)
+
+    def batches(self, step: Step) -> Iterator[Comparisons]:
+        if step.number == 1:
+            self._scale_head(self._comparisons(step.seed, 0, SCALING_COMPARISONS))
+        size = self.settings.batch_size
+        yield self._comparisons(step.seed, (step.number - 1) * size, size)
+
+    def loss(self, batch: Comparisons) -> dict[str, Tensor]:
+        scores, best = batch.table(self.model(batch.branches()))
+        return {"loss": comparison_loss(scores, best).mean(), "train_accuracy": hits(scores, best).mean()}
+
+    def _comparisons(self, seed: int, start: int, count: int) -> Comparisons:
+        stop = min(start + count, self.settings.epochs * len(self.data))
+        return Comparisons([self.data[row] for row in shuffled(len(self.data), seed, start, stop)])
+
+    @torch.no_grad()
+    def _scale_head(self, batch: Comparisons) -> None:
+        spread = self.model.read(batch.branches()).std(correction=0)
+        self.model.classifier.score.weight /= spread.clamp(min=1e-2)
+
+
+def validate(model: RewardModel, data: Sequence[Comparison]) -> dict[str, float]:
+    batch = Comparisons(list(data))
+    scores, best = batch.table(model.read(batch.branches()).cpu())
+    lengths, _ = batch.table(torch.tensor([float(len(branch.tail)) for branch in batch.branches()]))
+    return {
+        "accuracy": hits(scores, best).mean().item(),
+        "longer_wins_accuracy": hits(lengths, best).mean().item(),
+        "ties": int(((scores == scores.amax(1, keepdim=True)).sum(1) > 1).sum()),
+        "validation_loss": comparison_loss(scores, best).mean().item(),
+        "validation_rows": len(batch.rows),
+    }

@@ -1,0 +1,68 @@
+"""Sample responses, score them, and read them with the frozen base model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trimtab.methods.scoring import Scorer, score
+from trimtab.models.batching import READING_BUDGET
+from trimtab.models.policy import Policy, Samples
+from trimtab.models.text import Prompt
+from trimtab.training.loop import Step
+from trimtab.training.randomness import shuffled
+
+
+@dataclass(frozen=True)
+class Rollouts(Samples):
+    base_logp: Tensor  # [rows, longest]
+    rewards: Tensor  # [rows], zero without a reward
+
+    @property
+    def kl(self) -> Tensor:
+        """Each token's term of KL(sampler || base): [rows, longest]."""
+        return self.logp - self.base_logp
+
+    def summary(self) -> dict[str, Tensor]:
+        return {
+            "kl": self.kl.sum(1).mean(),
+            "entropy": -self.logp.sum(1).mean(),
+            "length": self.mask.sum(1).double().mean(),
+            "finished": self.finished.double().mean(),
+        }
+
+
+@dataclass(frozen=True)
+class Environment:
+    """What stays fixed while a policy learns. It is no module, so checkpoints leave it out."""
+
+    base: Policy
+    reward: Scorer | None
+    budget: int = READING_BUDGET
+
+    def roll_out(self, policy: Policy, prompts: Sequence[Prompt], rng: torch.Generator) -> Rollouts:
+        samples = policy.sample_for_ratios(prompts, rng)
+        base_logp = samples.logp if policy is self.base else self.base.read(samples, self.budget).logp
+        rewards = samples.logp.new_zeros(len(prompts))
+        if self.reward:
+            rewards = score(self.reward, samples).to(rewards)
+            if policy.generation.stop:
+                rewards = rewards.where(samples.finished, policy.generation.missing_stop_reward)
+        return Rollouts(**vars(samples), base_logp=base_logp, rewards=rewards)
+
+
+def prompt_rows(count: int, step: Step, batch_size: int, samples_per_prompt: int) -> list[int]:
+    """For each response of this step, which of `count` prompts it answers. Groups are consecutive."""
+    groups = -(-batch_size // samples_per_prompt)
+    rows = shuffled(count, step.seed, (step.number - 1) * groups, step.number * groups)
+    return [row for row in rows for _ in range(samples_per_prompt)][:batch_size]
+
+
+def sample_table(samples: Samples, **columns: Tensor) -> list[dict[str, Any]]:
+    measured = {name: column.tolist() for name, column in columns.items()}
+    return [
+        {"prompt": prompt.content, "response": text, **{name: measured[name][row] for name in measured}}
+        for row, (prompt, text) in enumerate(zip(samples.prompts, samples.texts, strict=True))
+    ]

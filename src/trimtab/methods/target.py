@@ -1,0 +1,124 @@
+"""A target distribution: the base model times pointwise constraints, moment terms and a reward tilt.
+
+log P(y) = log a(y) + log b(y) + coefficients . features(y) + reward(y) / beta
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from trimtab.errors import InputError
+from trimtab.methods.rollouts import Rollouts
+from trimtab.methods.scoring import Scorer, score
+from trimtab.models.policy import Samples
+
+
+class Feature(NamedTuple):
+    name: str
+    scorer: Scorer
+    threshold: float | None = None  # with one, the feature is 1 above it and 0 otherwise
+
+    def of(self, samples: Samples) -> Tensor:
+        scores = score(self.scorer, samples).cpu()
+        return scores if self.threshold is None else (scores > self.threshold).double()
+
+
+class Constraint(NamedTuple):
+    feature: Feature
+    moment: float  # the wanted mean; 1 or 0 on a binary feature makes it pointwise
+
+
+class Target(nn.Module):
+    coefficients: Tensor
+    pointwise: Tensor
+    moments: Tensor
+
+    def __init__(self, constraints: Sequence[Constraint], beta: float) -> None:
+        super().__init__()
+        self.constraints, self.beta = constraints, beta
+        self.register_buffer("moments", torch.tensor([c.moment for c in constraints], dtype=torch.float64))
+        self.register_buffer("coefficients", torch.zeros_like(self.moments))
+        self.register_buffer("pointwise", torch.zeros_like(self.moments, dtype=torch.bool))
+
+    def features(self, samples: Samples) -> Tensor:
+        """[rows, constraints]."""
+        columns = [constraint.feature.of(samples) for constraint in self.constraints]
+        return torch.stack(columns, 1) if columns else self.moments.new_zeros(len(samples.texts), 0)
+
+    def log_score(self, rollouts: Rollouts, features: Tensor) -> Tensor:
+        """log P, not normalised: [rows]."""
+        return rollouts.base_logp.double().sum(1).cpu() + self.log_tilt(features, rollouts.rewards)
+
+    def log_tilt(self, features: Tensor, rewards: Tensor) -> Tensor:
+        """log P - log a."""
+        violated = ((features != self.moments) & self.pointwise).any(-1)
+        tilt = features @ self.coefficients + rewards.double().cpu() / self.beta
+        return tilt.masked_fill(violated, -math.inf)
+
+    def fit(self, features: Tensor, rewards: Tensor) -> None:
+        """Fit to the base model's samples: features [prompts, samples, constraints], rewards without the last."""
+        binary = ((features == 0) | (features == 1)).flatten(0, 1).all(0)
+        self.pointwise = binary & ((self.moments == 0) | (self.moments == 1))
+        log_weights = self.log_tilt(features, rewards)
+        self._check_met(features, log_weights)
+        if (soft := ~self.pointwise).any():
+            met = (log_weights > -math.inf).any(1)
+            self._check_range(features[met], log_weights[met])
+            self.coefficients[soft] = fit_moments(
+                features[met][..., soft], log_weights[met], self.moments[soft]
+            )
+
+    def _check_met(self, features: Tensor, log_weights: Tensor) -> None:
+        if (log_weights > -math.inf).any():
+            return
+        never = self.pointwise & (features != self.moments).flatten(0, 1).all(0)
+        culprits = (never if never.any() else self.pointwise).nonzero().flatten().tolist()
+        names = " and ".join(self.constraints[index].feature.name for index in culprits)
+        raise InputError(
+            f"None of the base model's {log_weights.numel()} samples meets {names}, so there is nothing to "
+            "learn from. Loosen it, use prompts that invite it, or raise policy.calibration_samples."
+        )
+
+    def _check_range(self, features: Tensor, log_weights: Tensor) -> None:
+        excluded = (log_weights == -math.inf)[..., None]
+        lowest = features.masked_fill(excluded, math.inf).amin(1).mean(0)
+        highest = features.masked_fill(excluded, -math.inf).amax(1).mean(0)
+        for index, (feature, moment) in enumerate(self.constraints):
+            if not self.pointwise[index] and not lowest[index] < moment < highest[index]:
+                raise InputError(
+                    f"The moment {moment:g} of {feature.name} cannot be reached: reweighting the base model's "
+                    f"samples gives means between {lowest[index]:g} and {highest[index]:g}. Choose one "
+                    "inside that range, or raise policy.calibration_samples."
+                )
+
+
+def fit_moments(features: Tensor, log_weights: Tensor, moments: Tensor) -> Tensor:
+    """The coefficients at which the features' weighted means, averaged over prompts, are `moments`.
+
+    They minimise a convex function whose gradient is the gap between the two. L-BFGS finds that point with no
+    learning rate to suit to the features' scale.
+    """
+    scale = features.flatten(0, 1).std(0)
+    gaps = (features - moments) / scale
+    coefficients = torch.zeros_like(moments, requires_grad=True)
+    solver = torch.optim.LBFGS(
+        [coefficients], max_iter=200, tolerance_grad=1e-9, tolerance_change=0, line_search_fn="strong_wolfe"
+    )
+
+    def objective() -> Tensor:
+        solver.zero_grad()
+        value = (log_weights + gaps @ coefficients).logsumexp(1).mean()
+        value.backward()
+        return value
+
+    solver.step(objective)
+    weights = (log_weights + gaps @ coefficients.detach()).softmax(1)
+    if not (weights[..., None] * gaps).sum(1).mean(0).abs().max() < 1e-5:
+        raise InputError(
+            "The moments of policy.constraints cannot be reached together: no reweighting of the base "
+            "model's samples has them all. Relax one, or raise policy.calibration_samples."
+        )
+    return coefficients.detach() / scale

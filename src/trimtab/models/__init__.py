@@ -1,0 +1,1 @@
+"""Policies, reward models, and the fast paths that they run on."""

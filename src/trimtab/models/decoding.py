@@ -1,0 +1,117 @@
+"""Extend a batch of sequences one token at a time."""
+
+import inspect
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.cache_utils import Cache, DynamicLayer
+
+from trimtab.models.batching import pad
+from trimtab.models.packing import Branch, can_pack, final_states, positions_of
+
+
+class Decoder(Protocol):
+    states: Tensor  # [rows, width], at each row's last token
+
+    def keep(self, rows: Tensor) -> None: ...
+
+    def append(self, tokens: Tensor) -> None: ...
+
+
+def start_decoding(backbone: PreTrainedModel, prompts: list[list[int]], new_tokens: int) -> Decoder:
+    """Read each distinct prompt once, then give every row its copy."""
+    distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
+    unique = [list(prompt) for prompt in distinct]
+    decoder: Decoder
+    if _cache_argument(backbone):
+        decoder = CachedDecoder(backbone, unique, new_tokens)
+    else:
+        decoder = RereadingDecoder(backbone, unique)
+    decoder.keep(torch.tensor([distinct[tuple(prompt)] for prompt in prompts], device=backbone.device))
+    return decoder
+
+
+def _cache_argument(backbone: PreTrainedModel) -> str | None:
+    """The name of the key-value cache's argument, if the model can use one under left padding."""
+    arguments = inspect.signature(backbone.forward).parameters
+    takes_padding = "position_ids" in arguments or backbone.config.model_type in ("bloom", "mpt")
+    if not takes_padding:
+        return None
+    return next((name for name in ("cache", "past_key_values") if name in arguments), None)
+
+
+class CachedDecoder:
+    def __init__(self, backbone: PreTrainedModel, prompts: list[list[int]], new_tokens: int) -> None:
+        self.backbone = backbone
+        self.argument = str(_cache_argument(backbone))
+        ids, self.mask = pad(prompts, backbone.device, left=True)
+        self.cache: Any = None  # the model then makes the kind that it needs
+        if can_pack(backbone):
+            layers = range(backbone.config.num_hidden_layers)
+            self.cache = Cache(layers=[_PreallocatedLayer(ids.shape[1] + new_tokens) for _ in layers])
+        self._read(ids)
+
+    def keep(self, rows: Tensor) -> None:
+        self.cache.reorder_cache(rows)
+        self.states, self.mask = self.states[rows], self.mask[rows]
+
+    def append(self, tokens: Tensor) -> None:
+        self.mask = torch.cat([self.mask, self.mask.new_ones(len(tokens), 1)], dim=1)
+        self._read(tokens[:, None])
+
+    def _read(self, ids: Tensor) -> None:
+        output = self.backbone(
+            input_ids=ids,
+            attention_mask=self.mask.long(),
+            position_ids=positions_of(self.mask)[:, -ids.shape[1] :],
+            use_cache=True,
+            **{self.argument: self.cache},
+        )
+        self.cache, self.states = output[self.argument], output.last_hidden_state[:, -1]
+
+
+class RereadingDecoder:
+    """For models without a key-value cache, such as state-space models: right, but slow."""
+
+    def __init__(self, backbone: PreTrainedModel, prompts: list[list[int]]) -> None:
+        self.backbone = backbone
+        self._read(prompts)
+
+    def keep(self, rows: Tensor) -> None:
+        self.states, self.sequences = self.states[rows], [self.sequences[row] for row in rows.tolist()]
+
+    def append(self, tokens: Tensor) -> None:
+        self._read([[*ids, token] for ids, token in zip(self.sequences, tokens.tolist(), strict=True)])
+
+    def _read(self, sequences: list[list[int]]) -> None:
+        self.sequences: list[list[int]] = sequences
+        self.states: Tensor = final_states(self.backbone, [Branch([], ids, 1) for ids in sequences])
+
+
+class _PreallocatedLayer(DynamicLayer):
+    """Writes into buffers of the final length, where its parent copies the whole cache at each token."""
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__()
+        self.capacity = capacity
+        self.length = 0
+        self.buffers: list[Tensor] = []
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        if not self.buffers:
+            self.buffers = [
+                new.new_empty(*new.shape[:2], self.capacity, new.shape[3]) for new in (keys, values)
+            ]
+            self.is_initialized = True
+        start, self.length = self.length, self.length + keys.shape[2]
+        for buffer, new in zip(self.buffers, (keys, values), strict=True):
+            buffer[:, :, start : self.length] = new
+        return self.buffers[0][:, :, : self.length], self.buffers[1][:, :, : self.length]
+
+    def get_seq_length(self) -> int:
+        return self.length
+
+    def reorder_cache(self, rows: Tensor) -> None:
+        self.buffers = [buffer.index_select(0, rows) for buffer in self.buffers]

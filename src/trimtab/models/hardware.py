@@ -1,0 +1,27 @@
+"""Choose the device and the precision."""
+
+import torch
+from torch import Tensor
+
+from trimtab.models.settings import Precision
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def uses_bf16(precision: Precision, device: torch.device) -> bool:
+    if precision != "auto":
+        return precision == "bf16"
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def autocast(device: torch.device, bf16: bool) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=bf16)
+
+
+def widened(values: Tensor) -> Tensor:
+    """At least fp32, which softmaxes and losses need."""
+    return values.to(torch.promote_types(values.dtype, torch.float32))

@@ -1,0 +1,77 @@
+"""A scalar head on the last real token of a causal backbone."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForSequenceClassification, PreTrainedModel
+
+from trimtab.errors import InputError
+from trimtab.models.batching import READING_BUDGET, runs_within
+from trimtab.models.hardware import autocast, uses_bf16, widened
+from trimtab.models.loading import load_model
+from trimtab.models.packing import Branch, final_states
+from trimtab.models.settings import Content, Precision
+from trimtab.models.text import Codec
+from trimtab.versions import from_json, to_json
+
+SETTINGS = "trimtab-reward.json"
+
+
+def scored_ids(codec: Codec, prompt: Content, response: str) -> list[int]:
+    """The tokens up to the one where the score is read."""
+    ids = codec.encode(prompt, response) or [codec.start]
+    # transformers reads the last token that is not the padding token, even where a text really ends in it.
+    while len(ids) > 1 and ids[-1] == _padding(codec):
+        ids.pop()
+    return ids
+
+
+def _padding(codec: Codec) -> int:
+    tokenizer = codec.tokenizer
+    return tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+
+
+class RewardModel(nn.Module):
+    def __init__(self, classifier: PreTrainedModel, codec: Codec, precision: Precision = "auto") -> None:
+        super().__init__()
+        self.classifier = classifier.eval()
+        self.codec = codec
+        self.bf16 = uses_bf16(precision, classifier.device)
+
+    @classmethod
+    def new(cls, backbone: str | Path, template: str, precision: Precision, seed: int) -> Self:
+        classifier = load_model(AutoModelForSequenceClassification, backbone, ("score",), num_labels=1)
+        if not hasattr(classifier, "score"):
+            raise InputError(f"{backbone} is not a causal language model. Set reward.model to one.")
+        weight = classifier.score.weight
+        noise = torch.randn(weight.shape, generator=torch.Generator().manual_seed(seed))
+        weight.data.copy_(noise / (weight.shape[1] + 1) ** 0.5)
+        return cls(classifier, Codec.load(backbone, template), precision)
+
+    @classmethod
+    def load(cls, folder: Path, precision: Precision = "auto") -> Self:
+        template = from_json((folder / SETTINGS).read_bytes(), folder / SETTINGS)["prompt_template"]
+        classifier = load_model(AutoModelForSequenceClassification, folder)
+        return cls(classifier, Codec.load(folder, template), precision)
+
+    def save(self, folder: Path) -> None:
+        # With a padding token, plain transformers can score batches.
+        self.classifier.config.pad_token_id = self.codec.tokenizer.pad_token_id = _padding(self.codec)
+        self.classifier.save_pretrained(folder)
+        self.codec.tokenizer.save_pretrained(folder)
+        (folder / SETTINGS).write_bytes(to_json({"prompt_template": self.codec.template}))
+
+    def forward(self, branches: Sequence[Branch]) -> Tensor:
+        """The raw score at each wanted token."""
+        with autocast(self.classifier.device, self.bf16):
+            states = final_states(self.classifier.base_model, branches)
+        return self.classifier.score(widened(states)).squeeze(-1)
+
+    @torch.no_grad()
+    def read(self, branches: Sequence[Branch]) -> Tensor:
+        """`forward` without gradients, for any number of branches."""
+        runs = runs_within([len(branch.prefix) + len(branch.tail) for branch in branches], READING_BUDGET)
+        return torch.cat([self(branches[rows.start : rows.stop]) for rows in runs])

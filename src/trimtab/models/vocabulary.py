@@ -1,0 +1,56 @@
+"""From hidden states to the vocabulary, without ever holding batch x length x vocabulary."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from trimtab.models.hardware import widened
+
+CHUNK_LOGITS = 2**25  # 128 MB in fp32
+
+Head = Callable[[Tensor], Tensor]
+
+
+def output_head(lm: PreTrainedModel, bf16: bool) -> Head:
+    """The model's own map from final states to logits, up to a constant for each position."""
+    layer, config = lm.get_output_embeddings(), lm.config.get_text_config()
+    scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+    cap = getattr(config, "final_logit_softcapping", None)
+    weight = layer.weight
+    if bf16 and not cap:
+        # GPT-2's logits share a large offset, which would use up bf16's few digits.
+        weight = (weight - weight.detach().mean(0)).bfloat16()
+
+    def head(states: Tensor) -> Tensor:
+        bias = None if layer.bias is None else layer.bias.to(weight.dtype)
+        logits = widened(F.linear(states.to(weight.dtype), weight, bias))
+        logits = logits if scale == 1 else logits * scale
+        return cap * torch.tanh(logits / cap) if cap else logits
+
+    return head
+
+
+def token_logprobs(head: Head, states: Tensor, tokens: Tensor, size: int, temperature: float = 1) -> Tensor:
+    """log softmax(head(states) / temperature) at `tokens`, for a vocabulary of `size`: [tokens]."""
+
+    def chunk_logprobs(states: Tensor, tokens: Tensor) -> Tensor:
+        logits = widened(head(states))
+        return -F.cross_entropy(
+            logits if temperature == 1 else logits / temperature, tokens, reduction="none"
+        )
+
+    rows = max(1, CHUNK_LOGITS // size)
+    *earlier, last = zip(states.split(rows), tokens.split(rows), strict=True)
+    # The backward pass recomputes each chunk's logits, except the last's, which it needs first anyway.
+    parts = [checkpoint(chunk_logprobs, *chunk, use_reentrant=False) for chunk in earlier]
+    return torch.cat([*parts, chunk_logprobs(*last)])
+
+
+def draw(probabilities: Tensor, uniform: Tensor) -> Tensor:
+    """One token a row by inverse CDF, many times faster than `torch.multinomial`. `uniform` is in (0, 1]."""
+    cumulative = probabilities.cumsum(-1)
+    return torch.searchsorted(cumulative, uniform[:, None].to(cumulative) * cumulative[:, -1:]).squeeze(1)

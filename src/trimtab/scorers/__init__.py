@@ -1,0 +1,1 @@
+"""Everything that maps prompts and responses to floats: see `methods.scoring.Scorer`."""

@@ -1,0 +1,1 @@
+"""Where artifacts, checkpoints and inputs live: a local folder or S3."""
