@@ -1,5 +1,9 @@
 """The failures that trimtab can explain. Each carries the exit status that tells automation what to do."""
 
+import signal
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
 
 class TrimtabError(Exception):
     exit_status = 1

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
 from pydantic import TypeAdapter, ValidationError
@@ -15,14 +15,12 @@ from trimtab.errors import InputError
 MAX_BYTES = 2**20
 MAX_VALUES = 100_000  # aliases can make a small file stand for a huge one
 
-T = TypeVar("T")
-
 
 def read_config(path: Path, overrides: Iterable[str] = ()) -> Config:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is larger than 1 MB, the limit for a config. Is it the right file?")
-        values = _parse(path.read_bytes(), path)
+        values = parse_yaml(path.read_bytes(), path)
     except OSError as error:
         raise InputError(
             f"{path}: {error.strerror}. `trimtab init` writes a config to start from."
@@ -32,13 +30,13 @@ def read_config(path: Path, overrides: Iterable[str] = ()) -> Config:
     # A section with all its keys commented out is an empty section, not a missing one.
     values = {key: {} if value is None and key in _SECTIONS else value for key, value in values.items()}
     for override in overrides:
-        _override(values, override)
+        assign(values, *read_override(override))
     return checked(Config, values, path, base=path.resolve().parent)
 
 
-def checked(kind: type[T], values: Any, where: object, base: Path | None = None) -> T:
+def checked(kind: Any, values: Any, where: object, base: Path | None = None) -> Any:
     """Validate, with relative paths starting at `base`."""
-    adapter = TypeAdapter(kind)
+    adapter: TypeAdapter[Any] = TypeAdapter(kind)
     try:
         return adapter.validate_python(values, context=base)
     except ValidationError as error:
@@ -59,7 +57,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _parse(text: str | bytes, where: object) -> Any:
+def parse_yaml(text: str | bytes, where: object) -> Any:
     try:
         values = yaml.load(text, _Loader)
         if any(count > MAX_VALUES for count, _ in enumerate(_walk(values))):
@@ -80,18 +78,23 @@ def _walk(value: Any) -> Iterator[Any]:
         yield from _walk(child)
 
 
-def _override(values: dict[str, Any], override: str) -> None:
+def read_override(override: str) -> tuple[str, Any]:
     path, equals, text = override.partition("=")
     if not equals:
         raise InputError(f"--set {override}: write it as key=value, such as policy.steps=10.")
-    *sections, key = path.strip().split(".")
+    return path.strip(), parse_yaml(text, f"--set {path}")
+
+
+def assign(values: dict[str, Any], path: str, value: Any) -> None:
+    """Set the key at a dotted path."""
+    *sections, key = path.split(".")
     for section in sections:
         inner = values.get(section) or {}
         if not isinstance(inner, dict):
             raise InputError(f"--set {path}: {section} has no keys inside it. Set it as a whole.")
         values[section] = dict(inner)  # a copy, since an alias may share it
         values = values[section]
-    values[key] = _parse(text, f"--set {path}")
+    values[key] = value
 
 
 def _explain(fault: ErrorDetails, schema: dict[str, Any]) -> str:

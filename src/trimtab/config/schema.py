@@ -1,12 +1,15 @@
 """Every key of the config. Settings that the training core takes are declared there, and extended here."""
 
 import os
-from dataclasses import dataclass, field
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
 
-from trimtab.config.locations import DataSource, ModelSource, StoreLocation, Text, TrackingLocation
+from trimtab.config.locations import DataSource, Kind, ModelSource, StoreLocation, Text, TrackingLocation
+from trimtab.config.platform import Platform
 from trimtab.config.scorers import ConstraintSpec, FeatureSpec, Name, ScorerSpec, Section
 from trimtab.methods.settings import (
     DPGSettings,
@@ -21,6 +24,7 @@ from trimtab.models.settings import Generation, Precision
 from trimtab.setting import setting
 
 Role = Literal["prompt", "chosen", "rejected", "responses", "best", "text", "response", "reward"]
+_TAKEN_NAMES = {"kl", "reward", "judge", "length", "finished", "repetition", "entropy", "loss", "z", "alarm"}
 
 
 def _has_prompt(template: str) -> str:
@@ -85,8 +89,8 @@ class DPGConfig(DPGSettings):
         if self.divergence == "reverse_kl" and any(c.moment is None for c in self.constraints):
             raise ValueError("reverse_kl is infinite under a pointwise constraint; choose another divergence")
         names = [*self.constraint_names(), *self.features]
-        if len(set(names)) < len(names):
-            raise ValueError("each constraint and feature needs a name of its own")
+        if len(set(names) - _TAKEN_NAMES) < len(names):
+            raise ValueError("each constraint and feature needs a name of its own, which no metric has")
 
     def constraint_names(self) -> list[str]:
         return [c.name or f"constraint_{number}" for number, c in enumerate(self.constraints, start=1)]
@@ -154,6 +158,7 @@ class Config(Section):
     monitor: MonitorSettings = MonitorSettings()
     evaluate: Evaluate = Evaluate()
     promote: Promote | None = None
+    platform: Platform | None = None
 
     @property
     def trains_reward(self) -> bool:
@@ -166,6 +171,28 @@ class Config(Section):
     @property
     def offline(self) -> bool:
         return isinstance(self.policy, ILQLSettings)
+
+    @property
+    def rewards_in_texts(self) -> bool:
+        return self.offline and not self.has_reward
+
+    @property
+    def backbone(self) -> str:
+        return self.reward.model or self.model
+
+    @property
+    def reward_training(self) -> RewardSettings:
+        return RewardSettings(**{key.name: getattr(self.reward, key.name) for key in fields(RewardSettings)})
+
+    def written(self, relocate: Callable[[Kind, str], str] | None = None) -> dict[str, Any]:
+        """As a user would write it: without defaults, so that the method can still be changed."""
+        values = self.model_dump(mode="json", exclude_defaults=True, context=relocate)
+        policy = values.get("policy", {}) | {"method": self.policy.method}
+        return values | {"policy": policy, "store": self.store, "tracking_uri": self.tracking_uri}
+
+    def public(self) -> dict[str, Any]:
+        """As JSON, without the two keys that may hold credentials."""
+        return self.model_dump(mode="json", exclude={"tracking_uri": True, "platform": {"webhook"}})
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
@@ -187,9 +214,29 @@ class Config(Section):
             )
         if self.promote and not (self.has_reward or constrained or self.evaluate.judge):
             raise ValueError("promote needs a scorer to compare models by. Set evaluate.judge.")
+        for name in self.promote.limits if self.promote else ():
+            self._check_metric(name)
         if self.monitor.stop_early and not (self.evaluate.judge and self.has_reward):
             raise ValueError("monitor.stop_early compares a reward with a judge. Set both.")
         return self
+
+    def _check_metric(self, name: str) -> None:
+        """A limit on a metric that `evaluate` will not report could never hold."""
+        known = [
+            "kl",
+            "kl_original",
+            "length",
+            "finished",
+            "repetition",
+            *(f"distinct_{n}" for n in (1, 2, 3)),
+        ]
+        known += ["reward", "win_rate"] if self.has_reward else []
+        known += ["judge", "judge_positive", "judge_win_rate"] if self.evaluate.judge else []
+        known += self.policy.constraint_names() if isinstance(self.policy, DPGConfig) else []
+        if "/" not in name and re.sub(r"(_base)?(_low|_high)?$", "", name) not in known:
+            raise ValueError(
+                f"promote.limits: this run will not measure {name}. Use one of {', '.join(known)}."
+            )
 
 
 def default_tracking_uri() -> str:

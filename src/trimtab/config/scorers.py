@@ -80,3 +80,7 @@ class ConstraintSpec(FeatureSpec):
     @property
     def cut(self) -> float | None:
         return 0.0 if self.threshold is None and self.moment is None else super().cut
+
+    @property
+    def wanted(self) -> float:
+        return 1.0 if self.moment is None else self.moment

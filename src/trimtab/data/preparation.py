@@ -36,12 +36,12 @@ class Preparation:
     def columns(self) -> Columns:
         return Columns(self.data.columns)
 
-    def prompts(self, from_preferences: bool = True) -> Iterator[tuple[Row, Content]]:
+    def prompts(self) -> Iterator[tuple[Row, Content]]:
         """The prompts that are given, else the preferences' or the texts' distinct ones, else the empty one."""
         data, columns = self.data, self.columns
         if data.prompts:
             return ((row, columns.prompt(row)) for row in self._rows(data.prompts))
-        if from_preferences and data.preferences:
+        if data.preferences:
             return self._prompts_of(data.preferences)
         if data.texts:
             rows = self._rows(data.texts)
@@ -92,6 +92,10 @@ class Preparation:
             report["preferences"]["held_out"] = 0
         return report
 
+    def check_validation(self, codec: Codec, folder: Path) -> Report:
+        with TableWriter(folder / "validation.parquet", COMPARISONS) as table:
+            return {"validation": self._write_validation(codec, str(self.data.validation), table, set())}
+
     def write_texts(self, codec: Codec, held_out: set[int], with_rewards: bool, folder: Path) -> Report:
         data, tally, held_count = self.data, Tally("data.texts"), 0
         with TableWriter(folder / "texts.parquet", TEXTS) as table:
@@ -105,7 +109,8 @@ class Preparation:
                 context, [continuation], truncated = fit(
                     codec, context, [continuation], min(data.max_length, codec.context - 1)
                 )
-                held = prompt_id(opening(prompt, response, data.opening_words)) in held_out
+                opening_id = prompt_id(opening(prompt, response, data.opening_words))
+                held = opening_id in held_out
                 table.add(
                     text=as_text(prompt, response),
                     prompt=json.dumps(prompt),
@@ -113,6 +118,7 @@ class Preparation:
                     input_ids=context + continuation,
                     prompt_length=len(context),
                     truncated=truncated,
+                    opening_id=opening_id,
                     held_out=held,
                     reward=self.columns.reward(row) if with_rewards else None,
                 )

@@ -24,6 +24,7 @@ TEXTS = pa.schema(
         "input_ids": IDS,
         "prompt_length": pa.int32(),
         "truncated": pa.bool_(),
+        "opening_id": pa.int64(),
         "held_out": pa.bool_(),
         "reward": pa.float64(),
     }

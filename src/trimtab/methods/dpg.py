@@ -84,6 +84,7 @@ class DPG(Method[Weighted]):
         rollouts = self.environment.roll_out(
             self.proposal, [self.prompts[row] for row in rows.tolist()], step.rng
         )
+        rollouts.check_kl(settings.max_token_kl)
         features = self.target.features(rollouts)
         log_score, log_q = self.target.log_score(rollouts, features), _total(rollouts.logp)
         self.z.add(rows, log_score - log_q)

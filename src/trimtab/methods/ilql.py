@@ -47,15 +47,16 @@ class ILQL(Method[Episodes]):
         episodes: Sequence[Episode],
         settings: ILQLSettings,
         seed: int,
-        sweep: Callable[[Step], None] = lambda step: None,
+        sweep: Callable[[int], object] = lambda step: None,
     ) -> None:
         super().__init__()
         self.policy, self.episodes, self.settings, self.steps = policy, episodes, settings, settings.steps
         self.sweep = sweep
+        beta = max(settings.betas) if settings.beta is None else settings.beta  # until the sweep chooses
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             heads = Steering(
-                policy.width, policy.vocabulary, hidden=settings.head_width, beta=0.0, top_k=settings.top_k
+                policy.width, policy.vocabulary, hidden=settings.head_width, beta=beta, top_k=settings.top_k
             )
         self.heads = policy.steering = heads.to(policy.device, policy.lm.dtype)
 
@@ -72,7 +73,7 @@ class ILQL(Method[Episodes]):
         if step.number % settings.target_every == 0 or last:
             self.heads.update_targets(settings.alpha)
         if step.number % settings.sweep_every == 0 and not last:  # the final sweep follows training
-            self.sweep(step)
+            self.sweep(step.number)
 
     def loss(self, batch: Episodes) -> dict[str, Tensor]:
         settings, heads, mask = self.settings, self.heads, batch.mask

@@ -60,6 +60,7 @@ class OnlineMethod(Method[Experience]):
         settings = self.settings
         rows = prompt_rows(len(self.prompts), step, settings.batch_size, settings.samples_per_prompt)
         rollouts = self.environment.roll_out(self.policy, [self.prompts[row] for row in rows], step.rng)
+        rollouts.check_kl(settings.max_token_kl)
         kl = rollouts.kl.sum(1)
         step.emit(FreshSamples(step.number, sample_table(rollouts, reward=rollouts.rewards, kl=kl)))
         step.log(**rollouts.summary(), reward=rollouts.rewards.mean(), kl_coef=self.kl_coef)

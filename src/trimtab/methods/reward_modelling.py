@@ -82,16 +82,3 @@ class RewardModelling(Method[Comparisons]):
     def _scale_head(self, batch: Comparisons) -> None:
         spread = self.model.read(batch.branches()).std(correction=0)
         self.model.classifier.score.weight /= spread.clamp(min=1e-2)
-
-
-def validate(model: RewardModel, data: Sequence[Comparison]) -> dict[str, float]:
-    batch = Comparisons(list(data))
-    scores, best = batch.table(model.read(batch.branches()).cpu())
-    lengths, _ = batch.table(torch.tensor([float(len(branch.tail)) for branch in batch.branches()]))
-    return {
-        "accuracy": hits(scores, best).mean().item(),
-        "longer_wins_accuracy": hits(lengths, best).mean().item(),
-        "ties": int(((scores == scores.amax(1, keepdim=True)).sum(1) > 1).sum()),
-        "validation_loss": comparison_loss(scores, best).mean().item(),
-        "validation_rows": len(batch.rows),
-    }

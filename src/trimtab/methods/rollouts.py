@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trimtab.errors import TrimtabError
 from trimtab.methods.scoring import Scorer, score
 from trimtab.models.batching import READING_BUDGET
 from trimtab.models.policy import Policy, Samples
+from trimtab.models.settings import Generation
 from trimtab.models.text import Prompt
 from trimtab.training.loop import Step
 from trimtab.training.randomness import shuffled
@@ -24,6 +26,13 @@ class Rollouts(Samples):
     def kl(self) -> Tensor:
         """Each token's term of KL(sampler || base): [rows, longest]."""
         return self.logp - self.base_logp
+
+    def check_kl(self, limit: float) -> None:
+        if not (kl := float(self.kl.sum() / self.mask.sum())) <= limit:
+            raise TrimtabError(
+                f"The KL from the base model has run away to {kl:.3g} nats a token, past policy.max_token_kl. "
+                "Lower policy.learning_rate, or raise policy.kl_coef."
+            )
 
     def summary(self) -> dict[str, Tensor]:
         return {
@@ -47,10 +56,13 @@ class Environment:
         base_logp = samples.logp if policy is self.base else self.base.read(samples, self.budget).logp
         rewards = samples.logp.new_zeros(len(prompts))
         if self.reward:
-            rewards = score(self.reward, samples).to(rewards)
-            if policy.generation.stop:
-                rewards = rewards.where(samples.finished, policy.generation.missing_stop_reward)
+            rewards = rewards_of(self.reward, samples, policy.generation).to(rewards)
         return Rollouts(**vars(samples), base_logp=base_logp, rewards=rewards)
+
+
+def rewards_of(reward: Scorer, samples: Samples, generation: Generation) -> Tensor:
+    scores = score(reward, samples)
+    return scores.where(samples.finished, generation.missing_stop_reward) if generation.stop else scores
 
 
 def prompt_rows(count: int, step: Step, batch_size: int, samples_per_prompt: int) -> list[int]:

@@ -23,7 +23,12 @@ class PolicySettings(Training):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OnlineSettings(PolicySettings):
+class SamplingSettings(PolicySettings):
+    max_token_kl: float = setting(10.0, "A KL above this, in nats a token, ends the run.", gt=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnlineSettings(SamplingSettings):
     learning_rate: float = setting(1e-4, "The rate at the end of the warm-up.", gt=0)
     samples_per_prompt: int = setting(4, "Responses that share a prompt, which is computed once.", ge=1)
     kl_coef: float = setting(0.1, "The price of one nat of KL from the base model.", ge=0)
@@ -97,7 +102,7 @@ class ILQLSettings(PolicySettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DPGSettings(PolicySettings):
+class DPGSettings(SamplingSettings):
     method: Literal["dpg"] = "dpg"
     steps: int = setting(60, "Steps of tuning.", ge=1)
     batch_size: int = setting(64, "Responses a step.", ge=1)

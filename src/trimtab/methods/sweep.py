@@ -6,6 +6,7 @@ from statistics import fmean
 
 from trimtab.methods.rollouts import sample_table
 from trimtab.methods.scoring import Scorer, score
+from trimtab.methods.target import Feature
 from trimtab.models.policy import Policy
 from trimtab.models.text import Prompt
 from trimtab.training.events import FreshSamples, Subscriber
@@ -25,9 +26,10 @@ def sweep(
     prompts: Sequence[Prompt],
     reward: Scorer | None,
     betas: Sequence[float],
-    seed: int,
+    seed: object,
     emit: Subscriber,
     step: int = 0,
+    features: Sequence[Feature] = (),
 ) -> Sweep:
     """Each beta's mean reward and repetition. All get the same random numbers, which sharpens the contrast."""
     assert policy.steering
@@ -36,6 +38,7 @@ def sweep(
         policy.steering.beta = beta
         samples = policy.sample(prompts, generator("sweep", seed))
         columns = {"reward": score(reward, samples)} if reward else {}
+        columns |= {feature.name: feature.of(samples) for feature in features}
         emit(FreshSamples(step, sample_table(samples, **columns), table=f"beta_{beta:g}"))
         results[beta] = {name: column.mean().item() for name, column in columns.items()}
         results[beta]["repetition"] = fmean(map(repetition, samples.texts))

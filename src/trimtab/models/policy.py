@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from trimtab.errors import InputError
+from trimtab.errors import InputError, TrimtabError
 from trimtab.models.batching import READING_BUDGET, Batch, pad, spread
 from trimtab.models.decoding import start_decoding
 from trimtab.models.hardware import autocast, uses_bf16, widened
@@ -109,6 +109,8 @@ class Policy(nn.Module):
                 for start in range(0, len(prompts), size)
             ]
         tokens, mask, finished, logp, values = (torch.cat(column) for column in zip(*parts, strict=True))
+        if logp.isnan().any():
+            raise TrimtabError("The model's probabilities are not finite. Lower learning_rate.")
         samples = Samples(prompts, tokens, mask, [], finished, logp, values)
         texts = [self.codec.decode(p.content, ids) for p, ids in zip(prompts, samples.ids(), strict=True)]
         return replace(samples, texts=texts)

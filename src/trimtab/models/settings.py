@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from trimtab.setting import setting
+from trimtab.setting import STRICT, setting
 
 Precision = Literal["auto", "fp32", "bf16"]
 Messages = list[dict[str, str]]
@@ -10,6 +10,8 @@ Content = str | Messages  # a prompt as the user wrote it
 
 @dataclass(frozen=True, kw_only=True)
 class Generation:
+    __pydantic_config__ = STRICT
+
     max_new_tokens: int = setting(24, "The longest response, in tokens.", ge=1)
     temperature: float = setting(1.0, "Used for sampling and for every log-probability.", gt=0)
     stop: tuple[str, ...] = setting((), "A response ends with the first token that ends in one of these.")

@@ -53,4 +53,5 @@ def token_logprobs(head: Head, states: Tensor, tokens: Tensor, size: int, temper
 def draw(probabilities: Tensor, uniform: Tensor) -> Tensor:
     """One token a row by inverse CDF, many times faster than `torch.multinomial`. `uniform` is in (0, 1]."""
     cumulative = probabilities.cumsum(-1)
-    return torch.searchsorted(cumulative, uniform[:, None].to(cumulative) * cumulative[:, -1:]).squeeze(1)
+    drawn = torch.searchsorted(cumulative, uniform[:, None].to(cumulative) * cumulative[:, -1:]).squeeze(1)
+    return drawn.clamp(max=cumulative.shape[1] - 1)  # NaN sorts past the end; the caller reports it

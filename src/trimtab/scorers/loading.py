@@ -94,7 +94,7 @@ class Scorers:
 
     def constraints(self, policy: DPGConfig) -> list[Constraint]:
         return [
-            Constraint(self.feature(name, spec), 1.0 if spec.moment is None else spec.moment)
+            Constraint(self.feature(name, spec), spec.wanted)
             for name, spec in zip(policy.constraint_names(), policy.constraints, strict=True)
         ]
 

@@ -30,6 +30,7 @@ class Manifest:
     files: dict[str, dict[str, Any]] = field(default_factory=dict)  # `size` and `sha256`, by name
     metrics: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    reasons: list[str] = field(default_factory=list)  # for an alarm or a verdict
 
 
 @dataclass(frozen=True)

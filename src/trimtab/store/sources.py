@@ -1,6 +1,9 @@
 """Pin what a config names to its content once, when a run starts. Every stage then gets those same bytes."""
 
 import importlib.util
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -77,7 +80,8 @@ class Sources:
         pin = self.pin("model", source)
         if source.startswith("models:/"):
             registry, _ = Registry.of(source, self.tracking_uri)
-            return registry.download(str(pin.revision), self.scratch / pin.digest)
+            self._fetched[source] = registry.download(str(pin.revision), self.scratch / pin.digest)
+            return self._fetched[source]
         if pin.revision:
             folder = hub.download_model(source, pin.revision, "*.safetensors" if weights else None)
             if weights and not any(folder.rglob("*.safetensors")):
@@ -117,6 +121,13 @@ class Sources:
             raise InputError(f"{source} is not a model's folder: it has no config.json. Check the path.")
         files = {uri: storage.digest(uri) for uri in uris}
         return Pin(digest({uri.removeprefix(folder): sha for uri, sha in files.items()}), files)
+
+
+@contextmanager
+def temporary_sources(tracking_uri: str, allow_pickle: bool = False) -> Iterator[Sources]:
+    """What is fetched from S3 or the registry is removed on the way out."""
+    with tempfile.TemporaryDirectory(prefix="trimtab-") as scratch:
+        yield Sources(Path(scratch), tracking_uri, allow_pickle)
 
 
 def _pin_data(source: str) -> Pin:

@@ -18,6 +18,9 @@ class Checkpoints(Protocol):
 
     def save(self, step: int, write: Callable[[Path], None]) -> None: ...
 
+    def wait(self) -> None:
+        """Return once the last one saved is safely stored."""
+
 
 def write_state(folder: Path, method: nn.Module, optimizer: torch.optim.Optimizer) -> None:
     tensors = {f"method/{name}": tensor.detach().contiguous() for name, tensor in _tensors(method).items()}

@@ -14,7 +14,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from trimtab.errors import Stopped, TrimtabError
+from trimtab.errors import STOP_SIGNALS, Stopped, TrimtabError
 from trimtab.models.batching import Batch
 from trimtab.training.checkpoints import Checkpoints, read_state, write_state
 from trimtab.training.events import Metrics, StepDone, Subscriber
@@ -63,6 +63,10 @@ class Method(nn.Module, Generic[B]):
     def parameter_groups(self) -> list[dict[str, Any]]:
         return [{"params": [parameter for parameter in self.parameters() if parameter.requires_grad]}]
 
+    def is_done(self) -> bool:
+        """True ends training before the last step."""
+        return False
+
 
 def train(method: Method[Any], seed: int, emit: Subscriber, checkpoints: Checkpoints | None = None) -> int:
     """Train to the last step. Returns the step that it resumed from: 0 for a fresh start."""
@@ -75,8 +79,10 @@ def train(method: Method[Any], seed: int, emit: Subscriber, checkpoints: Checkpo
         read_state(folder, method, optimizer)
 
     saved_at = time.monotonic()
-    with _noting_sigterm(enabled=checkpoints is not None) as told_to_stop:
+    with _noting_signals(enabled=checkpoints is not None) as told_to_stop:
         for number in range(resumed_from + 1, method.steps + 1):
+            if method.is_done():
+                break
             started, step = time.monotonic(), Step(number, seed, emit)
             for group, peak in zip(optimizer.param_groups, peak_rates, strict=True):
                 group["lr"] = peak * rate_factor(settings, number, method.steps)
@@ -93,8 +99,11 @@ def train(method: Method[Any], seed: int, emit: Subscriber, checkpoints: Checkpo
             if checkpoints and (due or stopping):
                 checkpoints.save(number, lambda folder: write_state(folder, method, optimizer))
                 saved_at = time.monotonic()
-            if stopping:
+            if checkpoints and stopping:
+                checkpoints.wait()
                 raise Stopped(f"Stopped after step {number}. Run the same command to go on from there.")
+    if not all(parameter.isfinite().all() for parameter in method.parameters()):
+        raise TrimtabError("Training ended with weights that are not finite. Lower learning_rate.")
     return resumed_from
 
 
@@ -136,16 +145,17 @@ def _update(optimizer: torch.optim.Optimizer, settings: Training, step: int) -> 
 
 
 @contextmanager
-def _noting_sigterm(enabled: bool) -> Iterator[threading.Event]:
-    """Hold SIGTERM back until the end of the step, where the state is whole."""
+def _noting_signals(enabled: bool) -> Iterator[threading.Event]:
+    """Hold SIGTERM and Ctrl-C back until the end of the step, where the state is whole."""
     received = threading.Event()
     if not enabled:
         yield received
         return
-    previous = signal.signal(signal.SIGTERM, lambda *_: received.set())
+    previous = {kind: signal.signal(kind, lambda *_: received.set()) for kind in STOP_SIGNALS}
     try:
         yield received
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for kind, handler in previous.items():
+            signal.signal(kind, handler)
     if received.is_set():
         raise Stopped("Stopped at the end of training. Run the same command to go on.")

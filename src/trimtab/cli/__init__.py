@@ -1,0 +1,48 @@
+"""The `trimtab` command. Each subcommand imports what it needs, so that `--help` is quick."""
+
+import logging
+import os
+import signal
+import sys
+import traceback
+from typing import NoReturn
+
+from trimtab.cli import cluster, components, local, models
+from trimtab.cli.app import app
+from trimtab.cli.output import WarningPrinter, console
+from trimtab.errors import STOP_SIGNALS, Stopped, TrimtabError
+from trimtab.redaction import redacted
+
+__all__ = ["app", "cluster", "components", "local", "main", "models"]
+
+_ENVIRONMENT = {
+    "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for torch's large tensors: about 15 % on a CPU
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_VERBOSITY": "error",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+
+def main() -> None:
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    logger = logging.getLogger("trimtab")
+    logger.handlers, logger.propagate = [WarningPrinter()], False
+    for kind in STOP_SIGNALS:
+        signal.signal(kind, _stop)
+    try:
+        app(prog_name="trimtab")
+    except TrimtabError as error:
+        _fail(f"Error: {error}", error.exit_status)
+    except Exception:
+        _fail(traceback.format_exc(), 1)
+
+
+def _stop(*_: object) -> NoReturn:
+    raise Stopped("Told to stop. Run the same command to go on from the last whole stage.")
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    console.print(redacted(message), style="red", soft_wrap=True)
+    sys.exit(status)

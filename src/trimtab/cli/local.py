@@ -1,0 +1,94 @@
+"""Write, check and run a config on this computer."""
+
+import json
+import shlex
+import time
+import uuid
+from contextlib import suppress
+from functools import partial
+from importlib.resources import files
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trimtab.cli.app import AsJson, ConfigFile, Sets, app
+from trimtab.cli.output import Result, answering, say
+from trimtab.errors import InputError, TrimtabError
+
+STARTER = ("trimtab.yaml", "prompts.txt")
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
+    """Write a working, commented config and its prompts."""
+    if taken := [name for name in STARTER if (folder / name).exists()]:
+        raise InputError(f"{folder / taken[0]} exists already, and is left as it is. Name another folder.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in STARTER:
+            (folder / name).write_bytes(files("trimtab").joinpath("starter", name).read_bytes())
+    except OSError as error:
+        raise InputError(f"{folder}: {error.strerror}. Name another folder.") from error
+    say(f"Wrote {' and '.join(STARTER)}. Next: trimtab run {shlex.quote(str(folder / STARTER[0]))}")
+
+
+@app.command()
+def validate(file: ConfigFile, sets: Sets = None, as_json: AsJson = False) -> None:
+    """Check the config and read all its data, without loading model weights."""
+    from trimtab.config.reading import read_config
+    from trimtab.orchestration.graph import Graph
+    from trimtab.stages.catalog import Keys
+    from trimtab.store.sources import temporary_sources
+
+    with answering(as_json, _show_validation) as result:
+        config = read_config(file, sets or ())
+        with temporary_sources(config.tracking_uri, config.allow_pickle) as sources:
+            Keys(config, sources)
+            from trimtab.stages import preflight  # imports torch, which a missing file need not wait for
+
+            preflight.check_models(config, sources)
+            result.update(data=preflight.check_data(config, sources), stages=list(Graph.of(config).stages()))
+
+
+def _show_validation(result: Result) -> None:
+    for role, report in result["data"].items():
+        say(f"{role}: {report['rows']} rows")
+        for name, value in report.items():
+            if name != "rows" and value:
+                say(f"  {name.replace('_', ' ')}: {json.dumps(value, ensure_ascii=False)[:1000]}")
+    say(f"The config is valid. Its stages are {', '.join(result['stages'])}.")
+
+
+@app.command()
+def run(
+    file: ConfigFile,
+    until: Annotated[str, typer.Option(metavar="STAGE", help="Stop after this stage.")] = "",
+    sets: Sets = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run the pipeline on this computer."""
+    from trimtab.cli.summary import show_summary
+    from trimtab.config.reading import read_config
+    from trimtab.orchestration.execution import Execution
+    from trimtab.orchestration.graph import Graph
+    from trimtab.orchestration.local import LocalRunner
+    from trimtab.orchestration.parameter import as_parameter
+
+    with answering(as_json, lambda outcome: show_summary(config, outcome)) as result:
+        config = read_config(file, sets or ())
+        graph = Graph.of(config, until)
+        execution = Execution(
+            config, f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:8]}"
+        )
+        execution.begin(config, orchestrated=False)
+        # In this process, since importing torch and transformers anew for each stage takes many seconds.
+        launch = partial(app, standalone_mode=False)
+        try:
+            runner = LocalRunner(graph, execution.name, lambda command: launch(command[1:]))
+            runner.run(config=as_parameter(config.written()), until=until)
+        except Exception:
+            with suppress(TrimtabError):
+                result.update(execution.read("outcome"))
+            raise
+        result.update(execution.read("outcome"))

@@ -1,0 +1,119 @@
+"""Use, compare and roll back what runs have made."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trimtab.cli.app import AsJson, ConfigFile, Sets, app
+from trimtab.cli.output import Result, answering, print_lines, say, show_table
+from trimtab.errors import InputError
+
+DataFile = Annotated[
+    str, typer.Argument(metavar="FILE", help="JSON Lines, JSON, CSV, Parquet or plain text.")
+]
+TrackingUri = Annotated[str | None, typer.Option(help="Default: MLFLOW_TRACKING_URI, else ./mlflow.db.")]
+TrackingConfig = Annotated[
+    Path | None, typer.Option("--config", help="Take the tracking URI from this config.")
+]
+
+
+@app.command()
+def score(
+    reward: Annotated[str, typer.Argument(metavar="REWARD", help="train-reward's URI, or normalize's.")],
+    file: DataFile,
+) -> None:
+    """Print each row (prompt, response) as JSON Lines, with its score added."""
+    from trimtab.operations.inference import scored_rows
+    from trimtab.store.sources import temporary_sources
+
+    with temporary_sources(_tracking_uri(None, None)) as sources:
+        print_lines(scored_rows(sources, _located(reward), _located(file)))
+
+
+@app.command()
+def generate(
+    policy: Annotated[str, typer.Argument(metavar="POLICY", help="tune-policy's URI, or a models:/ URI.")],
+    file: DataFile,
+    samples: Annotated[int, typer.Option(min=1, help="Responses for each prompt.")] = 1,
+    seed: int = 0,
+    max_new_tokens: Annotated[int | None, typer.Option(min=1, help="Default: as in tuning.")] = None,
+    temperature: Annotated[
+        float | None, typer.Option(min=0, help="0 is greedy. Default: as in tuning.")
+    ] = None,
+    beta: Annotated[
+        float | None, typer.Option(help="ILQL's steering strength. Default: the saved one.")
+    ] = None,
+    best_of: Annotated[int, typer.Option(min=1, help="Keep the best of this many, by the reward.")] = 1,
+    reward: Annotated[str | None, typer.Option(help="For --best-of. Default: the policy's own.")] = None,
+    qrs: Annotated[bool, typer.Option("--qrs", help="Quasi-rejection sampling toward the target.")] = False,
+    acceptance: Annotated[float, typer.Option(min=0.001, max=1, help="The share that --qrs keeps.")] = 0.1,
+    tracking_uri: TrackingUri = None,
+    config: TrackingConfig = None,
+) -> None:
+    """Print JSON Lines of prompt and response."""
+    from trimtab.operations.inference import Sampling, generated_rows
+    from trimtab.store.sources import temporary_sources
+
+    if reward and best_of == 1:
+        raise InputError("--reward picks the best of several responses. Add --best-of N.")
+    rate, judged_by = acceptance if qrs else None, reward and _located(reward)
+    how = Sampling(samples, seed, max_new_tokens, temperature, beta, best_of, judged_by, rate)
+    with temporary_sources(_tracking_uri(tracking_uri, config)) as sources:
+        print_lines(generated_rows(sources, _located(policy), _located(file), how))
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN RUN...", help="MLflow run ids.")],
+    tracking_uri: TrackingUri = None,
+    config: TrackingConfig = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the config keys that differ between runs, and their results side by side."""
+    from trimtab.tracking import comparison
+
+    with answering(as_json, _show_comparison) as result:
+        result.update(comparison.compare(_tracking_uri(tracking_uri, config), runs))
+
+
+def _show_comparison(result: Result) -> None:
+    rows = [("status", *(run["status"] for run in result["runs"]))]
+    rows += [(key, *values) for key, values in result["config"].items()]
+    rows += [(f"data: {role}", *(d and d[:8] for d in digests)) for role, digests in result["data"].items()]
+    rows += [
+        (name, *values)
+        for name, values in result["metrics"].items()
+        if name.startswith(("reward/accuracy", "normalize/gain", "evaluate/", "promote/"))
+        and not name.endswith(("_low", "_high"))
+    ]
+    show_table(("", *(run["run_id"][:8] for run in result["runs"])), rows)
+
+
+@app.command()
+def rollback(file: ConfigFile, sets: Sets = None, as_json: AsJson = False) -> None:
+    """Give the champion alias back to the previous champion."""
+    from trimtab.config.reading import read_config
+    from trimtab.tracking.registry import Registry
+
+    message = "The champion of {name} is version {champion} again, in place of version {rolled_back}."
+    with answering(as_json, lambda result: say(message.format(**result))) as result:
+        config = read_config(file, sets or ())
+        dethroned, restored = Registry(config.tracking_uri, config.name).roll_back()
+        result.update(name=config.name, champion=int(restored.number), rolled_back=int(dethroned.number))
+
+
+def _located(source: str) -> str:
+    from trimtab.config.locations import path_or_hub_id
+
+    return path_or_hub_id(source, Path.cwd())
+
+
+def _tracking_uri(given: str | None, config: Path | None) -> str:
+    from trimtab.config.locations import TrackingLocation
+    from trimtab.config.reading import checked, read_config
+    from trimtab.config.schema import default_tracking_uri
+
+    if config and not given:
+        return read_config(config).tracking_uri
+    return checked(TrackingLocation, given or default_tracking_uri(), "the tracking URI", Path.cwd())

@@ -1,0 +1,105 @@
+"""Results go to standard output, and all else to standard error. No text is ever read as markup."""
+
+import json
+import logging
+import re
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
+
+from trimtab.errors import TrimtabError
+from trimtab.redaction import redacted
+from trimtab.training.events import Event, Metrics, StepDone, Subscriber
+
+SECONDS_BETWEEN_LINES = 20
+SHOWN = ("reward", "kl", "loss")
+
+console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+results = Console(markup=False, emoji=False, highlight=False)
+
+Result = dict[str, Any]
+
+
+class WarningPrinter(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        console.print(printable(redacted(f"Warning: {record.getMessage()}")), style="yellow", soft_wrap=True)
+
+
+@contextmanager
+def answering(as_json: bool, show: Callable[[Result], None]) -> Iterator[Result]:
+    """Fill in the result inside. Whatever libraries and users' scorers print there goes to standard error."""
+    result: Result = {}
+    try:
+        with redirect_stdout(sys.stderr):
+            yield result
+    except TrimtabError as error:
+        if as_json:
+            print(json.dumps(result | {"error": redacted(str(error)), "exit_status": error.exit_status}))
+        raise
+    if as_json:
+        print(json.dumps(result))
+    else:
+        show(result)
+
+
+def print_lines(rows: Iterable[Result]) -> None:
+    stdout = sys.stdout
+    with redirect_stdout(sys.stderr):
+        for row in rows:
+            print(json.dumps(row, default=str), file=stdout)
+
+
+def say(text: str) -> None:
+    results.print(printable(text), soft_wrap=True)
+
+
+def show_table(header: Iterable[str], rows: Iterable[Iterable[Any]], lines: bool = False) -> None:
+    table = Table(box=None, pad_edge=False, padding=(0, 2, int(lines), 0))
+    for title in header:
+        table.add_column(title, overflow="fold")
+    for row in rows:
+        table.add_row(*(printable(cell(value)) for value in row))
+    results.print(table)
+
+
+def cell(value: Any) -> str:
+    return (
+        f"{value:.3g}"
+        if isinstance(value, float) and abs(value) < 100
+        else ""
+        if value is None
+        else str(value)
+    )
+
+
+def printable(text: str) -> str:
+    """Control characters in a model's text must not reach the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+
+
+@contextmanager
+def progress(stage: str) -> Iterator[Subscriber]:
+    """A bar on a terminal, and a line now and then in a log."""
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn(), "{task.fields[latest]}")
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task, latest, printed = bar.add_task(stage, total=None, latest=""), "", time.monotonic()
+
+        def subscriber(event: Event) -> None:
+            nonlocal latest, printed
+            if isinstance(event, Metrics):
+                latest = "  ".join(
+                    f"{name} {event.values[name]:.3g}" for name in SHOWN if name in event.values
+                )
+            elif isinstance(event, StepDone):
+                bar.update(task, completed=event.step, total=event.total, latest=latest)
+                if not console.is_terminal and time.monotonic() - printed > SECONDS_BETWEEN_LINES:
+                    console.print(f"{stage}: {event.step}/{event.total}  {latest}")
+                    printed = time.monotonic()
+
+        yield subscriber

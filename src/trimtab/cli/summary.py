@@ -1,0 +1,70 @@
+"""What a person reads when a run ends."""
+
+import shlex
+
+from trimtab.cli.output import Result, cell, say, show_table
+from trimtab.config.schema import Config
+from trimtab.orchestration.mirror import history_of
+from trimtab.redaction import without_login
+
+SAMPLES = 5
+HEADLINES = {
+    "label": ("comparisons",),
+    "tokenize": ("preferences/rows", "texts/rows", "prompts/rows"),
+    "train-reward": ("accuracy", "longer_wins_accuracy"),
+    "normalize": ("gain", "bias"),
+    "cache-rewards": ("rows", "scored_rows"),
+    "tune-policy": ("steps", "beta"),
+    "evaluate": ("kl", "win_rate"),
+    "promote": ("promoted", "version"),
+}
+COMPARED = {"reward": "Reward", "judge": "Judge's score", "judge_positive": "Share of positive samples"}
+
+
+def show_summary(config: Config, outcome: Result) -> None:
+    stages, rows = outcome["stages"], []
+    for stage, result in stages.items():
+        metrics = [
+            f"{name} {cell(result['metrics'][name])}"
+            for name in HEADLINES[stage]
+            if name in result["metrics"]
+        ]
+        rows.append(
+            (stage, "cached" if result["cached"] else f"{result['seconds']:.0f} s", ", ".join(metrics))
+        )
+    show_table(("Stage", "Time", "Result"), rows)
+    for warning in (
+        warning for result in stages.values() if result["cached"] for warning in result["warnings"]
+    ):
+        say(f"Warning: {warning}")
+    if evaluation := stages.get("evaluate"):
+        _show_evaluation(evaluation)
+
+    say("\n" + " ".join([f"{outcome['verdict']}.", *outcome["reasons"]]))
+    if "tune-policy" in stages:
+        say(f"Model:  {stages['tune-policy']['uri']}")
+    say(f"Report: {outcome['report']}")
+    uri = without_login(config.tracking_uri)
+    place = uri if uri.startswith("http") else f"mlflow ui --backend-store-uri {shlex.quote(uri)}"
+    say(f"MLflow: {place}  (run {outcome['run_id'] or 'not logged yet'})")
+
+
+def _show_evaluation(evaluation: Result) -> None:
+    samples, metrics = history_of(evaluation["uri"]).tables.get("samples", []), evaluation["metrics"]
+    rows = [
+        (
+            row["prompt"] if isinstance(row["prompt"], str) else row["prompt"][-1]["content"],
+            row["response_base"],
+            row["response"],
+        )
+        for row in samples[:: max(1, len(samples) // SAMPLES)][:SAMPLES]
+    ]
+    say("")
+    show_table(
+        ("Prompt", "Before", "After"), ([" ".join(text.split())[:300] for text in row] for row in rows), True
+    )
+    constraints = [name.removesuffix("_target") for name in metrics if name.endswith("_target")]
+    titles = COMPARED | {name: f"{name} (target {metrics[f'{name}_target']:g})" for name in constraints}
+    for name, title in titles.items():
+        if name in metrics:
+            say(f"{title}: {metrics[f'{name}_base']:.2f} before, {metrics[name]:.2f} after")

@@ -1,0 +1,76 @@
+"""The `platform` section: how the pipeline runs on a cluster. No stage's result depends on it."""
+
+import re
+from typing import Annotated, Literal
+from zoneinfo import available_timezones
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from trimtab.config.cron import Cron
+from trimtab.config.scorers import Section
+
+Step = Literal[
+    "start",
+    "label",
+    "tokenize",
+    "train-reward",
+    "normalize",
+    "cache-rewards",
+    "tune-policy",
+    "evaluate",
+    "promote",
+    "finish",
+]
+Quantity = Annotated[str, BeforeValidator(str), Field(pattern=r"^\d+(\.\d+)?(m|[kMGT]|[KMGT]i)?$")]
+ObjectName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$")]
+Label = Annotated[str, Field(pattern=r"^[\w./-]*$")]
+Image = Annotated[str, Field(pattern=r"^[\w][\w./:@-]*$")]
+
+
+def _seconds(duration: object) -> object:
+    match = re.fullmatch(r"(\d+)([smhd])", str(duration))
+    return int(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]] if match else duration
+
+
+def _time_zone(name: str) -> str:
+    if name != "UTC" and name not in available_timezones():
+        raise ValueError("use a name from the tz database, such as Europe/Paris")
+    return name
+
+
+class Toleration(Section):
+    key: Label | None = None
+    operator: Literal["Equal", "Exists"] = "Equal"
+    value: Label | None = None
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
+
+
+class Pod(Section):
+    image: Image | None = Field(None, description="Default: `platform.image`.")
+    gpus: int | None = Field(None, ge=0, description="Default: `platform.gpus`, where the stage uses one.")
+    cpu: Quantity | None = Field(None, description="Cores to request.")
+    memory: Quantity | None = Field(None, description="Both the request and the limit, such as `16Gi`.")
+    shared_memory: Quantity | None = Field(None, description="The size of `/dev/shm`. Default: `2Gi`.")
+    timeout: Annotated[int, BeforeValidator(_seconds), Field(gt=0)] | None = Field(
+        None, description="For one attempt: seconds, or such as `90m` or `6h`. Default: `24h`."
+    )
+    node_selector: dict[Label, Label] | None = Field(None, description="Labels that the node must have.")
+    tolerations: list[Toleration] | None = Field(None, description="As in a Kubernetes pod.")
+
+
+class Platform(Pod):
+    image: Image = Field(description="Built from `images/`.")
+    gpus: int = Field(0, ge=0, description="For each training stage. Other stages with a model get one.")
+    stages: dict[Step, Pod] = Field({}, description="Any of the keys above, for one stage.")
+    gpu_resource: Label = Field("nvidia.com/gpu", description="The name that nodes offer GPUs under.")
+    secret: ObjectName | None = Field(None, description="The Secret with the pods' credentials.")
+    service_account: ObjectName = Field("trimtab", description="The pods run as this.")
+    image_pull_secrets: list[ObjectName] = Field([], description="For a private registry.")
+    retries: int = Field(3, ge=0, description="New pods for a stage, after a lost pod or a passing fault.")
+    schedule: Annotated[str, AfterValidator(lambda line: str(Cron.parse(line)))] | None = Field(
+        None, description="A cron line of five fields."
+    )
+    timezone: Annotated[str, AfterValidator(_time_zone)] = Field("UTC", description="The schedule's.")
+    webhook: Annotated[str, Field(pattern=r"^https?://")] | None = Field(
+        None, description="Each run's outcome is posted here. Default: `TRIMTAB_WEBHOOK`."
+    )

@@ -1,0 +1,122 @@
+"""Notice a policy that games its reward: while tuning, and afterwards."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trimtab.evaluation.intervals import Resampling
+from trimtab.evaluation.measurement import Instruments, draw_prompts
+from trimtab.methods.settings import MonitorSettings
+from trimtab.models.policy import Policy
+from trimtab.models.text import Prompt
+from trimtab.training.events import Metrics
+from trimtab.training.loop import Method, Step
+from trimtab.training.randomness import generator
+
+log = logging.getLogger(__name__)
+
+CONFIDENCE = 0.99  # strict, since a run is checked several times, and against its luckiest check
+COLLAPSE = 0.25  # the rise in repetition that counts as gaming, whatever the judge says
+WATCHED = ("reward", "judge", "repetition")
+
+
+def alarm(
+    earlier: Mapping[str, Tensor], later: Mapping[str, Tensor], prompts: Sequence[Prompt]
+) -> str | None:
+    """Why the later responses to these prompts look over-optimised beside the earlier ones, if they do."""
+    resampling = Resampling(prompts, CONFIDENCE)
+    change = {name: resampling.mean(later[name] - earlier[name]) for name in WATCHED if name in later}
+    if "reward" not in change or change["reward"].value <= 0:
+        return None
+    rise = f"The reward rose by {change['reward'].value:.3g} while"
+    if "judge" in change and change["judge"].high < 0:
+        return f"{rise} the judge's score fell by {-change['judge'].value:.3g}, which is beyond noise."
+    if change["repetition"].low > COLLAPSE:
+        return f"{rise} the share of repeated word pairs rose by {change['repetition'].value:.2f}."
+    return None
+
+
+class Monitored(Method[Any]):
+    """Any method, paused now and then to consult the judge. Every check has the same prompts and dice."""
+
+    readings: Tensor  # [checks, watched, samples]
+    taken: Tensor
+    flagged_at: Tensor  # the step of the first alarm, or 0
+
+    def __init__(
+        self,
+        method: Method[Any],
+        policy: Policy,
+        instruments: Instruments,
+        prompts: Sequence[Prompt],
+        settings: MonitorSettings,
+        seed: int,
+    ) -> None:
+        super().__init__()
+        self.method, self.settings, self.steps = method, method.settings, method.steps
+        self.policy, self.instruments, self.seed = policy, instruments, seed
+        self.prompts = draw_prompts(prompts, settings.samples, seed)
+        self.due = sorted({-(-check * self.steps // settings.checks) for check in range(settings.checks + 1)})
+        self.favourite = policy.frozen_copy() if settings.stop_early else None
+        shape = (len(self.due), len(WATCHED), settings.samples)
+        self.register_buffer("readings", torch.zeros(shape, dtype=torch.float64))
+        self.register_buffer("taken", torch.tensor(0))
+        self.register_buffer("flagged_at", torch.tensor(0))
+
+    def batches(self, step: Step) -> Iterator[Any]:
+        if step.number == 1:
+            self._check(step, 0)
+        yield from self.method.batches(step)
+        if step.number in self.due:
+            self._check(step, step.number)
+
+    def loss(self, batch: Any) -> dict[str, Tensor]:
+        return self.method.loss(batch)
+
+    def count(self, batch: Any) -> int:
+        return self.method.count(batch)
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        return self.method.parameter_groups()
+
+    def is_done(self) -> bool:
+        return self.favourite is not None and bool(self.flagged_at)
+
+    def conclude(self) -> tuple[dict[str, int], str | None]:
+        """Go back to the judge's favourite, if asked to. Returns metrics, and the alarm that still stands."""
+        last = self.due[int(self.taken) - 1]
+        metrics = {"steps": last, "flagged_at": int(self.flagged_at), "kept_step": last}
+        if self.favourite is None or not self.flagged_at:
+            return metrics, self._alarm()
+        self.policy.load_state_dict(self.favourite.state_dict())
+        metrics["kept_step"] = self.due[self._best(int(self.taken) - 1)]
+        log.warning("Tuning stopped at step %(steps)d, and kept the weights of step %(kept_step)d.", metrics)
+        return metrics, None
+
+    def _check(self, step: Step, number: int) -> None:
+        columns = self.instruments.measure(self.policy, self.prompts, generator("check", self.seed)).columns
+        nothing = torch.zeros_like(columns["judge"])
+        self.readings[self.taken] = torch.stack([columns.get(name, nothing) for name in WATCHED])
+        self.taken += 1
+        resampling, values = Resampling(self.prompts), {}
+        for name in [name for name in ("kl", *WATCHED) if name in columns]:
+            values |= resampling.mean(columns[name]).as_metrics(f"check/{name}")
+        step.emit(Metrics(number, values))
+
+        if reason := self._alarm():
+            log.warning("Alarm at step %d. %s", number, reason)
+            self.flagged_at.fill_(int(self.flagged_at) or number)
+        elif self.favourite is not None and self._best(int(self.taken)) == self.taken - 1:
+            self.favourite.load_state_dict(self.policy.state_dict())
+
+    def _best(self, checks: int) -> int:
+        return int(self.readings[:checks, WATCHED.index("judge")].mean(1).argmax())
+
+    def _alarm(self) -> str | None:
+        """The latest check beside the judge's favourite, and beside the start."""
+        checks = [dict(zip(WATCHED, reading, strict=True)) for reading in self.readings[: int(self.taken)]]
+        earlier = (checks[self._best(len(checks))], checks[0])
+        return next(filter(None, (alarm(check, checks[-1], self.prompts) for check in earlier)), None)

@@ -1,0 +1,77 @@
+"""Sample a model on given prompts, and measure its responses."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trimtab.evaluation.intervals import Estimate, Resampling
+from trimtab.methods.rollouts import Environment, Rollouts
+from trimtab.methods.sweep import repetition
+from trimtab.methods.target import Feature
+from trimtab.models.policy import Policy
+from trimtab.models.text import Prompt
+from trimtab.training.randomness import shuffled
+
+
+class Measured(NamedTuple):
+    rollouts: Rollouts
+    columns: dict[str, Tensor]  # each [rows], in float64
+
+    def estimates(self, resampling: Resampling) -> dict[str, Estimate]:
+        means = {
+            name: resampling.share(values) if _is_binary(values) and name != "kl" else resampling.mean(values)
+            for name, values in self.columns.items()
+        }
+        return means | {f"distinct_{n}": resampling.of(distinct(self.rollouts.texts, n)) for n in (1, 2, 3)}
+
+
+@dataclass(frozen=True)
+class Instruments:
+    environment: Environment
+    features: Sequence[Feature] = ()  # the judge and the constraints
+
+    def measure(self, policy: Policy, prompts: Sequence[Prompt], rng: torch.Generator) -> Measured:
+        rollouts = self.environment.roll_out(policy, prompts, rng)
+        columns = {"reward": rollouts.rewards} if self.environment.reward else {}
+        columns |= {feature.name: feature.of(rollouts) for feature in self.features}
+        columns |= {
+            "kl": rollouts.kl.sum(1),
+            "length": rollouts.mask.sum(1),
+            "finished": rollouts.finished,
+            "repetition": torch.tensor([repetition(text) for text in rollouts.texts]),
+        }
+        return Measured(rollouts, {name: values.double().cpu() for name, values in columns.items()})
+
+
+def draw_prompts(prompts: Sequence[Prompt], count: int, seed: int) -> list[Prompt]:
+    """No prompt comes twice until all have come once. Repeats lie together, so they are computed once."""
+    return [prompts[row] for row in sorted(shuffled(len(prompts), seed, 0, count))]
+
+
+def wins(ours: Tensor, theirs: Tensor) -> Tensor:
+    """A tie is half a win."""
+    return ((ours - theirs).sign() + 1) / 2
+
+
+def distinct(texts: Sequence[str], n: int) -> Callable[[Tensor], float]:
+    """The share of word n-grams that are distinct, over the texts that a mask picks."""
+    numbers: dict[tuple[str, ...], int] = {}
+    owners, grams = [], []
+    for row, words in enumerate(text.lower().split() for text in texts):
+        for start in range(len(words) - n + 1):
+            owners.append(row)
+            grams.append(numbers.setdefault(tuple(words[start : start + n]), len(numbers)))
+    owner, gram = (torch.tensor(values, dtype=torch.long) for values in (owners, grams))
+
+    def share(rows: Tensor) -> float:
+        picked = gram[rows[owner]]
+        return len(picked.unique()) / max(1, len(picked))
+
+    return share
+
+
+def _is_binary(values: Tensor) -> bool:
+    return bool(((values == 0) | (values == 1)).all())

@@ -1,0 +1,125 @@
+"""Score a file's rows with a reward, and answer a file's prompts with a policy."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from trimtab.config.reading import checked
+from trimtab.config.scorers import ConstraintSpec, RewardModelSpec
+from trimtab.data.records import Columns
+from trimtab.errors import InputError
+from trimtab.methods.rollouts import Environment
+from trimtab.methods.samplers import QuasiRejection, best_of_n
+from trimtab.methods.scoring import Scorer
+from trimtab.methods.target import Constraint, Target
+from trimtab.models.policy import Policy
+from trimtab.models.policy_files import base_policy, load_policy
+from trimtab.scorers.loading import Scorers
+from trimtab.stages.origin import Origin
+from trimtab.store.artifacts import Artifact
+from trimtab.store.sources import Sources
+from trimtab.training.randomness import generator
+from trimtab.tuned import sampling_with
+
+ROWS_AT_ONCE = 256
+
+T = TypeVar("T")
+
+
+def scored_rows(sources: Sources, reward: str, file: str) -> Iterator[dict[str, Any]]:
+    columns, files = Columns({}), sources.data(file)
+    for row in columns.rows(files):  # a bad row is found before any is scored
+        columns.exchange(row)
+    scorer = Scorers(sources).load(RewardModelSpec(reward_model=reward))
+    for rows in _chunks(columns.rows(files)):
+        prompts, responses = zip(*map(columns.exchange, rows), strict=True)
+        for row, score in zip(rows, scorer(list(prompts), list(responses)), strict=True):
+            yield row.cells | {"score": score}
+
+
+@dataclass(frozen=True)
+class Sampling:
+    samples: int = 1
+    seed: int = 0
+    max_new_tokens: int | None = None
+    temperature: float | None = None
+    beta: float | None = None
+    best_of: int = 1
+    reward: str | None = None
+    acceptance: float | None = None  # asks for quasi-rejection sampling
+
+
+def generated_rows(sources: Sources, source: str, file: str, how: Sampling) -> Iterator[dict[str, Any]]:
+    columns = Columns({})
+    contents = [columns.prompt(row) for row in columns.rows(sources.data(file))]
+    if not contents:
+        raise InputError(f'{file} has no prompts. For an empty one, write {{"prompt": ""}}.')
+    if how.acceptance and (how.best_of > 1 or how.temperature is not None or how.max_new_tokens):
+        raise InputError("--qrs samples the target as it was tuned, so leave the other sampling flags out.")
+    if (artifact := _artifact(source)) and artifact.manifest.stage != "tune-policy":
+        raise InputError(f"{source} is from {artifact.manifest.stage}. Use tune-policy's URI.")
+    folder = sources.model(source)
+    policy, origin, rng = load_policy(folder), Origin.read(folder), generator("generate", how.seed)
+    reward = _reward(sources, how.reward, artifact, origin) if how.best_of > 1 or how.acceptance else None
+    if how.best_of > 1 and not reward:
+        raise InputError("--best-of needs a reward, and this policy was tuned without one. Pass --reward.")
+    rejection = _rejection(sources, policy, origin, reward, rng) if how.acceptance else None
+
+    with sampling_with(policy, how.max_new_tokens, how.temperature, how.beta):
+        for chunk in _chunks(map(policy.codec.prompt, contents), max(1, ROWS_AT_ONCE // how.samples)):
+            prompts = [prompt for prompt in chunk for _ in range(how.samples)]
+            if rejection and how.acceptance:
+                texts = [
+                    text for prompt in chunk for text in rejection.sample(prompt, how.samples, how.acceptance)
+                ]
+            elif reward:
+                texts = best_of_n(policy, prompts, reward, how.best_of, rng)
+            else:
+                texts = policy.sample(prompts, rng).texts
+            yield from (
+                {"prompt": p.content, "response": text} for p, text in zip(prompts, texts, strict=True)
+            )
+
+
+def _reward(
+    sources: Sources, given: str | None, policy: Artifact | None, origin: Origin | None
+) -> Scorer | None:
+    if given:
+        return Scorers(sources).load(RewardModelSpec(reward_model=given))
+    if not (origin and origin.normalize):
+        return None
+    return Scorers(sources).normalized(
+        policy.input("normalize") if policy else Artifact.open(origin.normalize)
+    )
+
+
+def _rejection(
+    sources: Sources, policy: Policy, origin: Origin | None, reward: Scorer | None, rng: torch.Generator
+) -> QuasiRejection:
+    """DPG stores its target. The other methods' is the base model tilted by exp(reward / kl_coef)."""
+    if not (origin and origin.target):
+        raise InputError(
+            "--qrs needs a target distribution. Use a policy from DPG, or one with a KL penalty."
+        )
+    scorers, saved = Scorers(sources).as_recorded(origin.scorers), origin.target
+    specs = [checked(ConstraintSpec, spec, "the policy's target") for spec in saved["constraints"]]
+    target = Target(
+        [Constraint(scorers.feature(spec.name, spec), spec.wanted) for spec in specs], saved["beta"]
+    )
+    target.coefficients.copy_(torch.tensor(saved["coefficients"], dtype=torch.float64))
+    target.pointwise.copy_(torch.tensor(saved["pointwise"]))
+    base = base_policy(scorers.sources.model(origin.base), scorers.template, policy.generation, "auto")
+    return QuasiRejection(policy, Environment(base, reward), target, rng)
+
+
+def _artifact(source: str) -> Artifact | None:
+    return Artifact.at(source) if source.startswith("s3://") or Path(source).is_absolute() else None
+
+
+def _chunks(items: Iterable[T], size: int = ROWS_AT_ONCE) -> Iterator[list[T]]:
+    remaining = iter(items)
+    return iter(lambda: list(islice(remaining, size)), [])

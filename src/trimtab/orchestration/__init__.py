@@ -1,0 +1,1 @@
+"""The pipeline's one graph, and all that is derived from it: a local run, Kubeflow Pipelines and Argo."""

@@ -1,0 +1,108 @@
+"""One run of the pipeline. Its steps share no disk, so they tell each other all through these records.
+
+STORE/runs/NAME/begun.json      the config, and when and where it began
+                mlflow.json     its run's id, if MLflow answered then
+                plan.json       the pinned inputs, the stages to run, and their keys
+                STAGE.json      a stage's result
+                failure.json    the last step that failed, and why
+                outcome.json    how it ended
+STORE/open/SERVER/NAME          there until MLflow has been told all of that
+"""
+
+import os
+import re
+import socket
+import time
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from trimtab import __version__
+from trimtab.config.reading import checked
+from trimtab.config.schema import Config
+from trimtab.errors import InputError
+from trimtab.redaction import without_login
+from trimtab.store.artifacts import Store
+from trimtab.store.hashing import digest
+from trimtab.tracking.run import Run
+from trimtab.versions import from_json, to_json
+
+Record = dict[str, Any]
+
+
+class Execution:
+    def __init__(self, given: Config, name: str) -> None:
+        """`given` says where the store and MLflow are. The config that counts is the one it began with."""
+        if not re.fullmatch(r"\w[\w.-]*", name):
+            raise InputError(f"The execution's name, {name!r}, may hold only letters, digits and _.-")
+        self.given, self.name, self.store = given, name, Store(given.store)
+
+    def begin(self, config: Config, orchestrated: bool = True) -> None:
+        process = psutil.Process()
+        record = {
+            "config": config.public(),
+            "time": time.time(),
+            "code_version": __version__,
+            "image": os.environ.get("TRIMTAB_IMAGE")
+            or (orchestrated and config.platform and config.platform.image),
+            "process": None if orchestrated else [socket.gethostname(), process.pid, process.create_time()],
+        }
+        if self.store.storage.write(self._uri("begun"), to_json(record), only_if_new=True):
+            self.store.storage.write(self._marker, b"")
+
+    @cached_property
+    def begun(self) -> Record:
+        if not self.read("begun"):
+            self.begin(self.given)
+        return self.read("begun")
+
+    @cached_property
+    def config(self) -> Config:
+        values = self.begun["config"] | {"tracking_uri": self.given.tracking_uri}
+        return checked(Config, values, self._uri("begun"))
+
+    def read(self, record: str) -> Record:
+        stored = self.store.storage.read(self._uri(record))
+        return from_json(stored, self._uri(record)) if stored else {}
+
+    def write(self, record: str, values: Record) -> None:
+        self.store.storage.write(self._uri(record), to_json(values))
+
+    def erase(self, record: str) -> None:
+        self.store.storage.delete(self._uri(record))
+
+    def results(self) -> dict[str, Record]:
+        stages = self.read("plan").get("stages", {})
+        return {stage: result for stage in stages if (result := self.read(stage))}
+
+    def open_run(self) -> Run:
+        return Run(self.given.tracking_uri, self.config.name, self.name, self.begun["time"])
+
+    def mark_logged(self) -> None:
+        self.store.storage.delete(self._marker)
+
+    def others_open(self) -> list["Execution"]:
+        """The executions with this store and this MLflow that it has not been told the end of."""
+        names = [Path(uri).name for uri in self.store.storage.files(self._marker.rpartition("/")[0])]
+        return [Execution(self.given, name) for name in names if name != self.name]
+
+    def was_killed(self) -> bool:
+        """True for a local run on this computer whose process is gone."""
+        host, pid, created = self.begun["process"] or (None, 0, 0)
+        try:
+            return host == socket.gethostname() and abs(psutil.Process(pid).create_time() - created) > 2
+        except psutil.NoSuchProcess:
+            return True
+
+    @property
+    def folder(self) -> str:
+        return f"{self.store.root}/runs/{self.name}"
+
+    @property
+    def _marker(self) -> str:
+        return f"{self.store.root}/open/{digest(without_login(self.given.tracking_uri))[:16]}/{self.name}"
+
+    def _uri(self, record: str) -> str:
+        return f"{self.folder}/{record}.json"

@@ -1,0 +1,64 @@
+"""The cheap first step: pin the inputs, open the MLflow run, and find out whether anything is new."""
+
+import logging
+import time
+
+from trimtab.errors import TrimtabError
+from trimtab.orchestration.execution import Execution, Record
+from trimtab.orchestration.graph import Graph
+from trimtab.orchestration.mirror import announce
+from trimtab.orchestration.reuse import accuracy_fault, record_result, reusable
+from trimtab.stages.catalog import STAGES, Keys
+from trimtab.store.artifacts import Artifact, Manifest
+from trimtab.store.sources import temporary_sources
+
+log = logging.getLogger(__name__)
+
+
+def start(execution: Execution, until: str) -> bool:
+    """True if a stage has work to do."""
+    config = execution.config
+    try:
+        execution.write("mlflow", {"run_id": announce(execution).id})
+    except TrimtabError as fault:
+        log.warning("The run goes on without MLflow, which will be told later. %s", fault)
+
+    plan = planned(execution, until)
+    found: dict[str, Artifact] = {}
+    for name, upstream in plan["stages"].items():
+        started, inputs = time.monotonic(), {stage: found[stage] for stage in upstream}
+        artifact = reusable(execution, name, plan["keys"][name], inputs)
+        if not artifact or accuracy_fault(config, artifact):
+            _preflight(execution, plan, first=name)
+            return True
+        found[name] = artifact
+        record_result(execution, artifact, cached=True, seconds=time.monotonic() - started)
+    return False
+
+
+def planned(execution: Execution, until: str = "") -> Record:
+    """Globs, hub ids and aliases are resolved here, once, so that every stage sees the same inputs."""
+    if plan := execution.read("plan"):
+        return plan
+    config = execution.config
+    with temporary_sources(config.tracking_uri, config.allow_pickle) as sources:
+        keys = Keys(config, sources)
+    stages = Graph.of(config, until).stages()
+    drafts: dict[str, Manifest] = {}
+    for name, upstream in stages.items():
+        drafts[name] = keys.manifest(STAGES[name], {stage: drafts[stage] for stage in upstream})
+    plan = {"pins": sources.pins, "stages": stages, "keys": {name: made.key for name, made in drafts.items()}}
+    execution.write("plan", plan)
+    return plan
+
+
+def _preflight(execution: Execution, plan: Record, first: str) -> None:
+    from trimtab.stages import preflight  # imports torch
+
+    config = execution.config
+    with temporary_sources(config.tracking_uri, config.allow_pickle) as sources:
+        sources.pins = plan["pins"]
+        preflight.check_models(config, sources)
+        if first == "label":  # it comes before `tokenize`, which would find bad data
+            with preflight.quietly():
+                preflight.check_data(config, sources)

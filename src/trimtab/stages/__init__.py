@@ -1,0 +1,1 @@
+"""One file a stage: read artifacts, call the core, write an artifact."""

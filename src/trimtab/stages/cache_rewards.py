@@ -1,0 +1,104 @@
+"""Store per-token rewards for a corpus. Raw scores are kept by text, so only new texts cost anything."""
+
+import json
+import time
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+import torch
+
+from trimtab.data.tables import parquet_rows
+from trimtab.data.token_tables import REWARDS, TableWriter
+from trimtab.methods.scoring import Normalization
+from trimtab.models.text import Codec
+from trimtab.scorers.loading import NORMALIZATION
+from trimtab.scorers.prefixes import PrefixScorer, Text, differences
+from trimtab.stages.catalog import STAGES
+from trimtab.stages.job import Job, Results
+from trimtab.store.hashing import digest
+from trimtab.store.score_cache import ScoreCache
+from trimtab.training.events import StepDone
+
+TABLE = "rewards.parquet"
+SHARD_ROWS = 256
+
+Row = dict[str, Any]
+
+
+def run(job: Job) -> Results:
+    texts = job.input("tokenize") / "texts.parquet"
+    source = _Scored(job) if "normalize" in job.inputs else _Given(texts)
+    total, started = pq.read_metadata(texts).num_rows, time.monotonic()
+    with TableWriter(job.folder / TABLE, REWARDS) as table:
+        for shard in _shards(texts):
+            for row, earned in zip(shard, source.rewards(shard), strict=True):
+                table.add(**row, rewards=[0.0] * (len(row["input_ids"]) - len(earned)) + earned)
+            job.emit(StepDone(table.count, total))
+    seconds = time.monotonic() - started
+    return {"rows": total, "scored_rows": source.scored, "offset": source.offset, "score_seconds": seconds}
+
+
+class _Given:
+    """The table's own rewards, standardised. Each goes to its text's last token."""
+
+    scored, offset = 0, 0.0
+
+    def __init__(self, texts: Path) -> None:
+        column = pq.read_table(texts, columns=["reward"])["reward"]
+        self.normalization = Normalization.fit(torch.tensor(column.to_numpy()))
+
+    def rewards(self, shard: list[Row]) -> list[list[float]]:
+        gain, bias = self.normalization
+        return [[gain * row["reward"] + bias] for row in shard]
+
+
+class _Scored:
+    def __init__(self, job: Job) -> None:
+        config, normalize = job.config, job.inputs["normalize"]
+        self.per_token, self.scored, self.offset = config.cache.per_token, 0, 0.0
+        scorer, self.normalization = job.scorers.raw(normalize)
+        self.codec = Codec.load(job.sources.model(config.model, weights=False), config.data.prompt_template)
+        self.scorer = PrefixScorer(scorer, self.codec)
+        key = [
+            normalize.read(NORMALIZATION)["scorer_digest"],
+            job.sources.digest("model", config.model),  # for its tokenizer
+            config.data.prompt_template,
+            config.precision,
+            self.per_token,
+            STAGES["cache-rewards"].version,
+        ]
+        self.cache = ScoreCache(job.store, digest(key)[:32], job.sources.scratch)
+
+    def rewards(self, shard: list[Row]) -> list[list[float]]:
+        """For each row, the rewards of its last tokens."""
+        texts = [self._text(row) for row in shard]
+        names = [digest(text) for text in texts]
+        compute = self.scorer.prefixes if self.per_token else self.scorer.whole
+        raw, new = self.cache.get(dict(zip(names, texts, strict=True)), compute)
+        self.scored += new
+        gain, bias = self.normalization
+        if not self.per_token:
+            return [[gain * raw[name][0] + bias] for name in names]
+        starts = [[] if self.scorer.has_prompt(text) else [self._raw_offset] for text in texts]
+        pairs = zip(starts, names, strict=True)
+        return [[gain * step for step in differences(start + raw[name])] for start, name in pairs]
+
+    @cached_property
+    def _raw_offset(self) -> float:
+        """It scores the whole vocabulary, so it waits until a text without a prompt needs it."""
+        [raw] = self.cache.get({"offset": None}, lambda _: [[self.scorer.offset()]])[0]["offset"]
+        self.offset = self.normalization.gain * raw + self.normalization.bias
+        return raw
+
+    def _text(self, row: Row) -> Text:
+        prompt, ids = json.loads(row["prompt"]), row["input_ids"][row["prompt_length"] :]
+        return Text(prompt, self.codec.decode(prompt, ids) if row["truncated"] else row["response"], ids)
+
+
+def _shards(texts: Path) -> Iterator[list[Row]]:
+    rows = parquet_rows(texts)
+    return iter(lambda: list(islice(rows, SHARD_ROWS)), [])

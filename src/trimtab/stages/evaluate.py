@@ -1,0 +1,110 @@
+"""Compare the tuned policy with the base model, on prompts that tuning never saw."""
+
+import json
+import logging
+from dataclasses import replace
+from typing import Any
+
+from trimtab.config.schema import DPGConfig
+from trimtab.config.scorers import ClassifierSpec
+from trimtab.errors import InputError
+from trimtab.evaluation.alarm import alarm
+from trimtab.evaluation.intervals import Estimate, Resampling
+from trimtab.evaluation.measurement import Instruments, Measured, draw_prompts, wins
+from trimtab.methods.rollouts import Environment, Rollouts, sample_table
+from trimtab.methods.settings import ILQLSettings
+from trimtab.methods.sweep import as_metrics, sweep
+from trimtab.methods.target import Feature
+from trimtab.models.policy import Policy
+from trimtab.models.policy_files import base_policy, load_policy
+from trimtab.stages.job import Job, Results
+from trimtab.stages.origin import Origin
+from trimtab.training.events import FreshSamples
+from trimtab.training.randomness import generator
+
+log = logging.getLogger(__name__)
+
+
+def run(job: Job) -> Results:
+    config, settings = job.config, job.config.policy
+    base, policy = job.base_policy(), load_policy(job.input("tune-policy"), config.precision)
+    constraints = job.scorers.constraints(settings) if isinstance(settings, DPGConfig) else []
+    judge = [Feature("judge", job.scorers.load(config.evaluate.judge))] if config.evaluate.judge else []
+    instruments = Instruments(Environment(base, job.reward), judge + [c.feature for c in constraints])
+    prompts = draw_prompts(job.prompts.evaluation, config.evaluate.samples, config.seed)
+    if not job.prompts.held_out:
+        log.warning(
+            "No prompts were held out, so these figures are from fresh samples on the tuning prompts."
+        )
+
+    before = instruments.measure(base, prompts, generator("evaluate base", config.seed))
+    after = instruments.measure(policy, prompts, generator("evaluate", config.seed))
+    if isinstance(config.evaluate.judge, ClassifierSpec):
+        for measured in (before, after):
+            measured.columns["judge_positive"] = (measured.columns["judge"] > 0).double()
+    _keep_samples(job, before, after)
+
+    resampling, results = Resampling(prompts), {}
+    for name, estimate in (
+        _compared(before, after, resampling) | _drift(job, after.rollouts, resampling)
+    ).items():
+        results |= estimate.as_metrics(name)
+    results |= {f"{constraint.feature.name}_target": constraint.moment for constraint in constraints}
+    if isinstance(settings, ILQLSettings):
+        results |= _swept(job, policy, settings, judge)
+
+    if reason := alarm(before.columns, after.columns, prompts):
+        log.warning("Alarm. %s", reason)
+    job.reasons += [reason] if reason else job.inputs["tune-policy"].manifest.reasons
+    return results | {"alarm": bool(job.reasons), "held_out": job.prompts.held_out, "samples": len(prompts)}
+
+
+def _compared(before: Measured, after: Measured, resampling: Resampling) -> dict[str, Estimate]:
+    estimates = after.estimates(resampling)
+    estimates |= {
+        f"{name}_base": value for name, value in before.estimates(resampling).items() if name != "kl"
+    }
+    for name, score in (("win_rate", "reward"), ("judge_win_rate", "judge")):
+        if score in after.columns:
+            estimates[name] = resampling.share(wins(after.columns[score], before.columns[score]))
+    return estimates
+
+
+def _drift(job: Job, rollouts: Rollouts, resampling: Resampling) -> dict[str, Estimate]:
+    """For a model tuned from a tuned model, the KL from the first of its line."""
+    config = job.config
+    if not (parent := Origin.read(job.sources.model(config.model))):
+        return {}
+    model = parent.original["model"]
+    try:
+        folder = replace(job.sources, pins={f"model {model}": parent.original["pin"]}).model(model)
+        original = base_policy(folder, config.data.prompt_template, config.generation, config.precision)
+    except InputError as error:
+        log.warning("kl_original is left out, since the original base model cannot be loaded: %s", error)
+        return {}
+    return {"kl_original": resampling.mean((rollouts.logp - original.read(rollouts).logp).sum(1))}
+
+
+def _swept(job: Job, policy: Policy, settings: ILQLSettings, judge: list[Feature]) -> Results:
+    config = job.config
+    prompts = draw_prompts(job.prompts.evaluation, config.evaluate.samples, config.seed)
+    if isinstance(config.evaluate.judge, ClassifierSpec):
+        judge = [*judge, Feature("judge_positive", judge[0].scorer, threshold=0)]
+    return as_metrics(
+        sweep(policy, prompts, job.reward, settings.betas, config.seed, job.emit, features=judge)
+    )
+
+
+def _keep_samples(job: Job, before: Measured, after: Measured) -> None:
+    scores = [name for name in ("reward", "judge") if name in after.columns]
+    rows: list[dict[str, Any]] = sample_table(
+        after.rollouts,
+        **{name: after.columns[name] for name in (*scores, "kl")},
+        **{f"{name}_base": before.columns[name] for name in scores},
+    )
+    rows = [
+        {"prompt": row["prompt"], "response_base": text} | row
+        for row, text in zip(rows, before.rollouts.texts, strict=True)
+    ]
+    job.emit(FreshSamples(0, rows))
+    (job.folder / "samples.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -1,0 +1,55 @@
+"""Make model-labelled comparisons: sample the base model, and let a scorer pick the best of k."""
+
+import json
+import logging
+
+from trimtab.data.preparation import Preparation
+from trimtab.errors import InputError
+from trimtab.methods.scoring import score
+from trimtab.stages.job import Job, Results
+from trimtab.training.events import FreshSamples, StepDone
+from trimtab.training.randomness import generator, shuffled
+
+log = logging.getLogger(__name__)
+
+COMPARISONS = "comparisons.jsonl"
+COMPARISONS_A_ROUND = 32
+
+
+def run(job: Job) -> Results:
+    config, settings = job.config, job.config.label
+    assert settings
+    contents = [prompt for _, prompt in Preparation(config.data, job.sources).prompts()]
+    policy, scorer = job.base_policy(), job.scorers.load(settings.scorer)
+    total, k, rng, kept = settings.comparisons, settings.samples, generator("label", config.seed), 0
+
+    with (job.folder / COMPARISONS).open("w", encoding="utf-8") as file:
+        for start in range(0, total, COMPARISONS_A_ROUND):
+            stop = min(start + COMPARISONS_A_ROUND, total)
+            chosen = shuffled(len(contents), config.seed, start, stop)
+            prompts = [policy.codec.prompt(contents[row], config.data.max_length) for row in chosen]
+            samples = policy.sample([prompt for prompt in prompts for _ in range(k)], rng)
+            rows = [
+                {
+                    "prompt": prompts[index].content,
+                    "responses": samples.texts[index * k : (index + 1) * k],
+                    "best": [place for place in range(k) if scores[place] == max(scores)],
+                    "scores": scores,
+                }
+                for index, scores in enumerate(score(scorer, samples).view(-1, k).tolist())
+                if min(scores) < max(scores)
+            ]
+            file.writelines(json.dumps(row | {"labelled_by": "model"}) + "\n" for row in rows)
+            if rows and not kept:
+                job.emit(FreshSamples(0, rows))
+            kept += len(rows)
+            job.emit(StepDone(stop, total))
+
+    if not kept:
+        raise InputError(
+            f"label.scorer gave all {k} responses the same score in each of {total} comparisons, so none "
+            "has a best. Check the scorer. If what it looks for is rare, raise label.comparisons."
+        )
+    if kept < total:
+        log.warning("label: dropped %d of %d comparisons, whose responses all tied.", total - kept, total)
+    return {"comparisons": kept, "ties": total - kept}

@@ -1,0 +1,34 @@
+"""Fit the gain and bias that give the base model's samples the wanted mean and spread."""
+
+from trimtab.evaluation.diagnostics import correlation
+from trimtab.evaluation.measurement import draw_prompts
+from trimtab.methods.rollouts import sample_table
+from trimtab.methods.scoring import Normalization, score
+from trimtab.scorers.loading import NORMALIZATION
+from trimtab.stages.job import Job, Results
+from trimtab.store.hashing import digest
+from trimtab.training.events import FreshSamples
+from trimtab.training.randomness import generator
+
+
+def run(job: Job) -> Results:
+    config, spec = job.config, job.config.reward.scorer
+    if spec:
+        scorer, identity = job.scorers.load(spec), digest(spec.model_dump(context=job.sources.digest))
+    else:
+        scorer, identity = job.scorers.trained(job.inputs["train-reward"]), job.inputs["train-reward"].digest
+
+    prompts = draw_prompts(job.prompts.tuning, config.normalize.samples, config.seed)
+    samples = job.base_policy().sample(prompts, generator("normalize", config.seed))
+    raw = score(scorer, samples)
+    gain, bias = Normalization.fit(raw, config.normalize.mean, config.normalize.std)
+
+    fitted = {"gain": gain, "bias": bias, "samples": len(raw)}
+    described = {"scorer": spec and spec.model_dump(), "scorer_digest": identity}
+    job.write(NORMALIZATION, fitted | described | job.scorers.record())
+    job.emit(FreshSamples(0, sample_table(samples, raw=raw, reward=gain * raw + bias)))
+    return fitted | {
+        "raw_mean": raw.mean().item(),
+        "raw_std": raw.std(correction=0).item(),
+        "length_correlation": correlation(raw, samples.mask.sum(1).double()),
+    }

@@ -1,0 +1,45 @@
+"""Find what is wrong with a config's models, scorers and data before any weights are loaded."""
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from trimtab.config.schema import Config, DPGConfig
+from trimtab.config.scorers import ScorerSpec
+from trimtab.data.preparation import Report
+from trimtab.models.text import Codec
+from trimtab.scorers.loading import Scorers
+from trimtab.stages.tokenize import prepare
+from trimtab.store.sources import Sources
+
+
+def check_models(config: Config, sources: Sources) -> None:
+    codec = Codec.load(sources.model(config.model, weights=False))
+    codec.room_for_prompt(config.generation.max_new_tokens)
+    for ending in config.generation.stop:
+        codec.tokens_ending_in(ending)
+    for spec in filter(None, _scorers(config)):
+        Scorers(sources).check(spec)
+
+
+def check_data(config: Config, sources: Sources) -> Report:
+    with tempfile.TemporaryDirectory(dir=sources.scratch) as folder:
+        return prepare(config, sources, [], Path(folder))
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """For a check whose warnings a stage will give again."""
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _scorers(config: Config) -> Iterator[ScorerSpec | None]:
+    yield from (config.label.scorer if config.label else None, config.reward.scorer, config.evaluate.judge)
+    if isinstance(config.policy, DPGConfig):
+        yield from (each.scorer for each in (*config.policy.constraints, *config.policy.features.values()))

@@ -1,0 +1,41 @@
+"""Fit a scalar reward model to comparisons, and test it."""
+
+import logging
+import time
+
+import pyarrow.parquet as pq
+
+from trimtab.data.token_tables import Records
+from trimtab.evaluation.diagnostics import diagnose
+from trimtab.methods.reward_modelling import Comparison, RewardModelling
+from trimtab.models.reward import RewardModel
+from trimtab.stages.job import Job, Results
+from trimtab.training.events import FreshSamples
+from trimtab.training.loop import train
+
+log = logging.getLogger(__name__)
+
+
+def run(job: Job) -> Results:
+    config, tokens = job.config, job.input("tokenize")
+    training, validation = (
+        Records(pq.read_table(tokens / f"{side}.parquet"), Comparison) for side in ("train", "validation")
+    )
+    backbone = job.sources.model(config.backbone)
+    model = RewardModel.new(backbone, config.data.prompt_template, config.precision, config.seed)
+    method = RewardModelling(model, training or validation, config.reward_training)
+
+    started = time.monotonic()
+    resumed_from = train(method, config.seed, job.emit, job.checkpoints)
+    seconds = time.monotonic() - started
+
+    model.save(job.folder)
+    metrics, calibration = diagnose(model, validation or training)
+    job.emit(FreshSamples(0, calibration, table="calibration"))
+    if metrics["accuracy"] <= metrics["longer_wins_accuracy"]:
+        log.warning(
+            "The reward model's accuracy of %(accuracy).3f is no better than that of picking the longer "
+            "response (%(longer_wins_accuracy).3f).",
+            metrics,
+        )
+    return metrics | {"train_seconds": seconds, "steps": method.steps, "resumed_from": resumed_from}

@@ -1,0 +1,32 @@
+# Teach distilgpt2 to write happier text. It takes about six minutes on two CPU cores.
+# Every key is in docs/config.md. Relative paths start at this file's folder.
+name: happy-endings # the MLflow experiment
+model: distilbert/distilgpt2 # a hub id, a folder, or an s3:// or models:/ URI
+
+data:
+  prompts: prompts.txt # one a line; a tenth are held out for evaluation
+  # With comparisons of your own (prompt, chosen, rejected), set this and remove `label`:
+  # preferences: preferences.jsonl
+
+# Model-labelled comparisons: the base model answers each prompt four times, and a classifier picks the best.
+label:
+  scorer: &sentiment {classifier: distilbert/distilbert-base-uncased-finetuned-sst-2-english, label: POSITIVE}
+  comparisons: 448
+
+reward: {batch_size: 8} # a reward model learns those comparisons
+
+generation: {max_new_tokens: 16}
+
+policy:
+  method: ppo # or rloo, grpo, dpg, ilql
+  steps: 20
+  kl_coef: 0.05 # a higher price keeps the model closer to the base
+
+evaluate:
+  samples: 192
+  judge: *sentiment # it made the labels, so it is no independent judge here
+
+monitor: {checks: 2} # how often tuning pauses to ask the judge whether the reward is being gamed
+
+# To register the model in MLflow, and make it the champion if it beats the last one:
+# promote: {max_kl: 12}

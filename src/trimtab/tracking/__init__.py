@@ -1,0 +1,1 @@
+"""MLflow: runs, live curves and the model registry."""

@@ -1,0 +1,95 @@
+"""The MLflow run of one execution. Telling it the same thing twice changes nothing."""
+
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from trimtab.tracking.server import connect, database_file, has_code
+
+EXECUTION_TAG = "trimtab.execution"
+LONGEST_VALUE = 5000  # of a parameter or a tag
+
+
+class Run:
+    def __init__(self, uri: str, experiment: str, execution: str, began: float) -> None:
+        """Find the run by its execution's name, or create it."""
+        self.client = connect(uri)
+        experiment_id = self._experiment(uri, experiment)
+        found = self.client.search_runs([experiment_id], f"tags.`{EXECUTION_TAG}` = '{execution}'")
+        tags = {EXECUTION_TAG: execution}
+        self.info = (found[-1] if found else self.client.create_run(experiment_id, _ms(began), tags)).info
+        self.id: str = self.info.run_id
+
+    def log_config(self, config: Mapping[str, Any]) -> None:
+        from mlflow.entities import Param
+
+        self.client.log_batch(self.id, params=[Param(*pair) for pair in _flattened(config)])
+
+    def set_tags(self, tags: Mapping[str, object]) -> None:
+        from mlflow.entities import RunTag
+
+        entries = [RunTag(name, str(value)[:LONGEST_VALUE]) for name, value in tags.items() if value]
+        self.client.log_batch(self.id, tags=entries)
+
+    def log_points(self, prefix: str, points: list[dict[str, Any]]) -> None:
+        """MLflow drops a point that equals one it has in name, step, time and value."""
+        from mlflow.entities import Metric
+
+        metrics = [
+            Metric(f"{prefix}/{name}", float(value), _ms(point["time"]), point["step"])
+            for point in points
+            for name, value in point["values"].items()
+            if math.isfinite(value)
+        ]
+        self.client.log_batch(self.id, metrics=metrics)
+
+    def log_tables(self, tables: Mapping[str, list[dict[str, Any]]]) -> None:
+        """In the format of MLflow's `log_table`, which would append where this replaces."""
+        for path, rows in tables.items():
+            columns = list(dict.fromkeys(name for row in rows for name in row))
+            data = [[_cell(row.get(name)) for name in columns] for row in rows]
+            self.client.log_text(self.id, json.dumps({"columns": columns, "data": data}), path)
+        listed = [{"path": path, "type": "table"} for path in tables]
+        self.client.set_tag(self.id, "mlflow.loggedArtifacts", json.dumps(listed))
+
+    def log_dataset(self, role: str, source: str, digest: str) -> None:
+        from mlflow.entities import Dataset, DatasetInput, InputTag
+
+        kind = "s3" if source.startswith("s3://") else "local" if source.startswith("/") else "hugging_face"
+        dataset = Dataset(role, digest[:32], kind, json.dumps({"uri": source}))
+        context = "evaluation" if role == "validation" else "training"
+        tags = [InputTag("mlflow.data.context", context), InputTag("sha256", digest)]
+        self.client.log_inputs(self.id, [DatasetInput(dataset, tags)])
+
+    def close(self, status: str, ended: float) -> None:
+        self.client.set_terminated(self.id, status, _ms(ended))
+
+    def _experiment(self, uri: str, name: str) -> str:
+        if not self.client.get_experiment_by_name(name):
+            database = database_file(uri)
+            try:
+                location = database and database.with_name("mlflow-artifacts").as_uri()
+                self.client.create_experiment(name, location)
+            except Exception as error:
+                if not has_code(error, "RESOURCE_ALREADY_EXISTS"):
+                    raise
+        return self.client.get_experiment_by_name(name).experiment_id
+
+
+def _flattened(values: Mapping[str, Any], above: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in values.items():
+        name = above + re.sub(r"[^\w.-]", "_", key)
+        if isinstance(value, dict) and value:
+            yield from _flattened(value, f"{name}.")
+        elif value is not None:
+            yield name[:250], (value if isinstance(value, str) else json.dumps(value))[:LONGEST_VALUE]
+
+
+def _cell(value: Any) -> Any:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, list) else value
+
+
+def _ms(seconds: float) -> int:
+    return int(seconds * 1000)

@@ -1,0 +1,58 @@
+"""Connect to MLflow, and explain its failures."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from trimtab.errors import InputError, PassingFault, TrimtabError
+from trimtab.redaction import redacted
+
+# By default the client retries for minutes. trimtab retries where it can afford to.
+_CLIENT_DEFAULTS = {
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_LOGGING_LEVEL": "ERROR",
+}
+
+
+def import_mlflow() -> Any:
+    for name, value in _CLIENT_DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    import mlflow
+
+    logging.getLogger("alembic").setLevel(logging.WARNING)
+    logging.getLogger("urllib3").setLevel(logging.ERROR)
+    return mlflow
+
+
+def connect(uri: str) -> Any:
+    return import_mlflow().MlflowClient(uri, uri)
+
+
+def database_file(uri: str) -> Path | None:
+    return Path(uri.removeprefix("sqlite:///")) if uri.startswith("sqlite:///") else None
+
+
+def has_code(error: Exception, *codes: str) -> bool:
+    return getattr(error, "error_code", None) in codes
+
+
+@contextmanager
+def explained(uri: str) -> Iterator[None]:
+    try:
+        yield
+    except TrimtabError:
+        raise
+    except Exception as error:
+        status = error.get_http_status_code() if hasattr(error, "get_http_status_code") else 500
+        detail = redacted(f"MLflow at {uri}"), redacted(str(error))[:300]
+        if 400 <= status < 500 and status != 429:
+            raise InputError("{} refused: {} Check tracking_uri and its login.".format(*detail)) from None
+        raise PassingFault("{} did not answer: {}".format(*detail)) from None

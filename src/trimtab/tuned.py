@@ -1,0 +1,89 @@
+"""A tuned model, as Python users and MLflow see it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+from trimtab.errors import InputError
+from trimtab.methods.samplers import best_of_n
+from trimtab.methods.scoring import Scorer
+from trimtab.models.policy import Policy
+from trimtab.models.policy_files import load_policy, save_policy
+from trimtab.models.settings import Content
+from trimtab.training.randomness import generator
+
+
+class TunedModel:
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        return cls(load_policy(folder))
+
+    @property
+    def model(self) -> Any:
+        """The transformers model, without ILQL's steering."""
+        return self._policy.lm
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._policy.codec.tokenizer
+
+    def generate(
+        self,
+        prompts: str | Sequence[Content],
+        *,
+        samples: int = 1,
+        seed: int = 0,
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        beta: float | None = None,
+        best_of: int = 1,
+        reward: Scorer | None = None,
+    ) -> list[str]:
+        """`samples` responses to each prompt in turn. What is not given is as it was in tuning."""
+        if min(samples, best_of) < 1 or (best_of > 1 and not reward):
+            raise InputError("samples and best_of must be at least 1, and best_of needs a reward.")
+        policy, rng = self._policy, generator("generate", seed)
+        contents = [prompts] if isinstance(prompts, str) else prompts
+        encoded = [prompt for prompt in map(policy.codec.prompt, contents) for _ in range(samples)]
+        if not encoded:
+            return []
+        with sampling_with(policy, max_new_tokens, temperature, beta):
+            return (
+                best_of_n(policy, encoded, reward, best_of, rng)
+                if reward
+                else policy.sample(encoded, rng).texts
+            )
+
+    def save(self, folder: str | Path) -> None:
+        save_policy(self._policy, Path(folder))
+
+
+@contextmanager
+def sampling_with(
+    policy: Policy, max_new_tokens: int | None, temperature: float | None, beta: float | None
+) -> Iterator[None]:
+    generation, steering = policy.generation, policy.steering
+    if beta is not None and not steering:
+        raise InputError("beta steers a policy that was tuned with ILQL, and this one was not. Leave it out.")
+    longest = generation.max_new_tokens if max_new_tokens is None else max_new_tokens
+    temperature = generation.temperature if temperature is None else temperature
+    if longest < 1 or not temperature >= 0:
+        raise InputError("max_new_tokens must be at least 1, and temperature at least 0.")
+    stop_after = min(generation.stop_after, longest - 1)
+    policy.generation = replace(
+        generation, max_new_tokens=longest, temperature=temperature, stop_after=stop_after
+    )
+    saved_beta = steering.beta if steering else 0.0
+    if steering and beta is not None:
+        steering.beta = beta
+    try:
+        yield
+    finally:
+        policy.generation = generation
+        if steering:
+            steering.beta = saved_beta
