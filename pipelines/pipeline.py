@@ -15,18 +15,7 @@ from components.tokenize.component import tokenize
 from components.train_reward.component import train_reward
 from components.tune_policy.component import tune_policy
 
-COMPONENTS = (
-    start,
-    label,
-    tokenize,
-    train_reward,
-    normalize,
-    cache_rewards,
-    tune_policy,
-    evaluate,
-    promote,
-    finish,
-)
+COMPONENTS = (start, label, tokenize, train_reward, normalize, cache_rewards, tune_policy, evaluate, promote, finish)
 
 
 @dsl.pipeline(name="trimtab")
@@ -51,9 +40,7 @@ def pipeline(config: str, overrides: str = "", until: str = ""):
 
 def compile_all(root: Path) -> list[Path]:
     targets = {Path("src/trimtab/orchestration/pipeline.yaml"): pipeline}
-    targets |= {
-        Path("components", each.name.replace("-", "_"), "component.yaml"): each for each in COMPONENTS
-    }
+    targets |= {Path("components", each.name.replace("-", "_"), "component.yaml"): each for each in COMPONENTS}
     for path, source in targets.items():
         (root / path).parent.mkdir(parents=True, exist_ok=True)
         compiler.Compiler().compile(source, str(root / path))

@@ -13,6 +13,4 @@ def evaluate(
     tune_policy: str = "",
 ):
     """Compare the tuned policy with the base model on held-out prompts."""
-    return stage(
-        "evaluate", config, execution, uri, tokenize=tokenize, normalize=normalize, tune_policy=tune_policy
-    )
+    return stage("evaluate", config, execution, uri, tokenize=tokenize, normalize=normalize, tune_policy=tune_policy)

@@ -14,11 +14,5 @@ def tune_policy(
 ):
     """Tune the policy by the config's method."""
     return stage(
-        "tune-policy",
-        config,
-        execution,
-        uri,
-        tokenize=tokenize,
-        normalize=normalize,
-        cache_rewards=cache_rewards,
+        "tune-policy", config, execution, uri, tokenize=tokenize, normalize=normalize, cache_rewards=cache_rewards
     )

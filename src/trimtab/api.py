@@ -85,9 +85,7 @@ def _constraint(scorers: Scorers, described: Mapping[str, Any], number: int) -> 
     # A config cannot hold a function, so another scorer stands in while the other keys are checked.
     stand_in = {"scorer": {"contains": name}} if callable(described.get("scorer")) else {}
     spec = checked(ConstraintSpec, {**described, **stand_in}, f"tune(), {name}", Path.cwd())
-    return Constraint(
-        Feature(spec.name or name, _scorer(scorers, described["scorer"], name), spec.cut), spec.wanted
-    )
+    return Constraint(Feature(spec.name or name, _scorer(scorers, described["scorer"], name), spec.cut), spec.wanted)
 
 
 def _located(model: str | Path) -> str:

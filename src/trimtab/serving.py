@@ -43,9 +43,7 @@ def package(policy: Path, destination: Path) -> None:
     named = destination.with_name("policy")  # MLflow keeps the folder's name
     named.symlink_to(policy, target_is_directory=True)
     kinds = {"seed": "long", "max_new_tokens": "long", "temperature": "double", "beta": "double"}
-    params = [
-        ParamSpec(name, kind, UNSET if kind == "long" else float(UNSET)) for name, kind in kinds.items()
-    ]
+    params = [ParamSpec(name, kind, UNSET if kind == "long" else float(UNSET)) for name, kind in kinds.items()]
     text = Schema([ColSpec("string")])
     try:
         save_model(

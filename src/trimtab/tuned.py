@@ -53,11 +53,7 @@ class TunedModel:
         if not encoded:
             return []
         with sampling_with(policy, max_new_tokens, temperature, beta):
-            return (
-                best_of_n(policy, encoded, reward, best_of, rng)
-                if reward
-                else policy.sample(encoded, rng).texts
-            )
+            return best_of_n(policy, encoded, reward, best_of, rng) if reward else policy.sample(encoded, rng).texts
 
     def save(self, folder: str | Path) -> None:
         save_policy(self._policy, Path(folder))
@@ -75,9 +71,7 @@ def sampling_with(
     if longest < 1 or not temperature >= 0:
         raise InputError("max_new_tokens must be at least 1, and temperature at least 0.")
     stop_after = min(generation.stop_after, longest - 1)
-    policy.generation = replace(
-        generation, max_new_tokens=longest, temperature=temperature, stop_after=stop_after
-    )
+    policy.generation = replace(generation, max_new_tokens=longest, temperature=temperature, stop_after=stop_after)
     saved_beta = steering.beta if steering else 0.0
     if steering and beta is not None:
         steering.beta = beta

@@ -7,7 +7,7 @@ import sys
 import traceback
 from typing import NoReturn
 
-from trimtab.cli import cluster, components, local, models
+from trimtab.cli import local, models, cluster, components  # isort: skip (the order of --help)
 from trimtab.cli.app import app
 from trimtab.cli.output import WarningPrinter, console
 from trimtab.errors import STOP_SIGNALS, Stopped, TrimtabError

@@ -9,16 +9,11 @@ from trimtab import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-ConfigFile = Annotated[
-    Path, typer.Argument(metavar="CONFIG", help="The run's YAML file.", show_default=False)
-]
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The run's YAML file.", show_default=False)]
 Sets = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Change a config key. The value is YAML."),
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a config key. The value is YAML.")
 ]
-AsJson = Annotated[
-    bool, typer.Option("--json", help="Print one JSON object. Progress goes to standard error.")
-]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object. Progress goes to standard error.")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -29,8 +24,6 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print it and exit.")
-    ] = False,
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print it and exit.")] = False,
 ) -> None:
     """Tune a language model to a reward. Start with `trimtab init`."""

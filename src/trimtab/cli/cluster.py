@@ -75,9 +75,7 @@ def submit(
         else:
             result.update(submission.run(dict(map(read_override, override or ())), wait))
         if wait and result["state"] != "SUCCEEDED":
-            raise TrimtabError(
-                f"The run {result['kfp_run_id']} ended as {result['state']}. Its report says why."
-            )
+            raise TrimtabError(f"The run {result['kfp_run_id']} ended as {result['state']}. Its report says why.")
 
 
 @app.command(rich_help_panel=PANEL)
@@ -94,18 +92,14 @@ def doctor(file: ConfigFile, sets: Sets = None, as_json: AsJson = False) -> None
 
 def _findings(result: Result) -> str:
     checks = result["checks"].items()
-    return "\n".join(
-        f"{'ok' if found['ok'] else 'FAILED':7}{name}: {found['detail']}" for name, found in checks
-    )
+    return "\n".join(f"{'ok' if found['ok'] else 'FAILED':7}{name}: {found['detail']}" for name, found in checks)
 
 
 @app.command(rich_help_panel=PANEL)
 def gc(
     file: ConfigFile,
     older_than: Annotated[float, typer.Option(min=0, metavar="DAYS", help="Keep what later runs used.")] = 30,
-    delete: Annotated[
-        bool, typer.Option("--delete", help="Delete them. Without it, they are listed.")
-    ] = False,
+    delete: Annotated[bool, typer.Option("--delete", help="Delete them. Without it, they are listed.")] = False,
     sets: Sets = None,
     as_json: AsJson = False,
 ) -> None:

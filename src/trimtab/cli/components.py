@@ -48,10 +48,7 @@ def stage(
 
     if len(words := inputs or []) % 2:
         raise InputError("Give each upstream stage's name, then its URI.")
-    execution, upstream = (
-        Execution(from_parameter(config), name),
-        dict(zip(words[::2], words[1::2], strict=True)),
-    )
+    execution, upstream = (Execution(from_parameter(config), name), dict(zip(words[::2], words[1::2], strict=True)))
     with recording_failure(execution, stage), progress(stage) as subscriber:
         _write(uri, patiently(lambda: run_stage(execution, stage, upstream, subscriber)).uri)
     result = execution.read(stage)

@@ -78,9 +78,7 @@ def run(
     with answering(as_json, lambda outcome: show_summary(config, outcome)) as result:
         config = read_config(file, sets or ())
         graph = Graph.of(config, until)
-        execution = Execution(
-            config, f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:8]}"
-        )
+        execution = Execution(config, f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:8]}")
         execution.begin(config, orchestrated=False)
         # In this process, since importing torch and transformers anew for each stage takes many seconds.
         launch = partial(app, standalone_mode=False)

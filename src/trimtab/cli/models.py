@@ -9,19 +9,14 @@ from trimtab.cli.app import AsJson, ConfigFile, Sets, app
 from trimtab.cli.output import Result, answering, print_lines, say, show_table
 from trimtab.errors import InputError
 
-DataFile = Annotated[
-    str, typer.Argument(metavar="FILE", help="JSON Lines, JSON, CSV, Parquet or plain text.")
-]
+DataFile = Annotated[str, typer.Argument(metavar="FILE", help="JSON Lines, JSON, CSV, Parquet or plain text.")]
 TrackingUri = Annotated[str | None, typer.Option(help="Default: MLFLOW_TRACKING_URI, else ./mlflow.db.")]
-TrackingConfig = Annotated[
-    Path | None, typer.Option("--config", help="Take the tracking URI from this config.")
-]
+TrackingConfig = Annotated[Path | None, typer.Option("--config", help="Take the tracking URI from this config.")]
 
 
 @app.command()
 def score(
-    reward: Annotated[str, typer.Argument(metavar="REWARD", help="train-reward's URI, or normalize's.")],
-    file: DataFile,
+    reward: Annotated[str, typer.Argument(metavar="REWARD", help="train-reward's URI, or normalize's.")], file: DataFile
 ) -> None:
     """Print each row (prompt, response) as JSON Lines, with its score added."""
     from trimtab.operations.inference import scored_rows
@@ -38,12 +33,8 @@ def generate(
     samples: Annotated[int, typer.Option(min=1, help="Responses for each prompt.")] = 1,
     seed: int = 0,
     max_new_tokens: Annotated[int | None, typer.Option(min=1, help="Default: as in tuning.")] = None,
-    temperature: Annotated[
-        float | None, typer.Option(min=0, help="0 is greedy. Default: as in tuning.")
-    ] = None,
-    beta: Annotated[
-        float | None, typer.Option(help="ILQL's steering strength. Default: the saved one.")
-    ] = None,
+    temperature: Annotated[float | None, typer.Option(min=0, help="0 is greedy. Default: as in tuning.")] = None,
+    beta: Annotated[float | None, typer.Option(help="ILQL's steering strength. Default: the saved one.")] = None,
     best_of: Annotated[int, typer.Option(min=1, help="Keep the best of this many, by the reward.")] = 1,
     reward: Annotated[str | None, typer.Option(help="For --best-of. Default: the policy's own.")] = None,
     qrs: Annotated[bool, typer.Option("--qrs", help="Quasi-rejection sampling toward the target.")] = False,

@@ -69,13 +69,7 @@ def show_table(header: Iterable[str], rows: Iterable[Iterable[Any]], lines: bool
 
 
 def cell(value: Any) -> str:
-    return (
-        f"{value:.3g}"
-        if isinstance(value, float) and abs(value) < 100
-        else ""
-        if value is None
-        else str(value)
-    )
+    return f"{value:.3g}" if isinstance(value, float) and abs(value) < 100 else "" if value is None else str(value)
 
 
 def printable(text: str) -> str:
@@ -93,9 +87,7 @@ def progress(stage: str) -> Iterator[Subscriber]:
         def subscriber(event: Event) -> None:
             nonlocal latest, printed
             if isinstance(event, Metrics):
-                latest = "  ".join(
-                    f"{name} {event.values[name]:.3g}" for name in SHOWN if name in event.values
-                )
+                latest = "  ".join(f"{name} {event.values[name]:.3g}" for name in SHOWN if name in event.values)
             elif isinstance(event, StepDone):
                 bar.update(task, completed=event.step, total=event.total, latest=latest)
                 if not console.is_terminal and time.monotonic() - printed > SECONDS_BETWEEN_LINES:

@@ -24,18 +24,10 @@ COMPARED = {"reward": "Reward", "judge": "Judge's score", "judge_positive": "Sha
 def show_summary(config: Config, outcome: Result) -> None:
     stages, rows = outcome["stages"], []
     for stage, result in stages.items():
-        metrics = [
-            f"{name} {cell(result['metrics'][name])}"
-            for name in HEADLINES[stage]
-            if name in result["metrics"]
-        ]
-        rows.append(
-            (stage, "cached" if result["cached"] else f"{result['seconds']:.0f} s", ", ".join(metrics))
-        )
+        metrics = [f"{name} {cell(result['metrics'][name])}" for name in HEADLINES[stage] if name in result["metrics"]]
+        rows.append((stage, "cached" if result["cached"] else f"{result['seconds']:.0f} s", ", ".join(metrics)))
     show_table(("Stage", "Time", "Result"), rows)
-    for warning in (
-        warning for result in stages.values() if result["cached"] for warning in result["warnings"]
-    ):
+    for warning in (warning for result in stages.values() if result["cached"] for warning in result["warnings"]):
         say(f"Warning: {warning}")
     if evaluation := stages.get("evaluate"):
         _show_evaluation(evaluation)
@@ -60,9 +52,7 @@ def _show_evaluation(evaluation: Result) -> None:
         for row in samples[:: max(1, len(samples) // SAMPLES)][:SAMPLES]
     ]
     say("")
-    show_table(
-        ("Prompt", "Before", "After"), ([" ".join(text.split())[:300] for text in row] for row in rows), True
-    )
+    show_table(("Prompt", "Before", "After"), ([" ".join(text.split())[:300] for text in row] for row in rows), True)
     constraints = [name.removesuffix("_target") for name in metrics if name.endswith("_target")]
     titles = COMPARED | {name: f"{name} (target {metrics[f'{name}_target']:g})" for name in constraints}
     for name, title in titles.items():

@@ -22,9 +22,7 @@ def read_config(path: Path, overrides: Iterable[str] = ()) -> Config:
             raise InputError(f"{path} is larger than 1 MB, the limit for a config. Is it the right file?")
         values = parse_yaml(path.read_bytes(), path)
     except OSError as error:
-        raise InputError(
-            f"{path}: {error.strerror}. `trimtab init` writes a config to start from."
-        ) from error
+        raise InputError(f"{path}: {error.strerror}. `trimtab init` writes a config to start from.") from error
     if not isinstance(values, dict):
         raise InputError(f"{path} must hold keys and values, such as `name: my-run`.")
     # A section with all its keys commented out is an empty section, not a missing one.
@@ -117,9 +115,7 @@ def _keys_at(schema: dict[str, Any], place: tuple[str | int, ...]) -> list[str]:
     def choices(node: dict[str, Any]) -> list[dict[str, Any]]:
         if "$ref" in node:
             return choices(schema["$defs"][node["$ref"].split("/")[-1]])
-        return [leaf for option in node.get("anyOf", node.get("oneOf", [])) for leaf in choices(option)] or [
-            node
-        ]
+        return [leaf for option in node.get("anyOf", node.get("oneOf", [])) for leaf in choices(option)] or [node]
 
     def children(node: dict[str, Any], part: str) -> list[Any]:
         keys = node.get("properties", {})
@@ -128,11 +124,7 @@ def _keys_at(schema: dict[str, Any], place: tuple[str | int, ...]) -> list[str]:
         return (
             [keys[part]]
             if part in keys
-            else [
-                node.get("items"),
-                *node.get("patternProperties", {}).values(),
-                node.get("additionalProperties"),
-            ]
+            else [node.get("items"), *node.get("patternProperties", {}).values(), node.get("additionalProperties")]
         )
 
     nodes = choices(schema)

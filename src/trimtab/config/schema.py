@@ -40,13 +40,10 @@ class Data(Section):
     preferences: DataSource | None = Field(None, description="Comparisons to train a reward model on.")
     validation: DataSource | None = Field(None, description="Comparisons to test it on. Default: split off.")
     prompts: DataSource | None = Field(
-        None,
-        description="Default: the preferences' prompts, else the texts' openings, else one empty prompt.",
+        None, description="Default: the preferences' prompts, else the texts' openings, else one empty prompt."
     )
     texts: DataSource | None = Field(None, description="The corpus for ILQL.")
-    prompt_template: Template = Field(
-        "{prompt}", description="Wraps every plain-text prompt, in every stage."
-    )
+    prompt_template: Template = Field("{prompt}", description="Wraps every plain-text prompt, in every stage.")
     columns: dict[Role, Text] = Field({}, description="Your columns' names, by role.")
     max_length: int = Field(512, ge=4, description="Tokens of prompt and response, or the model's limit.")
     validation_share: float = Field(0.1, gt=0, lt=1, description="The share of prompts that is held out.")
@@ -107,9 +104,7 @@ PolicyConfig = Annotated[
     | Annotated[ILQLSettings, Tag("<ilql>")]
     | Annotated[DPGConfig, Tag("<dpg>")],
     Discriminator(
-        _method,
-        custom_error_type="method",
-        custom_error_message="method must be ppo, rloo, grpo, ilql or dpg",
+        _method, custom_error_type="method", custom_error_message="method must be ppo, rloo, grpo, ilql or dpg"
     ),
 ]
 
@@ -126,9 +121,7 @@ class Limit(Section):
 
 class Promote(Section):
     max_kl: float | None = Field(None, ge=0, description="The most KL from the base model, in nats.")
-    limits: dict[str, Limit] = Field(
-        {}, description="Bounds on `evaluate` metrics: `{distinct_2: {min: 0.6}}`."
-    )
+    limits: dict[str, Limit] = Field({}, description="Bounds on `evaluate` metrics: `{distinct_2: {min: 0.6}}`.")
     samples: int = Field(256, ge=4, description="Responses from the challenger, and from the champion.")
     allow_seen_prompts: bool = Field(False, description="Compare on prompts that a model was tuned on.")
 
@@ -140,9 +133,7 @@ class Config(Section):
     seed: int = Field(0, ge=0, lt=2**63, description="All randomness follows from it.")
     precision: Precision = Field("auto", description="`auto` is bf16 where the hardware has it.")
     allow_pickle: bool = Field(False, description="Accept models whose weights are not safetensors.")
-    store: StoreLocation = Field(
-        "trimtab-store", validate_default=True, description="A folder or `s3://` URI."
-    )
+    store: StoreLocation = Field("trimtab-store", validate_default=True, description="A folder or `s3://` URI.")
     tracking_uri: TrackingLocation = Field(
         default_factory=lambda: default_tracking_uri(),
         validate_default=True,
@@ -222,21 +213,12 @@ class Config(Section):
 
     def _check_metric(self, name: str) -> None:
         """A limit on a metric that `evaluate` will not report could never hold."""
-        known = [
-            "kl",
-            "kl_original",
-            "length",
-            "finished",
-            "repetition",
-            *(f"distinct_{n}" for n in (1, 2, 3)),
-        ]
+        known = ["kl", "kl_original", "length", "finished", "repetition", *(f"distinct_{n}" for n in (1, 2, 3))]
         known += ["reward", "win_rate"] if self.has_reward else []
         known += ["judge", "judge_positive", "judge_win_rate"] if self.evaluate.judge else []
         known += self.policy.constraint_names() if isinstance(self.policy, DPGConfig) else []
         if "/" not in name and re.sub(r"(_base)?(_low|_high)?$", "", name) not in known:
-            raise ValueError(
-                f"promote.limits: this run will not measure {name}. Use one of {', '.join(known)}."
-            )
+            raise ValueError(f"promote.limits: this run will not measure {name}. Use one of {', '.join(known)}.")
 
 
 def default_tracking_uri() -> str:

@@ -61,8 +61,7 @@ Name = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]*$")]
 class FeatureSpec(Section):
     scorer: ScorerSpec = Field(description="What is measured.")
     threshold: float | None = Field(
-        None,
-        description="Count a score above this as 1, others as 0. Default: 0 for a classifier, else none.",
+        None, description="Count a score above this as 1, others as 0. Default: 0 for a classifier, else none."
     )
 
     @property
@@ -72,9 +71,7 @@ class FeatureSpec(Section):
 
 
 class ConstraintSpec(FeatureSpec):
-    moment: float | None = Field(
-        None, description="The wanted mean. Without it, every text must score above 0."
-    )
+    moment: float | None = Field(None, description="The wanted mean. Without it, every text must score above 0.")
     name: Name | None = Field(None, description="Its name in metrics. Default: `constraint_1`, and so on.")
 
     @property

@@ -62,9 +62,7 @@ class Preparation:
                 (held_out if held else tuning).add(prompt_id(prompt))
         report = tally.close(data.max_dropped_share)
         if not (tuning and held_out):
-            log.warning(
-                "There are too few prompts to hold any out, so evaluation samples the same ones afresh."
-            )
+            log.warning("There are too few prompts to hold any out, so evaluation samples the same ones afresh.")
             held_out.clear()
         return {"prompts": report | {"held_out": len(held_out)}}, held_out
 
@@ -86,9 +84,7 @@ class Preparation:
             if data.validation:
                 report["validation"] = self._write_validation(codec, data.validation, validation, trained_on)
         if not (train.count and validation.count):
-            log.warning(
-                "There are too few prompts to hold any out, so accuracy is that on the training data."
-            )
+            log.warning("There are too few prompts to hold any out, so accuracy is that on the training data.")
             report["preferences"]["held_out"] = 0
         return report
 
@@ -139,9 +135,7 @@ class Preparation:
             yield row, prompt, not own and is_held_out(prompt, data.validation_share)
         yield from own
 
-    def _write_validation(
-        self, codec: Codec, source: str, table: TableWriter, trained_on: set[int]
-    ) -> dict[str, Any]:
+    def _write_validation(self, codec: Codec, source: str, table: TableWriter, trained_on: set[int]) -> dict[str, Any]:
         tally, overlap = Tally("data.validation"), 0
         for prompt, row in self._comparisons(codec, self.columns, self.sources.data(source), tally):
             table.add(**row)

@@ -157,9 +157,7 @@ def _find_header(name: str, path: Path, columns: Collection[str]) -> tuple[int, 
     """The lines above the header, and the delimiter: where most known column names are found."""
     lines = [line for _, line in islice(_lines(name, path), HEADER_LINES)]
     found = {
-        (row, delimiter): len(
-            {plain_name(cell.strip().strip('"')) for cell in line.split(delimiter)} & {*columns}
-        )
+        (row, delimiter): len({plain_name(cell.strip().strip('"')) for cell in line.split(delimiter)} & {*columns})
         for row, line in enumerate(lines)
         for delimiter in ("\t,;|" if data_suffix(name) == ".tsv" else ",;\t|")
     }

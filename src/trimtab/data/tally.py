@@ -29,8 +29,7 @@ class Tally:
 
     def close(self, max_dropped_share: float) -> dict[str, Any]:
         reasons = "; ".join(
-            f"{count} for {reason} (first at {self.first_dropped[reason]})"
-            for reason, count in self.dropped.items()
+            f"{count} for {reason} (first at {self.first_dropped[reason]})" for reason, count in self.dropped.items()
         )
         total = self.rows + self.dropped.total()
         if not total:

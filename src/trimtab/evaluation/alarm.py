@@ -23,9 +23,7 @@ COLLAPSE = 0.25  # the rise in repetition that counts as gaming, whatever the ju
 WATCHED = ("reward", "judge", "repetition")
 
 
-def alarm(
-    earlier: Mapping[str, Tensor], later: Mapping[str, Tensor], prompts: Sequence[Prompt]
-) -> str | None:
+def alarm(earlier: Mapping[str, Tensor], later: Mapping[str, Tensor], prompts: Sequence[Prompt]) -> str | None:
     """Why the later responses to these prompts look over-optimised beside the earlier ones, if they do."""
     resampling = Resampling(prompts, CONFIDENCE)
     change = {name: resampling.mean(later[name] - earlier[name]) for name in WATCHED if name in later}

@@ -40,11 +40,7 @@ def calibration(confidence: Tensor, right: Tensor) -> list[dict[str, float]]:
     """For each band of confidence in the top response, how often that response was the best."""
     bands = (confidence * BINS).floor().clamp(max=BINS - 1)
     return [
-        {
-            "confidence": confidence[rows].mean().item(),
-            "accuracy": right[rows].mean().item(),
-            "rows": int(rows.sum()),
-        }
+        {"confidence": confidence[rows].mean().item(), "accuracy": right[rows].mean().item(), "rows": int(rows.sum())}
         for rows in (bands == band for band in bands.unique())
     ]
 

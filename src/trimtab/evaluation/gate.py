@@ -7,9 +7,7 @@ from torch import Tensor
 from trimtab.evaluation.intervals import Estimate, Resampling
 
 
-def broken_limit(
-    name: str, metrics: Mapping[str, float], low: float | None, high: float | None
-) -> str | None:
+def broken_limit(name: str, metrics: Mapping[str, float], low: float | None, high: float | None) -> str | None:
     if name not in metrics:
         return f"promote.limits names {name}, which this run did not measure."
     if low is not None and not metrics[name] >= low:
@@ -24,9 +22,7 @@ def lead_in_score(challenger: Tensor, champion: Tensor, prompts: Sequence[object
     return Resampling(prompts).mean(challenger - champion)
 
 
-def lead_in_distance(
-    challenger: Tensor, champion: Tensor, targets: Tensor, prompts: Sequence[object]
-) -> Estimate:
+def lead_in_distance(challenger: Tensor, champion: Tensor, targets: Tensor, prompts: Sequence[object]) -> Estimate:
     """How much closer the challenger's moments lie to their targets. Both are [rows, constraints]."""
 
     def distance(features: Tensor) -> float:

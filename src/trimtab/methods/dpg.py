@@ -78,12 +78,8 @@ class DPG(Method[Weighted]):
         settings = self.settings
         if step.number == 1:
             self._calibrate(step)
-        rows = torch.tensor(
-            prompt_rows(len(self.prompts), step, settings.batch_size, settings.samples_per_prompt)
-        )
-        rollouts = self.environment.roll_out(
-            self.proposal, [self.prompts[row] for row in rows.tolist()], step.rng
-        )
+        rows = torch.tensor(prompt_rows(len(self.prompts), step, settings.batch_size, settings.samples_per_prompt))
+        rollouts = self.environment.roll_out(self.proposal, [self.prompts[row] for row in rows.tolist()], step.rng)
         rollouts.check_kl(settings.max_token_kl)
         features = self.target.features(rollouts)
         log_score, log_q = self.target.log_score(rollouts, features), _total(rollouts.logp)
@@ -95,9 +91,7 @@ class DPG(Method[Weighted]):
             return
         log_p, log_q = (log_score - self.z.log_z[rows])[usable], log_q[usable]
         rollouts, features = rollouts.take(usable.nonzero().flatten().tolist()), features[usable]
-        log_pi = (
-            _total(self.policy.read(rollouts, self.environment.budget).logp) if settings.offline else log_q
-        )
+        log_pi = _total(self.policy.read(rollouts, self.environment.budget).logp) if settings.offline else log_q
         self._measure(step, rollouts, features, log_p, log_pi, log_q)
 
         pseudo_rewards = weighted_pseudo_rewards(settings.divergence, log_p, log_pi, log_q)
@@ -111,9 +105,7 @@ class DPG(Method[Weighted]):
 
         if settings.offline:
             distance = DIVERGENCES[settings.proposal_metric]
-            self._review_proposal(
-                step, (distance(log_p, log_q, log_q) - distance(log_p, log_pi, log_q)).mean()
-            )
+            self._review_proposal(step, (distance(log_p, log_q, log_q) - distance(log_p, log_pi, log_q)).mean())
 
     def loss(self, batch: Weighted) -> dict[str, Tensor]:
         return {"loss": -(batch.weights * self.policy(batch).logp.sum(1)).mean()}
@@ -127,12 +119,8 @@ class DPG(Method[Weighted]):
         rewards = torch.stack([rollouts.rewards for rollouts in drawn])
         self.target.fit(features, rewards)
         if self.settings.divergence == "reverse_kl" and self.target.pointwise.any():
-            raise InputError(
-                "Reverse KL is infinite under a pointwise constraint. Choose another divergence."
-            )
-        self.z.add(
-            torch.arange(count).repeat_interleave(each), self.target.log_tilt(features, rewards).flatten()
-        )
+            raise InputError("Reverse KL is infinite under a pointwise constraint. Choose another divergence.")
+        self.z.add(torch.arange(count).repeat_interleave(each), self.target.log_tilt(features, rewards).flatten())
 
     def _review_proposal(self, step: Step, lead: Tensor) -> None:
         self.lead += lead

@@ -88,9 +88,7 @@ class ILQL(Method[Episodes]):
         q_loss = torch.stack([(q.at(states, tokens) - q_target) ** 2 for q in twins]).sum(0)
         v_loss = expectile_loss(advantages, settings.tau)
         with autocast(self.policy.device, self.policy.bf16):
-            cql = -torch.stack(
-                [token_logprobs(q, states, tokens, self.policy.vocabulary) for q in twins]
-            ).sum(0)
+            cql = -torch.stack([token_logprobs(q, states, tokens, self.policy.vocabulary) for q in twins]).sum(0)
         weights = (settings.awac_beta * advantages.detach()).exp()
         lm_loss = -weights * self.policy.logprobs(states, tokens, temperature=1)
 

@@ -39,9 +39,7 @@ class OnlineMethod(Method[Experience]):
     kl_coef: Tensor
     negative_kl_steps: Tensor
 
-    def __init__(
-        self, policy: Policy, prompts: Sequence[Prompt], reward: Scorer, settings: OnlineSettings
-    ) -> None:
+    def __init__(self, policy: Policy, prompts: Sequence[Prompt], reward: Scorer, settings: OnlineSettings) -> None:
         super().__init__()
         self.policy, self.prompts, self.settings, self.steps = policy, prompts, settings, settings.steps
         self.environment = Environment(policy.frozen_copy(), reward, settings.micro_batch_tokens)

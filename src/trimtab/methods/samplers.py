@@ -16,9 +16,7 @@ PILOT_SAMPLES = 128
 PATIENCE = 20  # give up after this many times the expected draws
 
 
-def best_of_n(
-    policy: Policy, prompts: list[Prompt], reward: Scorer, n: int, rng: torch.Generator
-) -> list[str]:
+def best_of_n(policy: Policy, prompts: list[Prompt], reward: Scorer, n: int, rng: torch.Generator) -> list[str]:
     """For each prompt, the first of n samples with the top reward."""
     samples = policy.sample([prompt for prompt in prompts for _ in range(n)], rng)
     best = score(reward, samples).view(-1, n).argmax(1).tolist()
@@ -42,9 +40,7 @@ def highest_ceiling(log_weights: Tensor, acceptance: float) -> float:
 class QuasiRejection:
     """Quasi-rejection sampling (Eikema et al. 2022). Its output follows min(P, C * policy), normalised."""
 
-    def __init__(
-        self, policy: Policy, environment: Environment, target: Target, rng: torch.Generator
-    ) -> None:
+    def __init__(self, policy: Policy, environment: Environment, target: Target, rng: torch.Generator) -> None:
         self.policy, self.environment, self.target, self.rng = policy, environment, target, rng
 
     def sample(self, prompt: Prompt, count: int, acceptance: float) -> list[str]:

@@ -63,9 +63,7 @@ class GroupSettings(OnlineSettings):
         if self.samples_per_prompt < 2:
             raise ValueError("this method compares responses, so samples_per_prompt must be at least 2")
         if self.batch_size % self.samples_per_prompt:
-            raise ValueError(
-                f"batch_size must be a multiple of samples_per_prompt ({self.samples_per_prompt})"
-            )
+            raise ValueError(f"batch_size must be a multiple of samples_per_prompt ({self.samples_per_prompt})")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,9 +108,7 @@ class DPGSettings(SamplingSettings):
     baseline: bool = setting(True, "Subtract the last step's mean pseudo-reward.")
     beta: float = setting(0.5, "With a reward, the target is tilted by exp(reward / beta).", gt=0)
     max_prompts: int = setting(16, "Tune on at most this many prompts, since each needs its own Z.", ge=1)
-    calibration_samples: int = setting(
-        1024, "Base samples for Z and the moments; at least 64 a prompt.", ge=1
-    )
+    calibration_samples: int = setting(1024, "Base samples for Z and the moments; at least 64 a prompt.", ge=1)
     samples_per_prompt: int = setting(16, "Responses that share a prompt in a step.", ge=1)
     offline: bool = setting(False, "Sample from a frozen proposal instead of the model.")
     proposal_every: int = setting(4, "Offline, steps between comparing the model with the proposal.", ge=1)

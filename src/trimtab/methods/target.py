@@ -67,9 +67,7 @@ class Target(nn.Module):
         if (soft := ~self.pointwise).any():
             met = (log_weights > -math.inf).any(1)
             self._check_range(features[met], log_weights[met])
-            self.coefficients[soft] = fit_moments(
-                features[met][..., soft], log_weights[met], self.moments[soft]
-            )
+            self.coefficients[soft] = fit_moments(features[met][..., soft], log_weights[met], self.moments[soft])
 
     def _check_met(self, features: Tensor, log_weights: Tensor) -> None:
         if (log_weights > -math.inf).any():

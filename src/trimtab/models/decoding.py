@@ -101,9 +101,7 @@ class _PreallocatedLayer(DynamicLayer):
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         if not self.buffers:
-            self.buffers = [
-                new.new_empty(*new.shape[:2], self.capacity, new.shape[3]) for new in (keys, values)
-            ]
+            self.buffers = [new.new_empty(*new.shape[:2], self.capacity, new.shape[3]) for new in (keys, values)]
             self.is_initialized = True
         start, self.length = self.length, self.length + keys.shape[2]
         for buffer, new in zip(self.buffers, (keys, values), strict=True):

@@ -97,9 +97,7 @@ class Codec:
         pieces = self.tokenizer.batch_decode([[*anchor, token] for token in range(len(self.tokenizer))])
         tokens = [token for token, piece in enumerate(pieces) if piece[width:].endswith(ending)]
         if not ending or not tokens:
-            raise InputError(
-                f"generation.stop: no token of the model ends in {ending!r}. Use a shorter text."
-            )
+            raise InputError(f"generation.stop: no token of the model ends in {ending!r}. Use a shorter text.")
         return tokens
 
     def room_for_prompt(self, max_new_tokens: int) -> int:

@@ -39,9 +39,7 @@ def token_logprobs(head: Head, states: Tensor, tokens: Tensor, size: int, temper
 
     def chunk_logprobs(states: Tensor, tokens: Tensor) -> Tensor:
         logits = widened(head(states))
-        return -F.cross_entropy(
-            logits if temperature == 1 else logits / temperature, tokens, reduction="none"
-        )
+        return -F.cross_entropy(logits if temperature == 1 else logits / temperature, tokens, reduction="none")
 
     rows = max(1, CHUNK_LOGITS // size)
     *earlier, last = zip(states.split(rows), tokens.split(rows), strict=True)

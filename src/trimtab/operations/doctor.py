@@ -29,13 +29,9 @@ def _store(config: Config) -> str:
         kept = storage.read(probe)
         storage.delete(probe)
     except OSError as error:
-        raise InputError(
-            f"{config.store} cannot be written: {error.strerror}. Set store to another place."
-        ) from error
+        raise InputError(f"{config.store} cannot be written: {error.strerror}. Set store to another place.") from error
     if written != [True, False] or kept != b"first":
-        raise InputError(
-            f"{config.store} ignores If-None-Match, so racing runs are not safe. Upgrade that server."
-        )
+        raise InputError(f"{config.store} ignores If-None-Match, so racing runs are not safe. Upgrade that server.")
     return f"{config.store} can be read and written, conditionally too."
 
 
@@ -64,9 +60,5 @@ def _device(config: Config) -> str:
     device = best_device()
     if config.precision == "bf16" and not uses_bf16("auto", device):
         raise InputError("This device emulates bf16, which is many times slower. Set precision: auto.")
-    name = (
-        torch.cuda.get_device_name()
-        if device.type == "cuda"
-        else f"The CPU, with {torch.get_num_threads()} threads"
-    )
+    name = torch.cuda.get_device_name() if device.type == "cuda" else f"The CPU, with {torch.get_num_threads()} threads"
     return f"{name}, in {'bf16' if uses_bf16(config.precision, device) else 'fp32'}."

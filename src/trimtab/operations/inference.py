@@ -73,28 +73,20 @@ def generated_rows(sources: Sources, source: str, file: str, how: Sampling) -> I
         for chunk in _chunks(map(policy.codec.prompt, contents), max(1, ROWS_AT_ONCE // how.samples)):
             prompts = [prompt for prompt in chunk for _ in range(how.samples)]
             if rejection and how.acceptance:
-                texts = [
-                    text for prompt in chunk for text in rejection.sample(prompt, how.samples, how.acceptance)
-                ]
+                texts = [text for prompt in chunk for text in rejection.sample(prompt, how.samples, how.acceptance)]
             elif reward:
                 texts = best_of_n(policy, prompts, reward, how.best_of, rng)
             else:
                 texts = policy.sample(prompts, rng).texts
-            yield from (
-                {"prompt": p.content, "response": text} for p, text in zip(prompts, texts, strict=True)
-            )
+            yield from ({"prompt": p.content, "response": text} for p, text in zip(prompts, texts, strict=True))
 
 
-def _reward(
-    sources: Sources, given: str | None, policy: Artifact | None, origin: Origin | None
-) -> Scorer | None:
+def _reward(sources: Sources, given: str | None, policy: Artifact | None, origin: Origin | None) -> Scorer | None:
     if given:
         return Scorers(sources).load(RewardModelSpec(reward_model=given))
     if not (origin and origin.normalize):
         return None
-    return Scorers(sources).normalized(
-        policy.input("normalize") if policy else Artifact.open(origin.normalize)
-    )
+    return Scorers(sources).normalized(policy.input("normalize") if policy else Artifact.open(origin.normalize))
 
 
 def _rejection(
@@ -102,14 +94,10 @@ def _rejection(
 ) -> QuasiRejection:
     """DPG stores its target. The other methods' is the base model tilted by exp(reward / kl_coef)."""
     if not (origin and origin.target):
-        raise InputError(
-            "--qrs needs a target distribution. Use a policy from DPG, or one with a KL penalty."
-        )
+        raise InputError("--qrs needs a target distribution. Use a policy from DPG, or one with a KL penalty.")
     scorers, saved = Scorers(sources).as_recorded(origin.scorers), origin.target
     specs = [checked(ConstraintSpec, spec, "the policy's target") for spec in saved["constraints"]]
-    target = Target(
-        [Constraint(scorers.feature(spec.name, spec), spec.wanted) for spec in specs], saved["beta"]
-    )
+    target = Target([Constraint(scorers.feature(spec.name, spec), spec.wanted) for spec in specs], saved["beta"])
     target.coefficients.copy_(torch.tensor(saved["coefficients"], dtype=torch.float64))
     target.pointwise.copy_(torch.tensor(saved["pointwise"]))
     base = base_policy(scorers.sources.model(origin.base), scorers.template, policy.generation, "auto")

@@ -2,14 +2,7 @@
 
 from trimtab.config.platform import Platform
 from trimtab.config.schema import Config
-from trimtab.orchestration.cluster import (
-    SCRATCH,
-    USER,
-    PodPlan,
-    cluster_parameter,
-    platform_of,
-    resource_name,
-)
+from trimtab.orchestration.cluster import SCRATCH, USER, PodPlan, cluster_parameter, platform_of, resource_name
 from trimtab.orchestration.graph import (
     AFTER_ALL,
     RUN_ID,
@@ -65,15 +58,11 @@ def compile_argo(config: Config, upload: bool = False) -> list[Json]:
 def templates(graph: Graph, platform: Platform) -> list[Json]:
     root = in_order(graph.ir["root"]["dag"])
     work = [_task(name, task, "workflow") for name, task in root if not is_exit_handler(task)]
-    exits = [
-        _task(name, task | {"dependentTasks": []}, "workflow") for name, task in root if is_exit_handler(task)
-    ]
+    exits = [_task(name, task | {"dependentTasks": []}, "workflow") for name, task in root if is_exit_handler(task)]
     made = [{"name": "pipeline", "dag": {"tasks": work}}, {"name": "on-exit", "dag": {"tasks": exits}}]
     for name, component in graph.ir["components"].items():
         if "dag" in component:
-            if component["dag"].keys() != {"tasks"} or any(
-                map(is_exit_handler, component["dag"]["tasks"].values())
-            ):
+            if component["dag"].keys() != {"tasks"} or any(map(is_exit_handler, component["dag"]["tasks"].values())):
                 raise unknown(f"outputs or an exit handler inside {name}")
             tasks = [_task(*task, "inputs") for task in in_order(component["dag"])]
             made.append({"name": name, "inputs": _inputs(component), "dag": {"tasks": tasks}})
@@ -115,9 +104,7 @@ def _container(graph: Graph, task: Json, pod: PodPlan, platform: Platform) -> Js
     program, *words = command_line(graph.container(component), inputs, OUTPUTS)
     memory = {"memory": pod.memory} if pod.memory else {}
     gpus = {platform.gpu_resource: str(pod.gpus)} if pod.gpus else {}
-    outputs = [
-        {"name": name, "valueFrom": {"path": f"{OUTPUTS}/{name}"}} for name in parameters(component, "output")
-    ]
+    outputs = [{"name": name, "valueFrom": {"path": f"{OUTPUTS}/{name}"}} for name in parameters(component, "output")]
     return {
         "name": task["componentRef"]["name"],
         "inputs": _inputs(component),
@@ -141,14 +128,8 @@ def _container(graph: Graph, task: Json, pod: PodPlan, platform: Platform) -> Js
             "args": words,
             "env": [{"name": "TRIMTAB_IMAGE", "value": pod.image}],
             "envFrom": [{"secretRef": {"name": platform.secret}}] if platform.secret else [],
-            "resources": {
-                "requests": memory | ({"cpu": pod.cpu} if pod.cpu else {}),
-                "limits": memory | gpus,
-            },
-            "volumeMounts": [
-                {"name": "shm", "mountPath": "/dev/shm"},
-                {"name": "scratch", "mountPath": SCRATCH},
-            ],
+            "resources": {"requests": memory | ({"cpu": pod.cpu} if pod.cpu else {}), "limits": memory | gpus},
+            "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}, {"name": "scratch", "mountPath": SCRATCH}],
             "securityContext": {
                 "allowPrivilegeEscalation": False,
                 "readOnlyRootFilesystem": True,
@@ -160,11 +141,7 @@ def _container(graph: Graph, task: Json, pod: PodPlan, platform: Platform) -> Js
 
 def _inputs(component: Json) -> Json:
     given = defaults(component)
-    return {
-        "parameters": [
-            {"name": n} | ({"default": given[n]} if n in given else {}) for n in parameters(component)
-        ]
-    }
+    return {"parameters": [{"name": n} | ({"default": given[n]} if n in given else {}) for n in parameters(component)]}
 
 
 def _arguments(values: dict[str, str]) -> Json:

@@ -23,13 +23,7 @@ log = logging.getLogger(__name__)
 USER = 10001  # the image's
 SCRATCH = "/tmp"  # all that a step writes lies below it, the model cache too
 MAX_PARAMETER = 100_000  # Linux allows 128 kB in one argument
-SECRET_KEYS = (
-    *SECRETS,
-    "AWS_DEFAULT_REGION",
-    "AWS_ENDPOINT_URL",
-    "MLFLOW_S3_ENDPOINT_URL",
-    "MLFLOW_TRACKING_USERNAME",
-)
+SECRET_KEYS = (*SECRETS, "AWS_DEFAULT_REGION", "AWS_ENDPOINT_URL", "MLFLOW_S3_ENDPOINT_URL", "MLFLOW_TRACKING_USERNAME")
 
 
 @dataclass(frozen=True)
@@ -47,11 +41,7 @@ class PodPlan:
     def of(cls, platform: Platform, step: str) -> "PodPlan":
         own = next((pod for name, pod in platform.stages.items() if name == step), Pod())
         wanted = STAGES[step].gpus if step in STAGES else "none"
-        gpus = (
-            {"none": 0, "one": min(1, platform.gpus), "all": platform.gpus}[wanted]
-            if own.gpus is None
-            else own.gpus
-        )
+        gpus = {"none": 0, "one": min(1, platform.gpus), "all": platform.gpus}[wanted] if own.gpus is None else own.gpus
         shared: dict[str, Any] = platform.model_dump(include=set(Pod.model_fields), exclude_none=True)
         if platform.gpus and not gpus:  # these lead to GPU nodes, which a step without one must not wake
             shared |= {"node_selector": {}, "tolerations": []}
@@ -62,9 +52,7 @@ class PodPlan:
 
 def platform_of(config: Config) -> Platform:
     if not config.platform:
-        raise InputError(
-            "To run on a cluster, the config needs a platform section: platform: {image: IMAGE}."
-        )
+        raise InputError("To run on a cluster, the config needs a platform section: platform: {image: IMAGE}.")
     return config.platform
 
 
@@ -87,13 +75,9 @@ def cluster_parameter(config: Config, upload: bool) -> str:
     if not config.store.startswith("s3://"):
         faults.append("store is a local folder, and pods share no disk. Set store: s3://BUCKET/PREFIX.")
     if not config.tracking_uri.startswith(("http://", "https://")):
-        faults.append(
-            "tracking_uri is not an MLflow server, which pods need. Set tracking_uri: http://HOST:PORT."
-        )
+        faults.append("tracking_uri is not an MLflow server, which pods need. Set tracking_uri: http://HOST:PORT.")
     for source in () if upload else dict.fromkeys(local):
-        faults.append(
-            f"{source} is a local path, which pods cannot read. Use an s3:// URI, or pass --upload."
-        )
+        faults.append(f"{source} is a local path, which pods cannot read. Use an s3:// URI, or pass --upload.")
     if faults:
         raise InputError("\n".join(faults))
     if local:
@@ -105,9 +89,7 @@ def cluster_parameter(config: Config, upload: bool) -> str:
             log.warning("The login in %s is left out. Pods get theirs from platform.secret.", key)
             section[key] = without_login(section[key])
     if len(parameter := as_parameter(values)) > MAX_PARAMETER:
-        raise InputError(
-            f"The config is past {MAX_PARAMETER:,} characters, the limit on a cluster. Shorten it."
-        )
+        raise InputError(f"The config is past {MAX_PARAMETER:,} characters, the limit on a cluster. Shorten it.")
     return parameter
 
 
@@ -117,11 +99,7 @@ def _uploaded(kind: Kind, source: str, sources: Sources, store: str) -> str:
     pin = sources.pin(kind, source)
     folder = f"{store}/inputs/{pin.digest[:32]}"
     if kind == "model":
-        files = [
-            path
-            for path in Path(source).rglob("*")
-            if path.is_file() and "/." not in str(path)[len(source) :]
-        ]
+        files = [path for path in Path(source).rglob("*") if path.is_file() and "/." not in str(path)[len(source) :]]
         names = {str(path): path.relative_to(source).as_posix() for path in files}
     else:  # numbered, to keep their order
         names = {path: f"{number:06}-{Path(path).name}" for number, path in enumerate(pin.files)}

@@ -45,8 +45,7 @@ class Execution:
             "config": config.public(),
             "time": time.time(),
             "code_version": __version__,
-            "image": os.environ.get("TRIMTAB_IMAGE")
-            or (orchestrated and config.platform and config.platform.image),
+            "image": os.environ.get("TRIMTAB_IMAGE") or (orchestrated and config.platform and config.platform.image),
             "process": None if orchestrated else [socket.gethostname(), process.pid, process.create_time()],
         }
         if self.store.storage.write(self._uri("begun"), to_json(record), only_if_new=True):

@@ -39,11 +39,7 @@ def recording_failure(execution: Execution, step: str) -> Iterator[None]:
             yield
     except Exception as error:
         message = str(error) if isinstance(error, TrimtabError) else repr(error)
-        failure = {
-            "step": step,
-            "message": redacted(message),
-            "exit_status": getattr(error, "exit_status", 1),
-        }
+        failure = {"step": step, "message": redacted(message), "exit_status": getattr(error, "exit_status", 1)}
         with suppress(TrimtabError, OSError):  # the store may be the very thing that failed
             execution.write("failure", failure)
         raise

@@ -66,18 +66,12 @@ def _conclude(execution: Execution, outcome: Record, wait: bool) -> Record:
 
 
 def _outcome(execution: Execution, killed: bool = False) -> Record:
-    stages, results, failure = (
-        execution.read("plan").get("stages"),
-        execution.results(),
-        execution.read("failure"),
-    )
+    stages, results, failure = (execution.read("plan").get("stages"), execution.results(), execution.read("failure"))
     if not failure and not (stages and results.keys() >= stages.keys()):
         step = next((stage for stage in stages or () if stage not in results), "start")
         message = "It ended without a word: it was killed, lost its node, or ran out of time or memory."
         failure = {"step": step, "message": message, "exit_status": Stopped.exit_status if killed else 1}
-    status = (
-        "FINISHED" if not failure else "KILLED" if failure["exit_status"] == Stopped.exit_status else "FAILED"
-    )
+    status = "FINISHED" if not failure else "KILLED" if failure["exit_status"] == Stopped.exit_status else "FAILED"
     verdict, reasons = _verdict(results, failure, status)
     return {
         "run_id": execution.read("mlflow").get("run_id"),

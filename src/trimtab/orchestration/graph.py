@@ -84,9 +84,7 @@ def parameters(component: Json, side: str = "input") -> Json:
 
 
 def defaults(component: Json) -> Json:
-    return {
-        name: spec["defaultValue"] for name, spec in parameters(component).items() if "defaultValue" in spec
-    }
+    return {name: spec["defaultValue"] for name, spec in parameters(component).items() if "defaultValue" in spec}
 
 
 def artifacts(component: Json) -> list[str]:

@@ -22,16 +22,11 @@ def compile_kfp(config: Config, upload: bool = False) -> list[Json]:
     """Two YAML documents: the pipeline, and its pods' Kubernetes settings."""
     platform, graph, executors = platform_of(config), Graph.of(config), {}
     graph.ir["pipelineInfo"]["name"] = resource_name(config)
-    parameters(graph.ir["root"])["config"] |= {
-        "defaultValue": cluster_parameter(config, upload),
-        "isOptional": True,
-    }
+    parameters(graph.ir["root"])["config"] |= {"defaultValue": cluster_parameter(config, upload), "isOptional": True}
     for _, name, task in graph.containers():
         pod, component = PodPlan.of(platform, name), graph.component(task)
         graph.container(component).update(
-            image=pod.image,
-            env=[{"name": "TRIMTAB_IMAGE", "value": pod.image}],
-            resources=_resources(pod, platform),
+            image=pod.image, env=[{"name": "TRIMTAB_IMAGE", "value": pod.image}], resources=_resources(pod, platform)
         )
         task["retryPolicy"] = {
             "maxRetryCount": platform.retries,
@@ -59,12 +54,7 @@ def _kubernetes(pod: PodPlan, platform: Platform) -> Json:
     return _given(
         activeDeadlineSeconds=str(pod.timeout),
         emptyDirMounts=[
-            {
-                "volumeName": "shm",
-                "mountPath": "/dev/shm",
-                "medium": "Memory",
-                "sizeLimit": pod.shared_memory,
-            },
+            {"volumeName": "shm", "mountPath": "/dev/shm", "medium": "Memory", "sizeLimit": pod.shared_memory},
             {"volumeName": "scratch", "mountPath": SCRATCH},
         ],
         securityContext={"runAsNonRoot": True, "runAsUser": str(USER), "runAsGroup": str(USER)},

@@ -37,9 +37,7 @@ class LocalRunner:
             return {}
         with tempfile.TemporaryDirectory() as folder:
             self.launch(command_line(self.graph.container(component), inputs, folder))
-            return {
-                name: (Path(folder) / name).read_text("utf-8") for name in parameters(component, "output")
-            }
+            return {name: (Path(folder) / name).read_text("utf-8") for name in parameters(component, "output")}
 
     def _dag(self, dag: Json, inputs: Values) -> None:
         outputs: dict[str, Values] = {}
@@ -47,10 +45,7 @@ class LocalRunner:
         for name, task in in_order(dag):
             if failures and not is_exit_handler(task):
                 continue
-            given = {
-                key: self._value(source, inputs, outputs)
-                for key, source in task["inputs"]["parameters"].items()
-            }
+            given = {key: self._value(source, inputs, outputs) for key, source in task["inputs"]["parameters"].items()}
             if (needed := condition(task)) and given[needed] != "true":
                 continue
             try:

@@ -72,8 +72,4 @@ def history_of(uri: str) -> History:
 
 def final_point(history: History, metrics: dict[str, Any]) -> dict[str, Any]:
     """A stage's results, as the last point of its history."""
-    return {
-        "step": max((p["step"] for p in history.points), default=0),
-        "time": time.time(),
-        "values": metrics,
-    }
+    return {"step": max((p["step"] for p in history.points), default=0), "time": time.time(), "values": metrics}

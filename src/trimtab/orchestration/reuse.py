@@ -15,9 +15,7 @@ def reusable(execution: Execution, stage: str, key: str, inputs: Mapping[str, Ar
         return None
     # An input that was deleted and rebuilt has its old key, but on a GPU maybe not its old weights.
     made_from = {name: uri.rpartition("/")[2] for name, uri in artifact.manifest.inputs.items()}
-    same = all(
-        made_from[name] == new.manifest.attempt or new.manifest.narrow_keys for name, new in inputs.items()
-    )
+    same = all(made_from[name] == new.manifest.attempt or new.manifest.narrow_keys for name, new in inputs.items())
     if same and (stage != "promote" or _registry_agrees(execution.config, artifact, inputs)):
         return artifact
     execution.store.forget(stage, key)
@@ -40,9 +38,7 @@ def record_result(execution: Execution, artifact: Artifact, cached: bool, second
     if cached and execution.read(made.stage):
         return
     result = {"uri": artifact.uri, "cached": cached, "seconds": seconds, "metrics": made.metrics}
-    execution.write(
-        made.stage, result | {"warnings": made.warnings, "reasons": made.reasons, "ended": time.time()}
-    )
+    execution.write(made.stage, result | {"warnings": made.warnings, "reasons": made.reasons, "ended": time.time()})
 
 
 def _registry_agrees(config: Config, artifact: Artifact, inputs: Mapping[str, Artifact]) -> bool:

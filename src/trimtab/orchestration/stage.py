@@ -48,9 +48,7 @@ def _opened(config: Config, name: str, upstream: Mapping[str, str]) -> dict[str,
     inputs = {stage: Artifact.open(upstream[stage]) for stage in needed[name] if upstream.get(stage)}
     for stage in needed[name]:
         if stage not in inputs or inputs[stage].manifest.stage != stage:
-            raise InputError(
-                f"With this config, {name} needs the `uri` of {stage} as its input of that name."
-            )
+            raise InputError(f"With this config, {name} needs the `uri` of {stage} as its input of that name.")
     return inputs
 
 

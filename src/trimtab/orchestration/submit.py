@@ -50,13 +50,9 @@ class Submission:
                 f"on ml-pipeline-scheduledworkflow and pass --controller-timezone {platform.timezone}."
             )
         cron = f"0 {platform.schedule}"  # KFP's first field is the second
-        named = json.dumps(
-            {"predicates": [{"key": "display_name", "operation": "EQUALS", "string_value": name}]}
-        )
+        named = json.dumps({"predicates": [{"key": "display_name", "operation": "EQUALS", "string_value": name}]})
         with self._connected() as (client, common):
-            old = client.list_recurring_runs(
-                page_size=100, experiment_id=common["experiment_id"], filter=named
-            )
+            old = client.list_recurring_runs(page_size=100, experiment_id=common["experiment_id"], filter=named)
             # KFP cannot edit one. The new one comes first, so that a failure never leaves no schedule.
             new = client.create_recurring_run(
                 job_name=name, cron_expression=cron, max_concurrency=1, no_catchup=True, **common

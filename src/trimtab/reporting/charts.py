@@ -60,9 +60,7 @@ def calibration(bins: list[dict[str, Any]]) -> Iterator[Chart]:
     if bins:
         axes = _axes("confidence in the top response")
         axes.plot([0, 1], [0, 1], "--", color=GREY)
-        confidence, accuracy, rows = (
-            [band[key] for band in bins] for key in ("confidence", "accuracy", "rows")
-        )
+        confidence, accuracy, rows = ([band[key] for band in bins] for key in ("confidence", "accuracy", "rows"))
         axes.scatter(confidence, accuracy, [10 + 200 * count / sum(rows) for count in rows], color=BLUE)
         axes.set_ylabel("accuracy")
         yield _chart("Calibration (area shows the number of rows)", axes)

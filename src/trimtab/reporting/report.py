@@ -30,15 +30,11 @@ def render(outcome: dict[str, Any], stored: Mapping[str, History], config: dict[
     histories = defaultdict(History, stored)
     metrics = {stage: result["metrics"] for stage, result in outcome["stages"].items()}
     evaluation, reward = metrics.get("evaluate", {}), histories["train-reward"]
-    targets = {
-        name.removesuffix("_target"): value for name, value in evaluation.items() if name.endswith("_target")
-    }
+    targets = {name.removesuffix("_target"): value for name, value in evaluation.items() if name.endswith("_target")}
     measures = {name: f"{name} (target {value:g})" for name, value in targets.items()} | MEASURES
     samples = histories["evaluate"].tables.get("samples", [])
 
-    pages = Environment(
-        loader=PackageLoader("trimtab.reporting", "."), autoescape=True, undefined=StrictUndefined
-    )
+    pages = Environment(loader=PackageLoader("trimtab.reporting", "."), autoescape=True, undefined=StrictUndefined)
     pages.filters["number"] = number
     return pages.get_template("report.html").render(
         outcome=outcome,
@@ -51,9 +47,7 @@ def render(outcome: dict[str, Any], stored: Mapping[str, History], config: dict[
         reward=metrics.get("train-reward"),
         normalize=metrics.get("normalize"),
         against_kl=list(charts.against_kl(histories["tune-policy"])),
-        curves=list(
-            charts.curves(histories["tune-policy"], {n: measures[n] for n in targets} | charts.CURVES)
-        ),
+        curves=list(charts.curves(histories["tune-policy"], {n: measures[n] for n in targets} | charts.CURVES)),
         diagnostics=[
             *charts.curves(reward, {"loss": "Training loss"}),
             *charts.calibration(reward.tables.get("calibration", [])),

@@ -60,9 +60,7 @@ class Scorers:
         if isinstance(spec, FunctionSpec):
             self.load(spec)
         elif isinstance(spec, ClassifierSpec):
-            neural.label_index(
-                self.sources.model(spec.classifier, weights=False), spec.label, spec.classifier
-            )
+            neural.label_index(self.sources.model(spec.classifier, weights=False), spec.label, spec.classifier)
 
     def trained(self, artifact: Artifact) -> Scorer:
         return neural.CausalScorer(reward.RewardModel.load(self.sources.artifact(artifact), self.precision))
@@ -103,17 +101,13 @@ class Scorers:
         if artifact and artifact.manifest.stage == "normalize":
             return self.normalized(artifact)
         if artifact and artifact.manifest.stage != "train-reward":
-            raise InputError(
-                f"{source} is from {artifact.manifest.stage}. Use train-reward's or normalize's URI."
-            )
+            raise InputError(f"{source} is from {artifact.manifest.stage}. Use train-reward's or normalize's URI.")
         folder = self.sources.model(source)
         if (folder / reward.SETTINGS).exists():
             return neural.CausalScorer(reward.RewardModel.load(folder, self.precision))
         model = load_model(AutoModelForSequenceClassification, folder)
         if model.config.num_labels != 1:
-            raise InputError(
-                f"{source} has {model.config.num_labels} outputs. Use it as a classifier, with a label."
-            )
+            raise InputError(f"{source} has {model.config.num_labels} outputs. Use it as a classifier, with a label.")
         codec = Codec.load(folder, self.template)
         if hasattr(model, "score") and not codec.appends_tokens:
             return neural.CausalScorer(reward.RewardModel(model, codec, self.precision))

@@ -34,9 +34,7 @@ class CausalScorer:
 
 
 def label_index(folder: Path, label: str | None, name: str) -> int:
-    labels = json.loads((folder / "config.json").read_bytes()).get(
-        "id2label", {"0": "LABEL_0", "1": "LABEL_1"}
-    )
+    labels = json.loads((folder / "config.json").read_bytes()).get("id2label", {"0": "LABEL_0", "1": "LABEL_1"})
     for index, known in labels.items():
         if known.casefold() == (label or "").casefold() or (label is None and len(labels) == 1):
             return int(index)
@@ -46,9 +44,7 @@ def label_index(folder: Path, label: str | None, name: str) -> int:
 class Classifier:
     """The log-odds of one label or, if the outputs are independent, its logit."""
 
-    def __init__(
-        self, model: PreTrainedModel, folder: Path, label: int, template: str, precision: Precision
-    ) -> None:
+    def __init__(self, model: PreTrainedModel, folder: Path, label: int, template: str, precision: Precision) -> None:
         self.model, self.label, self.template = model, label, template
         self.tokenizer, context = load_tokenizer(folder)
         self.tokenizer.truncation_side = "left"  # the response matters most
@@ -56,9 +52,7 @@ class Classifier:
         self.bf16 = uses_bf16(precision, model.device)
 
     def __call__(self, prompts: list[Content], responses: list[str]) -> list[float]:
-        ids = self.tokenizer(
-            _texts(self.template, prompts, responses), truncation=True, max_length=self.limit
-        )
+        ids = self.tokenizer(_texts(self.template, prompts, responses), truncation=True, max_length=self.limit)
         logits = by_length(self._logits, [row or [self.tokenizer.eos_token_id] for row in ids["input_ids"]])
         if logits.shape[1] == 1 or self.model.config.problem_type == "multi_label_classification":
             return logits[:, self.label].tolist()
@@ -76,9 +70,7 @@ class Classifier:
 
 
 def classifier(folder: Path, label: int, template: str, precision: Precision) -> Classifier:
-    return Classifier(
-        load_model(AutoModelForSequenceClassification, folder), folder, label, template, precision
-    )
+    return Classifier(load_model(AutoModelForSequenceClassification, folder), folder, label, template, precision)
 
 
 class Similarity:
@@ -101,6 +93,4 @@ class Similarity:
 
 
 def _texts(template: str, prompts: list[Content], responses: list[str]) -> list[str]:
-    return [
-        as_text(fill_template(template, p), response) for p, response in zip(prompts, responses, strict=True)
-    ]
+    return [as_text(fill_template(template, p), response) for p, response in zip(prompts, responses, strict=True)]

@@ -45,9 +45,7 @@ def users_function(function: Scorer, name: str, template: str) -> Scorer:
         try:
             return function([fill_template(template, prompt) for prompt in prompts], list(responses))
         except Exception as error:
-            raise InputError(
-                f"The scorer {name} raised {error!r}. Mend it; it must take any text."
-            ) from error
+            raise InputError(f"The scorer {name} raised {error!r}. Mend it; it must take any text.") from error
 
     return checked(scorer, name)
 

@@ -14,8 +14,7 @@ from trimtab.store.sources import Sources
 _MODEL = ("model", "precision", "data.prompt_template")
 _SAMPLING = (*_MODEL, "generation", "seed")
 _READING = tuple(
-    f"data.{key}"
-    for key in ("prompt_template", "columns", "max_length", "validation_share", "max_dropped_share")
+    f"data.{key}" for key in ("prompt_template", "columns", "max_length", "validation_share", "max_dropped_share")
 )
 _COMPARISONS = (*_READING, "backbone", "data.preferences", "data.validation")
 _OPENINGS = ("data.texts", "data.clean_spacing", "data.opening_words")
@@ -47,11 +46,7 @@ STAGES = {
     for stage in (
         Stage("label", "label", lambda c: c.label, lambda c: ("label", *_SAMPLING, *_prompts(c))),
         Stage(
-            "tokenize",
-            "data",
-            lambda c: True,
-            lambda c: ("data", "model", "backbone", "rewards_in_texts"),
-            gpus="none",
+            "tokenize", "data", lambda c: True, lambda c: ("data", "model", "backbone", "rewards_in_texts"), gpus="none"
         ),
         Stage(
             "train-reward",
@@ -61,30 +56,15 @@ STAGES = {
             part="comparisons",
             gpus="all",
         ),
-        Stage(
-            "normalize",
-            "normalize",
-            lambda c: c.has_reward,
-            lambda c: ("normalize", "reward.scorer", *_SAMPLING),
-        ),
+        Stage("normalize", "normalize", lambda c: c.has_reward, lambda c: ("normalize", "reward.scorer", *_SAMPLING)),
         Stage("cache-rewards", "cache", lambda c: c.offline, lambda c: ("cache", *_MODEL), part=None),
-        Stage(
-            "tune-policy", "policy", lambda c: True, lambda c: ("policy", *_SAMPLING, *_judged(c)), gpus="all"
-        ),
+        Stage("tune-policy", "policy", lambda c: True, lambda c: ("policy", *_SAMPLING, *_judged(c)), gpus="all"),
         Stage("evaluate", "evaluate", lambda c: True, lambda c: ("evaluate", "policy", *_SAMPLING)),
         Stage(
             "promote",
             "promote",
             lambda c: c.promote,
-            lambda c: (
-                "promote",
-                "name",
-                "tracking_uri",
-                "evaluate.judge",
-                "policy",
-                "data.max_length",
-                *_SAMPLING,
-            ),
+            lambda c: ("promote", "name", "tracking_uri", "evaluate.judge", "policy", "data.max_length", *_SAMPLING),
         ),
     )
 }

@@ -33,9 +33,7 @@ def run(job: Job) -> Results:
     instruments = Instruments(Environment(base, job.reward), judge + [c.feature for c in constraints])
     prompts = draw_prompts(job.prompts.evaluation, config.evaluate.samples, config.seed)
     if not job.prompts.held_out:
-        log.warning(
-            "No prompts were held out, so these figures are from fresh samples on the tuning prompts."
-        )
+        log.warning("No prompts were held out, so these figures are from fresh samples on the tuning prompts.")
 
     before = instruments.measure(base, prompts, generator("evaluate base", config.seed))
     after = instruments.measure(policy, prompts, generator("evaluate", config.seed))
@@ -45,9 +43,7 @@ def run(job: Job) -> Results:
     _keep_samples(job, before, after)
 
     resampling, results = Resampling(prompts), {}
-    for name, estimate in (
-        _compared(before, after, resampling) | _drift(job, after.rollouts, resampling)
-    ).items():
+    for name, estimate in (_compared(before, after, resampling) | _drift(job, after.rollouts, resampling)).items():
         results |= estimate.as_metrics(name)
     results |= {f"{constraint.feature.name}_target": constraint.moment for constraint in constraints}
     if isinstance(settings, ILQLSettings):
@@ -61,9 +57,7 @@ def run(job: Job) -> Results:
 
 def _compared(before: Measured, after: Measured, resampling: Resampling) -> dict[str, Estimate]:
     estimates = after.estimates(resampling)
-    estimates |= {
-        f"{name}_base": value for name, value in before.estimates(resampling).items() if name != "kl"
-    }
+    estimates |= {f"{name}_base": value for name, value in before.estimates(resampling).items() if name != "kl"}
     for name, score in (("win_rate", "reward"), ("judge_win_rate", "judge")):
         if score in after.columns:
             estimates[name] = resampling.share(wins(after.columns[score], before.columns[score]))
@@ -90,9 +84,7 @@ def _swept(job: Job, policy: Policy, settings: ILQLSettings, judge: list[Feature
     prompts = draw_prompts(job.prompts.evaluation, config.evaluate.samples, config.seed)
     if isinstance(config.evaluate.judge, ClassifierSpec):
         judge = [*judge, Feature("judge_positive", judge[0].scorer, threshold=0)]
-    return as_metrics(
-        sweep(policy, prompts, job.reward, settings.betas, config.seed, job.emit, features=judge)
-    )
+    return as_metrics(sweep(policy, prompts, job.reward, settings.betas, config.seed, job.emit, features=judge))
 
 
 def _keep_samples(job: Job, before: Measured, after: Measured) -> None:

@@ -50,9 +50,7 @@ def record_origin(job: Job, method: Method[Any]) -> None:
 def _trained_prompts(job: Job) -> set[int]:
     if "cache-rewards" not in job.inputs:
         return {prompt_id(prompt.content) for prompt in job.prompts.tuning}
-    table = pq.read_table(
-        job.input("cache-rewards"), columns=["opening_id"], filters=[("held_out", "=", False)]
-    )
+    table = pq.read_table(job.input("cache-rewards"), columns=["opening_id"], filters=[("held_out", "=", False)])
     return set(table["opening_id"].to_pylist())
 
 

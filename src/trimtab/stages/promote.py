@@ -58,9 +58,7 @@ def _register(job: Job, registry: Registry) -> Version:
         shutil.rmtree(model)
 
 
-def _judge(
-    job: Job, gate: Promote, registry: Registry, version: Version, champion: Version | None
-) -> Verdict:
+def _judge(job: Job, gate: Promote, registry: Registry, version: Version, champion: Version | None) -> Verdict:
     faults = [f"An alarm stands. {reason}" for reason in job.inputs["evaluate"].manifest.reasons]
     faults += _broken_limits(job, gate)
     if version.was_rolled_back:

@@ -53,16 +53,12 @@ def run(job: Job) -> Results:
 def _method(job: Job, policy: Policy) -> Method[Any]:
     settings, seed = job.config.policy, job.config.seed
     if isinstance(settings, ILQLSettings):
-        return ILQL(
-            policy, _episodes(job, policy), settings, seed, lambda n: _sweep(job, policy, settings, n)
-        )
+        return ILQL(policy, _episodes(job, policy), settings, seed, lambda n: _sweep(job, policy, settings, n))
     prompts = job.prompts.tuning
     if not isinstance(settings, DPGConfig):
         return sampling_method(policy, prompts, job.reward, settings, seed)
     if len(prompts) > settings.max_prompts:
-        log.warning(
-            "DPG tunes on %d of the %d prompts: policy.max_prompts.", settings.max_prompts, len(prompts)
-        )
+        log.warning("DPG tunes on %d of the %d prompts: policy.max_prompts.", settings.max_prompts, len(prompts))
     features = [job.scorers.feature(name, spec) for name, spec in settings.features.items()]
     return DPG(policy, prompts, job.reward, settings, seed, job.scorers.constraints(settings), features)
 

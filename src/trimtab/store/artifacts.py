@@ -53,9 +53,7 @@ class Artifact:
     @property
     def digest(self) -> str:
         """Of its content, wherever and whenever it was made. Logs hold timings, so they do not count."""
-        return digest(
-            {name: entry for name, entry in self.manifest.files.items() if not name.startswith("_")}
-        )
+        return digest({name: entry for name, entry in self.manifest.files.items() if not name.startswith("_")})
 
     def input(self, stage: str) -> "Artifact":
         """An upstream artifact: in this one's store, which may have moved, or else where it was."""
@@ -86,9 +84,7 @@ class Artifact:
         return [name for name in self.manifest.files if f"{self.uri}/{name}" not in present]
 
     def _damaged(self, name: str, fault: str) -> InputError:
-        return InputError(
-            f"{self.uri} is damaged: {name} {fault}. Delete that folder, and run again to rebuild it."
-        )
+        return InputError(f"{self.uri} is damaged: {name} {fault}. Delete that folder, and run again to rebuild it.")
 
 
 class Store:

@@ -27,9 +27,7 @@ def download_model(name: str, revision: str, weights: str | None) -> Path:
     """The config and tokenizer, and the weight files that match `weights`."""
     wanted = [*_DESCRIPTION, weights] if weights else _DESCRIPTION
     with _explained(name):
-        return Path(
-            snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns=_OTHER_FORMATS)
-        )
+        return Path(snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns=_OTHER_FORMATS))
 
 
 @contextmanager

@@ -111,9 +111,7 @@ def _explained(uri: str) -> Iterator[None]:
         code, status = response["Error"]["Code"], response["ResponseMetadata"]["HTTPStatusCode"]
         if status >= 500 or status == 429 or code in _PASSING_CODES:
             raise PassingFault(f"S3 failed on {uri} with {code}. Try again later.") from error
-        remedy = (
-            "Check the bucket and the path." if status == 404 else "Check the AWS credentials and rights."
-        )
+        remedy = "Check the bucket and the path." if status == 404 else "Check the AWS credentials and rights."
         raise InputError(f"S3 refused {uri} with {code}. {remedy}") from error
     except exceptions.BotoCoreError as error:
         raise InputError(f"Cannot use {uri}: {error}. Check the AWS_* settings.") from error

@@ -152,9 +152,7 @@ def _pin_code(source: str) -> Pin:
         spec = None
     uri = spec.origin if spec and spec.origin else where
     if not (storage := storage_for(uri)).matching(uri):
-        raise InputError(
-            f"{where} is no file or installed module. Relative paths start at the config's folder."
-        )
+        raise InputError(f"{where} is no file or installed module. Relative paths start at the config's folder.")
     sha = storage.digest(uri)
     return Pin(digest([name, sha]), {uri: sha})
 
@@ -170,6 +168,4 @@ def _visible(folder: str) -> list[str]:
 
 
 def _pickled(source: str) -> InputError:
-    return InputError(
-        f"{source} has no safetensors weights. If you trust its pickles, set allow_pickle: true."
-    )
+    return InputError(f"{source} has no safetensors weights. If you trust its pickles, set allow_pickle: true.")

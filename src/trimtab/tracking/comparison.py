@@ -14,13 +14,9 @@ def compare(uri: str, run_ids: Sequence[str]) -> dict[str, Any]:
     config = _side_by_side([run.data.params for run in runs])
     metrics = _side_by_side([run.data.metrics for run in runs])
     return {
-        "runs": [
-            {"run_id": run.info.run_id, "name": run.info.run_name, "status": run.info.status} for run in runs
-        ],
+        "runs": [{"run_id": run.info.run_id, "name": run.info.run_name, "status": run.info.status} for run in runs],
         "config": {key: values for key, values in config.items() if len(set(values)) > 1},
-        "data": _side_by_side(
-            [{i.dataset.name: i.dataset.digest for i in run.inputs.dataset_inputs} for run in runs]
-        ),
+        "data": _side_by_side([{i.dataset.name: i.dataset.digest for i in run.inputs.dataset_inputs} for run in runs]),
         "metrics": {name: values for name, values in metrics.items() if not name.startswith("system/")},
     }
 

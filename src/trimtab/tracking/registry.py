@@ -64,9 +64,7 @@ class Registry:
     def holding(self, digest: str) -> Version | None:
         """The first version with these weights."""
         with explained(self.uri):
-            found = self.client.search_model_versions(
-                f"name = '{self.name}' AND tags.`{_DIGEST}` = '{digest}'"
-            )
+            found = self.client.search_model_versions(f"name = '{self.name}' AND tags.`{_DIGEST}` = '{digest}'")
         return self._get(f"/{min(int(version.version) for version in found)}") if found else None
 
     def register(self, model: Path, run: Run, digest: str, tags: Mapping[str, str]) -> Version:
@@ -133,9 +131,7 @@ class Registry:
                     return None
                 raise
         if _DIGEST not in found.tags:
-            raise InputError(
-                f"models:/{self.name}{reference} was not registered by trimtab. Use another name."
-            )
+            raise InputError(f"models:/{self.name}{reference} was not registered by trimtab. Use another name.")
         return Version(str(found.version), found.run_id, dict(found.tags))
 
 

@@ -136,9 +136,7 @@ def _update(optimizer: torch.optim.Optimizer, settings: Training, step: int) -> 
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     norm = nn.utils.clip_grad_norm_(parameters, settings.max_grad_norm or math.inf)
     if not norm.isfinite():
-        raise TrimtabError(
-            f"The gradient at step {step} is not finite. Lower learning_rate, or set precision: fp32."
-        )
+        raise TrimtabError(f"The gradient at step {step} is not finite. Lower learning_rate, or set precision: fp32.")
     optimizer.step()
     optimizer.zero_grad()
     return norm
