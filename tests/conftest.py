@@ -1,6 +1,9 @@
 import os
+import uuid
 
 import pytest
+
+from tests import servers
 
 for inherited in [name for name in os.environ if name.startswith(("AWS_", "MLFLOW_", "TRIMTAB_WEBHOOK"))]:
     del os.environ[inherited]
@@ -32,3 +35,62 @@ def models(tmp_path_factory):
         return path if path.exists() else tiny.save_model(path, architecture, tokenizer, **config)
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def database(tmp_path_factory):
+    """One SQLite file for all tests, since MLflow takes seconds to make one."""
+    return f"sqlite:///{tmp_path_factory.mktemp('mlflow')}/mlflow.db"
+
+
+@pytest.fixture
+def project(tmp_path, models, database):
+    from tests.project import Project
+
+    return Project(tmp_path, models(), database)
+
+
+@pytest.fixture(scope="session")
+def mlflow_server(tmp_path_factory):
+    with servers.mlflow(tmp_path_factory.mktemp("mlflow")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    with servers.minio(tmp_path_factory.mktemp("minio")) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(minio, aws):
+    """The URI of a new, empty bucket."""
+    import boto3
+
+    aws(AWS_ENDPOINT_URL=minio.url)
+    name = f"test-{uuid.uuid4().hex[:12]}"
+    boto3.Session().client("s3").create_bucket(Bucket=name)
+    return f"s3://{name}"
+
+
+@pytest.fixture
+def aws(monkeypatch):
+    """Changes AWS settings, which a process otherwise reads once."""
+    from trimtab.store.storage import _s3
+
+    def change(**settings):
+        for name, value in settings.items():
+            monkeypatch.setenv(name, value)
+        _s3.cache_clear()
+
+    yield change
+    _s3.cache_clear()
+
+
+@pytest.fixture
+def shared():
+    from tests.project import SHARED
+
+    if not SHARED.is_dir():
+        pytest.skip("it reads sample data and schemas from ../shared, which is not there")
+    return SHARED

@@ -58,7 +58,8 @@ def save_model(folder, architecture="gpt2", tokenizer="plain", seed=0, labels=No
         changes |= {"id2label": dict(enumerate(labels.split("+"))), "pad_token_id": 0}
     torch.manual_seed(seed)
     kind = AutoModelForSequenceClassification if labels else AutoModelForCausalLM
-    kind.from_config(make_config(architecture, len(words), **changes)).save_pretrained(folder)
+    vocabulary = len(words) + (architecture == "qwen2")  # its tokenizer class adds a token
+    kind.from_config(make_config(architecture, vocabulary, **changes)).save_pretrained(folder)
     words.save_pretrained(folder)
     return folder
 

@@ -70,7 +70,6 @@ def test_twenty_nodes_with_random_links(seed):
     links = {node: list({(node + 1) % 20, *rng.sample(range(20), 2)} - {node}) for node in range(20)}
     policy = trained_on_walks(links, 1000, steps=800, batch_size=32, tau=0.9)
     shares = [share_of_shortest_paths(policy, links, beta) for beta in (0, 8)]
-    print(shares)
     assert shares[0] < 0.3 < 0.9 <= shares[1]
 
 

@@ -39,8 +39,8 @@ def test_the_offset_and_the_rewards_add_up_to_the_whole_score(models, scorer):
 
 def test_the_offset_is_the_mean_score_of_the_vocabulary(models, scorer):
     codec = Codec.load(models())
-    pieces = [codec.tokenizer.decode([token]) for token in range(2, 310)]
-    assert PrefixScorer(scorer, codec).offset() == pytest.approx(sum(scorer([""] * 308, pieces)) / 308, abs=1e-5)
+    pieces = [codec.tokenizer.decode([token], skip_special_tokens=True) for token in range(1, 310)]
+    assert PrefixScorer(scorer, codec).offset() == pytest.approx(sum(scorer([""] * 309, pieces)) / 309, abs=1e-5)
 
 
 @pytest.mark.parametrize("prompt", ["", "we"])
@@ -71,5 +71,8 @@ def test_a_character_is_paid_for_by_the_token_that_completes_it(models):
 def test_a_vocabulary_of_the_same_size_is_not_taken_for_the_same(models):
     scorer, codec = causal(models(tokenizer="other")), Codec.load(models())
     assert len(codec.tokenizer) == len(scorer.model.codec.tokenizer)
-    [scores] = PrefixScorer(scorer, codec).prefixes(texts_of(codec, "")[:1])
-    assert scores[0] == pytest.approx(scorer([""], [" the"])[0], abs=1e-5)
+    text = texts_of(codec, "")[0]
+    starts = [codec.decode("", text.ids[: count + 1]) for count in range(len(text.ids))]
+    assert PrefixScorer(scorer, codec).prefixes([text])[0] == pytest.approx(
+        scorer([""] * len(starts), starts), abs=1e-5
+    )

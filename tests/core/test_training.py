@@ -87,7 +87,7 @@ def logged(method):
 
 
 @every_method
-@pytest.mark.parametrize("budget", [1, 30])
+@pytest.mark.parametrize("budget", [1, 12])
 def test_a_split_batch_gives_the_same_gradient(models, name, budget):
     def gradient(tokens):
         method = build(models(), replace(SETTINGS[name], micro_batch_tokens=tokens))

@@ -53,10 +53,12 @@ def validate(file: ConfigFile, sets: Sets = None, as_json: AsJson = False) -> No
 
 def _show_validation(result: Result) -> None:
     for role, report in result["data"].items():
-        say(f"{role}: {report['rows']} rows")
-        for name, value in report.items():
-            if name != "rows" and value:
-                say(f"  {name.replace('_', ' ')}: {json.dumps(value, ensure_ascii=False)[:1000]}")
+        say(f"{role}: {report['rows']} rows, {report.get('held_out', 0)} of them held out")
+        say("  tokens: median {p50}, 90 % up to {p90}, 99 % up to {p99}, longest {p100}".format(**report["tokens"]))
+        say(f"  example: {json.dumps(report['example'], ensure_ascii=False)[:1000]}")
+        for what, places in report["places"].items():
+            count, kind = (report["dropped"][what], "dropped for ") if what in report["dropped"] else (report[what], "")
+            say(f"  {count} {kind}{what}: {'; '.join(places)}{'; ...' if count > len(places) else ''}")
     say(f"The config is valid. Its stages are {', '.join(result['stages'])}.")
 
 

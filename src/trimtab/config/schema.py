@@ -23,7 +23,22 @@ from trimtab.methods.settings import (
 from trimtab.models.settings import Generation, Precision
 from trimtab.setting import setting
 
-Role = Literal["prompt", "chosen", "rejected", "responses", "best", "text", "response", "reward"]
+Role = Literal[
+    "prompt",
+    "chosen",
+    "rejected",
+    "responses",
+    "best",
+    "ratings",
+    "ranks",
+    "ranking",
+    "first",
+    "second",
+    "winner",
+    "text",
+    "response",
+    "reward",
+]
 _TAKEN_NAMES = {"kl", "reward", "judge", "length", "finished", "repetition", "entropy", "loss", "z", "alarm"}
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.config.schema import Data
-from trimtab.data.records import Columns, clean_spacing
+from trimtab.data.records import Preference, Reader, clean_spacing
+from trimtab.data.repeats import Repeats
 from trimtab.data.split import is_held_out, opening, prompt_id
 from trimtab.data.tables import Row
 from trimtab.data.tally import Tally
@@ -26,21 +27,24 @@ log = logging.getLogger(__name__)
 
 Report = dict[str, dict[str, Any]]
 
+COMPARISON_REMARKS = ("truncated", "duplicates", "contradictions")
+
 
 @dataclass
 class Preparation:
     data: Data
     sources: Sources
+    tokenizer: Any  # for data that holds token ids
 
     @cached_property
-    def columns(self) -> Columns:
-        return Columns(self.data.columns)
+    def reader(self) -> Reader:
+        return Reader(self.data.columns, self.tokenizer)
 
     def prompts(self) -> Iterator[tuple[Row, Content]]:
         """The prompts that are given, else the preferences' or the texts' distinct ones, else the empty one."""
-        data, columns = self.data, self.columns
+        data = self.data
         if data.prompts:
-            return ((row, columns.prompt(row)) for row in self._rows(data.prompts))
+            return ((row, self.reader.prompt(row)) for row in self._rows(data.prompts))
         if data.preferences:
             return self._prompts_of(data.preferences)
         if data.texts:
@@ -56,8 +60,9 @@ class Preparation:
         with TableWriter(folder / "prompts.parquet", PROMPTS) as table:
             for row, prompt, held in self._split_prompts():
                 with _blaming(row):
-                    ids = codec.prompt(prompt, data.max_length).ids
-                    tally.keep(truncated=len(codec.encode(prompt)) > len(ids))
+                    whole = codec.encode(prompt) or [codec.start]
+                ids = codec.keep_end(whole, min(data.max_length, codec.context))
+                tally.keep(row, prompt, len(whole), ids != whole and "truncated")
                 table.add(prompt=json.dumps(prompt), ids=ids, held_out=held)
                 (held_out if held else tuning).add(prompt_id(prompt))
         report = tally.close(data.max_dropped_share)
@@ -67,20 +72,23 @@ class Preparation:
         return {"prompts": report | {"held_out": len(held_out)}}, held_out
 
     def write_comparisons(self, codec: Codec, files: list[DataFile], folder: Path) -> Report:
-        data, tally = self.data, Tally("data.preferences" if self.data.preferences else "label")
-        columns = self.columns if data.preferences else Columns({})
+        data, held_count = self.data, 0
+        name, reader = ("data.preferences", self.reader) if data.preferences else ("label", Reader({}))
+        tally = Tally(name, COMPARISON_REMARKS)
         trained_on: set[int] = set()
         with (
             TableWriter(folder / "train.parquet", COMPARISONS) as train,
             TableWriter(folder / "validation.parquet", COMPARISONS) as validation,
         ):
-            for prompt, row in self._comparisons(codec, columns, files, tally):
-                # An empty prompt has nothing to give away, so its comparisons are split one by one.
-                held = not data.validation and is_held_out(prompt or str(row), data.validation_share)
-                (validation if held else train).add(**row)
+            for prompt, comparisons in self._comparisons(codec, reader, files, tally, set()):
+                # An empty prompt has nothing to give away, so its rows are split one by one.
+                held = not data.validation and is_held_out(prompt or str(comparisons), data.validation_share)
+                held_count += held
+                for comparison in comparisons:
+                    (validation if held else train).add(**comparison)
                 if data.validation and prompt:
                     trained_on.add(prompt_id(prompt))
-            report = {"preferences": tally.close(data.max_dropped_share) | {"held_out": validation.count}}
+            report = {"preferences": tally.close(data.max_dropped_share) | {"held_out": held_count}}
             if data.validation:
                 report["validation"] = self._write_validation(codec, data.validation, validation, trained_on)
         if not (train.count and validation.count):
@@ -102,6 +110,7 @@ class Preparation:
                 if not response.strip() or not continuation:
                     tally.drop(row, "empty text")
                     continue
+                length = len(context) + len(continuation)
                 context, [continuation], truncated = fit(
                     codec, context, [continuation], min(data.max_length, codec.context - 1)
                 )
@@ -116,12 +125,12 @@ class Preparation:
                     truncated=truncated,
                     opening_id=opening_id,
                     held_out=held,
-                    reward=self.columns.reward(row) if with_rewards else None,
+                    reward=self.reader.reward(row) if with_rewards else None,
                 )
-                tally.keep(truncated)
+                tally.keep(row, {"prompt": prompt, "response": response}, length, truncated and "truncated")
                 held_count += held
         report = tally.close(data.max_dropped_share)
-        if held_count == tally.rows:
+        if held_count == report["rows"]:
             raise InputError("data.texts: every text opens with a held-out prompt. Add texts to tune on.")
         return {"texts": report | {"held_out": held_count}}
 
@@ -136,50 +145,57 @@ class Preparation:
         yield from own
 
     def _write_validation(self, codec: Codec, source: str, table: TableWriter, trained_on: set[int]) -> dict[str, Any]:
-        tally, overlap = Tally("data.validation"), 0
-        for prompt, row in self._comparisons(codec, self.columns, self.sources.data(source), tally):
-            table.add(**row)
-            overlap += prompt_id(prompt) in trained_on
-        if overlap:
-            log.warning(
-                "data.validation: %d of its %d rows have a prompt that overlaps with training. They are kept, "
-                "so accuracy may look better than it is.",
-                overlap,
-                tally.rows,
-            )
-        return tally.close(self.data.max_dropped_share) | {"overlap": overlap}
+        tally = Tally("data.validation", (*COMPARISON_REMARKS, "overlap"))
+        for _, comparisons in self._comparisons(codec, self.reader, self.sources.data(source), tally, trained_on):
+            for comparison in comparisons:
+                table.add(**comparison)
+        return tally.close(self.data.max_dropped_share)
 
     def _comparisons(
-        self, codec: Codec, columns: Columns, files: list[DataFile], tally: Tally
-    ) -> Iterator[tuple[Content, dict[str, Any]]]:
-        for row in columns.rows(files):
-            prompt, responses, best = columns.preference(row)
+        self, codec: Codec, reader: Reader, files: list[DataFile], tally: Tally, trained_on: set[int]
+    ) -> Iterator[tuple[Content, list[dict[str, Any]]]]:
+        repeats = Repeats()
+        for row, preference in reader.preferences(files):
+            prompt = preference.prompt
             with _blaming(row):
-                sequences = [scored_ids(codec, prompt, response) for response in responses]
-            # A copy of the best response is as good as it is.
-            best = [index for index, ids in enumerate(sequences) if any(ids == sequences[b] for b in best)]
-            fitted = fit_comparison(codec, sequences, self.data.max_length)
-            if columns.has_blank_side(row):
+                sequences = [scored_ids(codec, prompt, response) for response in preference.responses]
+            rounds = _rounds(sequences, preference)
+            fitted = [(fit_comparison(codec, rivals, self.data.max_length), best) for rivals, best in rounds]
+            if reader.has_blank_side(row):
                 tally.drop(row, "empty response")
-            elif len(best) == len(responses):
-                tally.drop(row, "identical or tied responses")
-            elif _hides_the_best(fitted, best):
+            elif not rounds:
+                tally.drop(row, "identical or tied responses" if sequences[1:] else "having only one response")
+            elif any(_hides_the_best(*each) for each in fitted):
                 tally.drop(row, "responses that differ only past max_length")
             else:
-                tally.keep(fitted.truncated)
-                yield prompt, {"shared": fitted.shared, "tails": fitted.tails, "best": best}
+                cut = any(each.truncated for each, _ in fitted) and "truncated"
+                leaks = bool(trained_on) and prompt_id(prompt) in trained_on and "overlap"
+                tally.keep(row, preference._asdict(), max(map(len, sequences)), cut, leaks, repeats.note(preference))
+                yield prompt, [{"shared": each.shared, "tails": each.tails, "best": best} for each, best in fitted]
 
     def _prompts_of(self, preferences: str) -> Iterator[tuple[Row, Content]]:
-        return _distinct((row, self.columns.preference(row).prompt) for row in self._rows(preferences))
+        return _distinct((row, each.prompt) for row, each in self.reader.preferences(self.sources.data(preferences)))
 
     def _rows(self, source: str) -> Iterator[Row]:
-        return self.columns.rows(self.sources.data(source))
+        return self.reader.rows(self.sources.data(source))
 
     def _exchange(self, row: Row) -> tuple[Content, str]:
-        prompt, response = self.columns.exchange(row)
+        prompt, response = self.reader.exchange(row)
         if not self.data.clean_spacing:
             return prompt, response
         return clean_spacing(prompt) if isinstance(prompt, str) else prompt, clean_spacing(response)
+
+
+def _rounds(sequences: list[list[int]], preference: Preference) -> list[tuple[list[list[int]], list[int]]]:
+    """Best-of-k comparisons: the best against all, then the next best against the rest (Plackett-Luce)."""
+    left, rounds = list(zip(sequences, preference.grades, strict=True)), []
+    while left:
+        top = max(grade for _, grade in left)
+        winners = [ids for ids, grade in left if grade == top]  # a copy of a winner is as good as it is
+        rivals, left = [ids for ids, _ in left], [(ids, grade) for ids, grade in left if ids not in winners]
+        if left:
+            rounds.append((rivals, [index for index, ids in enumerate(rivals) if ids in winners]))
+    return rounds
 
 
 def _hides_the_best(fitted: Fitted, best: list[int]) -> bool:

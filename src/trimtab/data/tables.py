@@ -7,10 +7,12 @@ do not say which line is wrong.
 import csv
 import gzip
 import json
+import re
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -25,9 +27,15 @@ HEADER_LINES = 20
 Placed = Iterator[tuple[str, Any]]
 
 
-class Row(NamedTuple):
+@dataclass
+class Row:
     where: str
     cells: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.cells, dict):
+            raise self.error('a row must be an object, such as {"prompt": "..."}.')
+        self.plain = {plain_name(name): cell for name, cell in self.cells.items()}
 
     def error(self, message: str) -> InputError:
         return InputError(f"{self.where}: {message}")
@@ -42,10 +50,7 @@ def read_rows(files: Iterable[DataFile], columns: Collection[str]) -> Iterator[R
     for file in files:
         try:
             for place, cells in _read(file, columns):
-                row = Row(f"{file.name}, {place}", {"text": cells} if isinstance(cells, str) else cells)
-                if not isinstance(row.cells, dict):
-                    raise row.error('a row must be an object, such as {"prompt": "..."}.')
-                yield row
+                yield Row(f"{file.name}, {place}", {"text": cells} if isinstance(cells, str) else cells)
         except UnicodeDecodeError as error:
             raise InputError(f"{file.name} is not UTF-8 text. Save it as UTF-8.") from error
         except (pa.ArrowException, gzip.BadGzipFile, EOFError) as error:
@@ -63,7 +68,7 @@ def _read(file: DataFile, columns: Collection[str]) -> Placed:
         case ".csv" | ".tsv":
             return _csv(file.name, file.path, columns)
         case ".txt":
-            return ((f"line {n}", line.strip()) for n, line in _lines(file.name, file.path) if line.strip())
+            return _plain_text(file.name, file.path)
         case ".parquet":
             return _numbered(parquet_rows(file.path))
     raise InputError(f"{file.name}: save it as one of {', '.join(DATA_SUFFIXES)}.")
@@ -102,6 +107,15 @@ def _lines(name: str, path: Path) -> Iterator[tuple[int, str]]:
                     "Put one row on each line."
                 )
             yield number, line
+
+
+def _plain_text(name: str, path: Path) -> Placed:
+    """One text a line. If every line ends in a tab and a number, those are the texts' rewards."""
+    labelled = all(re.search(r"\t-?\d+(\.\d+)?$", line.rstrip()) for _, line in _lines(name, path) if line.strip())
+    for number, line in _lines(name, path):
+        if line := line.strip():
+            text, _, reward = line.rpartition("\t")
+            yield f"line {number}", {"text": text.strip(), "reward": reward} if labelled else line
 
 
 def _json(name: str, path: Path) -> Placed:

@@ -1,8 +1,9 @@
-"""Count the rows that are kept, cut and dropped."""
+"""Count the rows that are kept, cut and dropped, and remember where the first of them lie."""
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 from trimtab.data.tables import Row
@@ -10,37 +11,67 @@ from trimtab.errors import InputError
 
 log = logging.getLogger(__name__)
 
+PLACES = 10
+REMARKS = {
+    "truncated": "were cut to fit data.max_length",
+    "duplicates": "repeat an earlier comparison, and count twice",
+    "contradictions": "contradict an earlier comparison of the same responses; both are kept",
+    "overlap": "have a prompt that overlaps with training; they are kept, so accuracy may look better than it is",
+}
+
 
 @dataclass
 class Tally:
     name: str  # the config key
-    rows: int = 0
-    truncated: int = 0
+    remarks: tuple[str, ...] = ("truncated",)  # those that this data is checked for
+    example: Any = None
+    lengths: Counter[int] = field(default_factory=Counter)
     dropped: Counter[str] = field(default_factory=Counter)
-    first_dropped: dict[str, str] = field(default_factory=dict)
+    remarked: Counter[str] = field(default_factory=Counter)
+    places: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
-    def keep(self, truncated: bool) -> None:
-        self.rows += 1
-        self.truncated += truncated
+    def keep(self, row: Row, parsed: Any, length: int, *remarks: str | bool | None) -> None:
+        """`length` is in tokens, before any cut. Remarks that are false do not count."""
+        self.example = self.example if self.lengths else parsed
+        self.lengths[length] += 1
+        for remark in filter(None, remarks):
+            self._count(self.remarked, str(remark), row)
 
     def drop(self, row: Row, reason: str) -> None:
-        self.dropped[reason] += 1
-        self.first_dropped.setdefault(reason, row.where)
+        self._count(self.dropped, reason, row)
 
     def close(self, max_dropped_share: float) -> dict[str, Any]:
         reasons = "; ".join(
-            f"{count} for {reason} (first at {self.first_dropped[reason]})" for reason, count in self.dropped.items()
+            f"{n} for {reason} (first at {self.places[reason][0]})" for reason, n in self.dropped.items()
         )
-        total = self.rows + self.dropped.total()
-        if not total:
+        rows = self.lengths.total()
+        if not (total := rows + self.dropped.total()):
             raise InputError(f"{self.name} has no rows. Check the file.")
-        if not self.rows or self.dropped.total() > max_dropped_share * total:
+        if not rows or self.dropped.total() > max_dropped_share * total:
             raise InputError(
                 f"{self.name}: too many of its {total} rows were dropped: {reasons}. "
                 "Mend them, or raise data.max_dropped_share."
             )
         if reasons:
             log.warning("%s: of %d rows, dropped %s.", self.name, total, reasons)
-        if self.truncated:
-            log.warning("%s: %d rows were cut to fit data.max_length.", self.name, self.truncated)
-        return {"rows": self.rows, "dropped": dict(self.dropped), "truncated": self.truncated}
+        for remark, count in self.remarked.items():
+            first = self.places[remark][0]
+            log.warning("%s: %d of %d rows %s (first at %s).", self.name, count, rows, REMARKS[remark], first)
+        return {
+            "rows": rows,
+            "dropped": dict(self.dropped),
+            **{remark: self.remarked[remark] for remark in self.remarks},
+            "places": dict(self.places),
+            "tokens": {f"p{share}": self._percentile(share) for share in (50, 90, 99, 100)},
+            "example": self.example,
+        }
+
+    def _count(self, counter: Counter[str], what: str, row: Row) -> None:
+        counter[what] += 1
+        if counter[what] <= PLACES:
+            self.places[what].append(row.where)
+
+    def _percentile(self, share: int) -> int:
+        lengths, wanted = sorted(self.lengths), share * self.lengths.total() / 100
+        reached = accumulate(self.lengths[length] for length in lengths)
+        return next(length for length, count in zip(lengths, reached, strict=True) if count >= wanted)

@@ -104,7 +104,7 @@ class DPGSettings(SamplingSettings):
     method: Literal["dpg"] = "dpg"
     steps: int = setting(60, "Steps of tuning.", ge=1)
     batch_size: int = setting(64, "Responses a step.", ge=1)
-    divergence: Divergence = setting("forward_kl", "What is minimised between target and model.")
+    divergence: Divergence = setting("js", "What is minimised between target and model.")
     baseline: bool = setting(True, "Subtract the last step's mean pseudo-reward.")
     beta: float = setting(0.5, "With a reward, the target is tilted by exp(reward / beta).", gt=0)
     max_prompts: int = setting(16, "Tune on at most this many prompts, since each needs its own Z.", ge=1)

@@ -10,7 +10,7 @@ import torch
 
 from trimtab.config.reading import checked
 from trimtab.config.scorers import ConstraintSpec, RewardModelSpec
-from trimtab.data.records import Columns
+from trimtab.data.records import Reader
 from trimtab.errors import InputError
 from trimtab.methods.rollouts import Environment
 from trimtab.methods.samplers import QuasiRejection, best_of_n
@@ -31,12 +31,12 @@ T = TypeVar("T")
 
 
 def scored_rows(sources: Sources, reward: str, file: str) -> Iterator[dict[str, Any]]:
-    columns, files = Columns({}), sources.data(file)
-    for row in columns.rows(files):  # a bad row is found before any is scored
-        columns.exchange(row)
+    reader, files = Reader({}), sources.data(file)
+    for row in reader.rows(files):  # a bad row is found before any is scored
+        reader.exchange(row)
     scorer = Scorers(sources).load(RewardModelSpec(reward_model=reward))
-    for rows in _chunks(columns.rows(files)):
-        prompts, responses = zip(*map(columns.exchange, rows), strict=True)
+    for rows in _chunks(reader.rows(files)):
+        prompts, responses = zip(*map(reader.exchange, rows), strict=True)
         for row, score in zip(rows, scorer(list(prompts), list(responses)), strict=True):
             yield row.cells | {"score": score}
 
@@ -54,8 +54,8 @@ class Sampling:
 
 
 def generated_rows(sources: Sources, source: str, file: str, how: Sampling) -> Iterator[dict[str, Any]]:
-    columns = Columns({})
-    contents = [columns.prompt(row) for row in columns.rows(sources.data(file))]
+    reader = Reader({})
+    contents = [reader.prompt(row) for row in reader.rows(sources.data(file))]
     if not contents:
         raise InputError(f'{file} has no prompts. For an empty one, write {{"prompt": ""}}.')
     if how.acceptance and (how.best_of > 1 or how.temperature is not None or how.max_new_tokens):

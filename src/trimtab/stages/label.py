@@ -19,8 +19,8 @@ COMPARISONS_A_ROUND = 32
 def run(job: Job) -> Results:
     config, settings = job.config, job.config.label
     assert settings
-    contents = [prompt for _, prompt in Preparation(config.data, job.sources).prompts()]
     policy, scorer = job.base_policy(), job.scorers.load(settings.scorer)
+    contents = [prompt for _, prompt in Preparation(config.data, job.sources, policy.codec.tokenizer).prompts()]
     total, k, rng, kept = settings.comparisons, settings.samples, generator("label", config.seed), 0
 
     with (job.folder / COMPARISONS).open("w", encoding="utf-8") as file:

@@ -28,12 +28,13 @@ def prepare(config: Config, sources: Sources, labels: list[DataFile], folder: Pa
     def codec(model: str) -> Codec:
         return Codec.load(sources.model(model, weights=False), config.data.prompt_template)
 
-    data, policy_codec = config.data, codec(config.model)
-    preparation, report = Preparation(data, sources), {}
+    data, policy_codec, reward_codec = config.data, codec(config.model), codec(config.backbone)
+    same_ids = policy_codec.tokenizer.get_vocab() == reward_codec.tokenizer.get_vocab()
+    preparation, report = Preparation(data, sources, policy_codec.tokenizer if same_ids else None), {}
     if files := sources.data(data.preferences) if data.preferences else labels:
-        report |= preparation.write_comparisons(codec(config.backbone), files, folder)
+        report |= preparation.write_comparisons(reward_codec, files, folder)
     elif data.validation:  # its labels are not made yet
-        report |= preparation.check_validation(codec(config.backbone), folder)
+        report |= preparation.check_validation(reward_codec, folder)
     prompts, held_out = preparation.write_prompts(policy_codec, folder)
     if data.texts:
         report |= preparation.write_texts(policy_codec, held_out, config.rewards_in_texts, folder)
