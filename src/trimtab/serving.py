@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import warnings
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,7 @@ def package(policy: Path, destination: Path) -> None:
     kinds = {"seed": "long", "max_new_tokens": "long", "temperature": "double", "beta": "double"}
     params = [ParamSpec(name, kind, UNSET if kind == "long" else float(UNSET)) for name, kind in kinds.items()]
     text = Schema([ColSpec("string")])
+    warnings.filterwarnings("ignore", ".*input example")  # MLflow would load the model once more to try it
     try:
         save_model(
             str(destination),

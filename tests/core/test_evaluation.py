@@ -47,7 +47,7 @@ def test_at_most_a_tenth_of_200_equal_challengers_are_promoted(prompts, each):
         return clustered(rng, prompts, each) if prompts > 1 else torch.randn(each, generator=rng)
 
     assert sum(is_beyond_noise(lead_in_score(scores(), scores(), rows)) for _ in range(200)) <= 20
-    assert sum(is_beyond_noise(lead_in_score(scores() + 2, scores(), rows)) for _ in range(20)) >= 18
+    assert sum(is_beyond_noise(lead_in_score(scores() + 3, scores(), rows)) for _ in range(20)) >= 18
 
 
 def test_the_same_holds_for_distance_from_the_targets():

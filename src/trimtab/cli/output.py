@@ -80,7 +80,7 @@ def printable(text: str) -> str:
 @contextmanager
 def progress(stage: str) -> Iterator[Subscriber]:
     """A bar on a terminal, and a line now and then in a log."""
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn(), "{task.fields[latest]}")
+    columns: tuple[Any, ...] = (*Progress.get_default_columns(), MofNCompleteColumn(), "{task.fields[latest]}")
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task, latest, printed = bar.add_task(stage, total=None, latest=""), "", time.monotonic()
 

@@ -99,7 +99,8 @@ class Monitored(Method[Any]):
         nothing = torch.zeros_like(columns["judge"])
         self.readings[self.taken] = torch.stack([columns.get(name, nothing) for name in WATCHED])
         self.taken += 1
-        resampling, values = Resampling(self.prompts), {}
+        resampling = Resampling(self.prompts)
+        values: dict[str, float] = {}
         for name in [name for name in ("kl", *WATCHED) if name in columns]:
             values |= resampling.mean(columns[name]).as_metrics(f"check/{name}")
         step.emit(Metrics(number, values))

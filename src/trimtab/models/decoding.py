@@ -43,6 +43,8 @@ def _cache_argument(backbone: PreTrainedModel) -> str | None:
 
 
 class CachedDecoder:
+    states: Tensor
+
     def __init__(self, backbone: PreTrainedModel, prompts: list[list[int]], new_tokens: int) -> None:
         self.backbone = backbone
         self.argument = str(_cache_argument(backbone))
@@ -75,6 +77,9 @@ class CachedDecoder:
 class RereadingDecoder:
     """For models without a key-value cache, such as state-space models: right, but slow."""
 
+    states: Tensor
+    sequences: list[list[int]]
+
     def __init__(self, backbone: PreTrainedModel, prompts: list[list[int]]) -> None:
         self.backbone = backbone
         self._read(prompts)
@@ -86,8 +91,8 @@ class RereadingDecoder:
         self._read([[*ids, token] for ids, token in zip(self.sequences, tokens.tolist(), strict=True)])
 
     def _read(self, sequences: list[list[int]]) -> None:
-        self.sequences: list[list[int]] = sequences
-        self.states: Tensor = final_states(self.backbone, [Branch([], ids, 1) for ids in sequences])
+        self.sequences = sequences
+        self.states = final_states(self.backbone, [Branch([], ids, 1) for ids in sequences])
 
 
 class _PreallocatedLayer(DynamicLayer):

@@ -3,7 +3,7 @@
 import logging
 import re
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +30,12 @@ SECRET_KEYS = (*SECRETS, "AWS_DEFAULT_REGION", "AWS_ENDPOINT_URL", "MLFLOW_S3_EN
 class PodPlan:
     image: str
     gpus: int
-    cpu: str | None
-    memory: str | None
-    shared_memory: str
-    timeout: int
-    node_selector: dict[str, str]
-    tolerations: list[dict[str, str]]
+    cpu: str | None = None
+    memory: str | None = None
+    shared_memory: str = "2Gi"
+    timeout: int = 86400
+    node_selector: dict[str, str] = field(default_factory=dict)
+    tolerations: list[dict[str, str]] = field(default_factory=list)
 
     @classmethod
     def of(cls, platform: Platform, step: str) -> "PodPlan":
@@ -45,9 +45,7 @@ class PodPlan:
         shared: dict[str, Any] = platform.model_dump(include=set(Pod.model_fields), exclude_none=True)
         if platform.gpus and not gpus:  # these lead to GPU nodes, which a step without one must not wake
             shared |= {"node_selector": {}, "tolerations": []}
-        plain = {"cpu": None, "memory": None, "shared_memory": "2Gi", "timeout": 86400}
-        values = plain | {"node_selector": {}, "tolerations": []} | shared | own.model_dump(exclude_none=True)
-        return cls(**values | {"gpus": gpus})
+        return cls(**shared | own.model_dump(exclude_none=True) | {"gpus": gpus})
 
 
 def platform_of(config: Config) -> Platform:

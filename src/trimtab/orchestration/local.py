@@ -41,7 +41,7 @@ class LocalRunner:
 
     def _dag(self, dag: Json, inputs: Values) -> None:
         outputs: dict[str, Values] = {}
-        failures = []
+        failures: list[Exception] = []
         for name, task in in_order(dag):
             if failures and not is_exit_handler(task):
                 continue

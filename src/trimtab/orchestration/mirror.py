@@ -43,7 +43,7 @@ def mirror(execution: Execution, outcome: Record, histories: dict[str, History],
         for role in DATA_ROLES:
             if pin := pins.get(f"data {getattr(config.data, role)}"):
                 run.log_dataset(role, getattr(config.data, role), pin["digest"])
-        tables = {}
+        tables: dict[str, list[Record]] = {}
         for stage, history in histories.items():
             prefix = STAGES[stage].prefix
             run.log_points(prefix, history.points)

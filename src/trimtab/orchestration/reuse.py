@@ -24,8 +24,8 @@ def reusable(execution: Execution, stage: str, key: str, inputs: Mapping[str, Ar
 
 def accuracy_fault(config: Config, artifact: Artifact) -> InputError | None:
     """Outside the stage's key, so that lowering the bar does not train the model again."""
-    accuracy, least = artifact.manifest.metrics.get("accuracy"), config.reward.min_accuracy
-    if artifact.manifest.stage != "train-reward" or least is None or accuracy >= least:
+    least = config.reward.min_accuracy or 0
+    if artifact.manifest.stage != "train-reward" or (accuracy := artifact.manifest.metrics["accuracy"]) >= least:
         return None
     return InputError(
         f"The reward model's validation accuracy is {accuracy:.3f}, below reward.min_accuracy ({least:g}), so "

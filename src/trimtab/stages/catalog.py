@@ -76,7 +76,7 @@ class Keys:
     def __init__(self, config: Config, sources: Sources) -> None:
         self.config = config
         values = config.model_dump(mode="json", exclude={"platform"}, context=sources.digest)
-        self.values = values | {
+        self.values: Any = values | {
             "backbone": values["reward"]["model"] or values["model"],
             "rewards_in_texts": config.rewards_in_texts,
             "reward_training": {name: values["reward"][name] for name in vars(config.reward_training)},

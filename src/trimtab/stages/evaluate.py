@@ -42,7 +42,8 @@ def run(job: Job) -> Results:
             measured.columns["judge_positive"] = (measured.columns["judge"] > 0).double()
     _keep_samples(job, before, after)
 
-    resampling, results = Resampling(prompts), {}
+    resampling = Resampling(prompts)
+    results: Results = {}
     for name, estimate in (_compared(before, after, resampling) | _drift(job, after.rollouts, resampling)).items():
         results |= estimate.as_metrics(name)
     results |= {f"{constraint.feature.name}_target": constraint.moment for constraint in constraints}

@@ -30,7 +30,8 @@ def prepare(config: Config, sources: Sources, labels: list[DataFile], folder: Pa
 
     data, policy_codec, reward_codec = config.data, codec(config.model), codec(config.backbone)
     same_ids = policy_codec.tokenizer.get_vocab() == reward_codec.tokenizer.get_vocab()
-    preparation, report = Preparation(data, sources, policy_codec.tokenizer if same_ids else None), {}
+    preparation = Preparation(data, sources, policy_codec.tokenizer if same_ids else None)
+    report: Report = {}
     if files := sources.data(data.preferences) if data.preferences else labels:
         report |= preparation.write_comparisons(reward_codec, files, folder)
     elif data.validation:  # its labels are not made yet

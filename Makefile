@@ -1,0 +1,50 @@
+PYTHON ?= python3
+IMAGE ?= trimtab:local
+BIN := $(CURDIR)/.venv/bin
+ENV := .venv/installed
+export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
+
+.PHONY: demo test lint tools pipeline kills gpu-check bench-data image container-check
+
+demo: $(ENV)
+	test -f demo/trimtab.yaml || $(BIN)/trimtab init demo
+	$(BIN)/trimtab run demo/trimtab.yaml
+
+test: $(ENV)
+	$(BIN)/pytest -n 2 --dist worksteal
+
+lint: $(ENV)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The servers that tests start. Without them, those tests skip.
+tools:
+	micromamba create -qy -p $(CURDIR)/.tools -c conda-forge \
+	    minio-server minio-client etcd kubernetes-server=1.34 kubernetes-client=1.34
+
+pipeline: $(ENV)
+	$(BIN)/python -m pipelines.pipeline
+
+kills: $(ENV)
+	TRIMTAB_REQUIRE_SERVERS=1 TRIMTAB_KILLS=17 $(BIN)/pytest -n 2 --dist worksteal -rP tests/pipeline/test_kills.py
+
+# It installs nothing, so that it runs on a bare GPU image.
+gpu-check:
+	$(PYTHON) -m pytest tests/core -m "not slow"
+	PYTHONPATH=src $(PYTHON) -m benchmarks.throughput
+
+bench-data: $(ENV)
+	$(BIN)/python -m benchmarks.caching
+	$(BIN)/python -m benchmarks.scaling
+
+image:
+	docker build -f images/Dockerfile --target cpu -t $(IMAGE) $(BUILD_FLAGS) .
+
+container-check: $(ENV) image
+	TRIMTAB_REQUIRE_SERVERS=1 TRIMTAB_TEST_IMAGE=$(IMAGE) $(BIN)/pytest tests/cluster/test_containers.py
+
+$(ENV): pyproject.toml images/requirements.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -c images/requirements.txt -e '.[dev]'
+	touch $@

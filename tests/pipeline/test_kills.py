@@ -1,0 +1,74 @@
+"""SIGKILL at seeded random points, then a restart with an empty disk. `make kills` runs a hundred."""
+
+import multiprocessing
+import os
+import random
+import signal
+import tempfile
+
+import pytest
+
+from tests.project import VOWELS, texts, trimtab
+from trimtab.store.artifacts import Artifact
+from trimtab.store.s3 import S3Storage
+from trimtab.training import loop
+
+KILLS = int(os.environ.get("TRIMTAB_KILLS", 1))  # for each kind of training
+COMMON = {"steps": 12, "batch_size": 8, "learning_rate": 0.003, "checkpoint_every": 2}
+POLICIES = {
+    "ppo": {"kl_target": 0.01, "kl_horizon": 8, "minibatches": 2},
+    "rloo": {},
+    "grpo": {"schedule": "cosine", "warmup_steps": 3},
+    "ilql": {"head_width": 8, "target_every": 3, "sweep_every": 5, "sweep_samples": 4},
+    "dpg": {"offline": True, "proposal_every": 3, "max_prompts": 2, "calibration_samples": 64},
+}
+
+
+def run_and_die(words, environment, scratch, countdown):
+    """Dies just before the nth update, upload or write, which come from two threads."""
+    os.environ.update(environment)
+    tempfile.tempdir, left = tempfile.mkdtemp(dir=scratch), [countdown]
+
+    def fatal(function):
+        def counted(*arguments, **keywords):
+            left[0] -= bool(os.environ.get("TRAINING"))
+            if left[0] < 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return function(*arguments, **keywords)
+
+        return counted
+
+    def accumulate(*arguments, real=loop.accumulate):
+        os.environ["TRAINING"] = "begun"
+        return real(*arguments)
+
+    loop.accumulate = fatal(accumulate)
+    S3Storage.upload, S3Storage.write = fatal(S3Storage.upload), fatal(S3Storage.write)
+    trimtab(*words)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["reward", *POLICIES])
+def test_a_killed_run_ends_with_identical_weights(project, bucket, kind):
+    stage = "train-reward" if kind == "reward" else "tune-policy"
+    if kind == "reward":
+        project.set(reward={"batch_size": 9, "checkpoint_every": 2})
+    else:
+        project.scored_by(VOWELS, policy=COMMON | POLICIES[kind] | {"method": kind})
+        project.set(data__texts=project.write("texts.jsonl", texts(40)) if kind == "ilql" else None)
+    wanted = Artifact.open(project.stages("--until", stage)[stage]["uri"]).digest
+
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload([__name__, "trimtab.stages.tune_policy", "mlflow.store.tracking.sqlalchemy_store"])
+    rng, resumed = random.Random(kind), []
+    for kill in range(KILLS):
+        project.set(store=f"{bucket}/{kill}")
+        arguments = (["run", project.file, "--until", stage], dict(os.environ), project.folder, rng.randrange(8, 20))
+        victim = processes.Process(target=run_and_die, args=arguments)
+        victim.start()
+        victim.join()
+        assert victim.exitcode == -signal.SIGKILL
+        result = project.stages("--until", stage)[stage]
+        assert Artifact.open(result["uri"]).digest == wanted and not result["cached"]
+        resumed.append(result["metrics"]["resumed_from"])
+    print(f"{kind}: {KILLS} kills, resumed from steps {resumed}")
