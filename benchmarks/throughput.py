@@ -1,0 +1,56 @@
+"""One policy-gradient step on a random model, beside `generate` and a plain backward pass."""
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from benchmarks.timing import side_by_side
+from tests.tiny import make_config, make_tokenizer
+from trimtab.methods.rloo import RLOO
+from trimtab.methods.settings import RLOOSettings
+from trimtab.models.hardware import autocast, best_device
+from trimtab.models.policy import Policy
+from trimtab.models.settings import Generation
+from trimtab.models.text import Codec, Prompt
+from trimtab.training.loop import Step, accumulate
+
+PROMPTS, SAMPLES = 8, 4
+# Vocabulary, width, layers, prompt tokens and new tokens. The GPU's model has about 0.5 billion parameters.
+SIZES = {"cuda": (50_000, 1024, 24, 128, 128), "cpu": (16_000, 256, 4, 24, 24)}
+
+
+def main() -> None:
+    device = best_device()
+    vocabulary, width, layers, prompt_tokens, new_tokens = SIZES[device.type]
+    shape = {"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": layers}
+    shape |= {"num_attention_heads": width // 64, "num_key_value_heads": width // 64, "max_position_embeddings": 512}
+    model = AutoModelForCausalLM.from_config(make_config("llama", vocabulary, initializer_range=0.02, **shape))
+    policy = Policy(model.to(device), Codec(make_tokenizer(), 512), Generation(max_new_tokens=new_tokens))
+    policy.end_tokens = []  # both sides then sample the same number of tokens
+    ids = torch.randint(vocabulary, (PROMPTS, prompt_tokens), device=device)
+    settings = RLOOSettings(batch_size=PROMPTS * SAMPLES, micro_batch_tokens=2**14)
+    prompts = [Prompt("", row) for row in ids.tolist()]
+    method = RLOO(policy, prompts, lambda _, texts: torch.rand(len(texts)).tolist(), settings)
+
+    def ours() -> None:
+        for batch in method.batches(Step(1, 0, lambda _: None)):
+            accumulate(method, batch)
+
+    def plain() -> None:
+        def logp(lm: torch.nn.Module) -> torch.Tensor:
+            logits = lm(whole[:, :-1], logits_to_keep=new_tokens).logits.float()
+            return logits.log_softmax(-1).gather(2, whole[:, prompt_tokens:, None]).sum((1, 2))
+
+        with autocast(device, policy.bf16):
+            rows, lengths = ids.repeat_interleave(SAMPLES, 0), {"max_new_tokens": new_tokens, "eos_token_id": None}
+            whole = model.generate(rows, attention_mask=torch.ones_like(rows), do_sample=True, top_k=0, **lengths)
+        with autocast(device, policy.bf16):
+            own = logp(model)
+            returns = torch.rand_like(own) - 0.1 * (own.detach() - logp(method.environment.base.lm))
+        (-returns * own).mean().backward()
+
+    name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
+    side_by_side(f"{name}, {model.num_parameters() / 1e6:.0f} M parameters, one step", ours, plain)
+
+
+if __name__ == "__main__":
+    main()
