@@ -25,6 +25,7 @@ tools:
 
 pipeline: $(ENV)
 	$(BIN)/python -m pipelines.pipeline
+	$(BIN)/python docs/reference.py
 
 kills: $(ENV)
 	TRIMTAB_REQUIRE_SERVERS=1 TRIMTAB_KILLS=17 $(BIN)/pytest -n 2 --dist worksteal -rP tests/pipeline/test_kills.py

@@ -8,7 +8,7 @@ data:
   prompts: data/prompts.jsonl
 reward: {min_accuracy: 0.9}
 generation: {max_new_tokens: 20}
-policy: {method: ppo, steps: 30}
+policy: {method: ppo, steps: 40}
 monitor: {checks: 2}
 evaluate:
   judge: {classifier: distilbert/distilbert-base-uncased-finetuned-sst-2-english, label: POSITIVE}

@@ -105,6 +105,7 @@ class Project:
         self.config = {
             "name": f"test-{uuid.uuid4().hex[:8]}",
             "model": str(model),
+            "precision": "fp32",  # so that results do not depend on the hardware
             "tracking_uri": tracking_uri,
             "data": {"preferences": self.write("pairs.jsonl", pairs(120))},
             "reward": {"learning_rate": 0.003},

@@ -56,6 +56,7 @@ def save_model(folder, architecture="gpt2", tokenizer="plain", seed=0, labels=No
     words = make_tokenizer(tokenizer)
     if labels:
         changes |= {"id2label": dict(enumerate(labels.split("+"))), "pad_token_id": 0}
+        words.pad_token = END
     torch.manual_seed(seed)
     kind = AutoModelForSequenceClassification if labels else AutoModelForCausalLM
     vocabulary = len(words) + (architecture == "qwen2")  # its tokenizer class adds a token

@@ -2,6 +2,7 @@ import contextlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pytest
 import yaml
@@ -18,8 +19,8 @@ AWKWARD = """{prompt} {{workflow.uid}} {{$.inputs}} $(HOME) "it's" \\ é🙂\n""
 
 
 def compiled(project):
-    project("compile", "--target", "argo", "-o", project.folder / "argo.yaml", "--upload", "--json").json  # noqa: B018
-    return next(yaml.safe_load_all((project.folder / "argo.yaml").read_text()))["spec"]
+    result = project("compile", "--target", "argo", "-o", project.folder / "argo.yaml", "--upload", "--json")
+    return next(yaml.safe_load_all(Path(result.json["file"]).read_text()))["spec"]
 
 
 def as_process(command, folder):
@@ -47,6 +48,7 @@ def test_the_templates_command_lines_end_in_a_promoted_model(remote):
     workflow = Workflow(compiled(remote), as_process)
     assert workflow.run() and len(workflow.started) == 8
     [run] = remote.runs()
+    assert run.data.metrics["promote/promoted"], run.data.tags["trimtab.reasons"]
     assert remote.mlflow.get_model_version_by_alias(remote.config["name"], "champion").run_id == run.info.run_id
     assert run.info.status == "FINISHED"
     assert run.data.tags["trimtab.orchestrator_run"] == workflow.globals["workflow.uid"]

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from tests.project import ROOT
-from tests.servers import Server, free_port, needed
+from tests.servers import Server, free_port, needed, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -102,7 +102,7 @@ def test_the_pods_are_restricted(cluster, nightly):
 def test_the_compiled_resources_are_accepted(shared, cluster, nightly):
     for path in (shared / "schemas").glob("*.gz"):
         cluster.must("apply", "--server-side", "-f", "-", given=gzip.decompress(path.read_bytes()).decode())
-    cluster.must("wait", "--for=condition=Established", "crd", "--all")
+    wait_until(lambda: cluster("wait", "--for=condition=Established", "crd", "--all").returncode == 0)
     template, cron = nightly("argo")
     pipeline, platform = nightly("kfp")
     version = {"apiVersion": "pipelines.kubeflow.org/v2beta1", "kind": "PipelineVersion", "metadata": {"name": "one"}}

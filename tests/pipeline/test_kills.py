@@ -51,6 +51,7 @@ def run_and_die(words, environment, scratch, countdown):
 @pytest.mark.parametrize("kind", ["reward", *POLICIES])
 def test_a_killed_run_ends_with_identical_weights(project, bucket, kind):
     stage = "train-reward" if kind == "reward" else "tune-policy"
+    project.set(precision="auto")
     if kind == "reward":
         project.set(reward={"batch_size": 9, "checkpoint_every": 2})
     else:

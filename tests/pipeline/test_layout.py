@@ -1,7 +1,9 @@
 """What is derived from the source is fresh, and imports point one way."""
 
 import ast
+import sys
 
+from docs import reference
 from pipelines.pipeline import compile_all
 from tests.project import ROOT
 
@@ -24,9 +26,11 @@ def test_the_compiled_pipeline_and_components_are_fresh(tmp_path):
         assert content(ROOT / path) == content(tmp_path / path), "run `make pipeline`"
 
 
-def test_the_training_core_needs_only_torch_and_transformers():
-    import sys
+def test_the_config_reference_is_fresh():
+    assert reference.PAGE.read_text() == reference.page(), "run `make pipeline`"
 
+
+def test_the_training_core_needs_only_torch_and_transformers():
     names = {name for package in CORE for name in imports(package)}
     outside = {name.partition(".")[0] for name in names} - sys.stdlib_module_names
     assert outside == {"trimtab", "torch", "transformers", "safetensors", "jinja2"}

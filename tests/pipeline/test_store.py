@@ -55,7 +55,7 @@ def test_a_damaged_artifact_is_never_used_and_can_be_rebuilt(store, tmp_path):
 
 
 def test_a_later_format_is_refused(store):
-    store.storage.write(f"{store.root}/a/_manifest.json", b'{"format": 2}')
+    store.storage.write(f"{store.root}/a/.manifest.json", b'{"format": 2}')
     with pytest.raises(InputError, match="Upgrade trimtab"):
         Artifact.at(f"{store.root}/a")
 

@@ -1,6 +1,6 @@
 """Config values that name something outside the config.
 
-Validation makes their relative paths absolute. Dumped with a `pin` function as context, they turn into
+Validation makes their relative paths absolute. Through `dump`, they can turn into
 digests of their content, which is how a stage's key follows the data and not the data's name.
 """
 
@@ -9,7 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, PlainSerializer, SerializationInfo, ValidationInfo
+from pydantic import AfterValidator, BaseModel, Field, PlainSerializer, SerializationInfo, ValidationInfo
+from pydantic_core import PydanticSerializationError
 
 Kind = Literal["data", "model", "code"]
 
@@ -67,6 +68,14 @@ def _pinned(kind: Kind) -> PlainSerializer:
         return info.context(kind, value) if info.context else value
 
     return PlainSerializer(serialize)
+
+
+def dump(section: BaseModel, replace: Callable[[Kind, str], str] | None, **options: Any) -> dict[str, Any]:
+    """As JSON, with each location replaced by what the function makes of it."""
+    try:
+        return section.model_dump(mode="json", context=replace, **options)
+    except PydanticSerializationError as wrapper:
+        raise wrapper.__cause__ or wrapper from None  # the function's own error, with its exit status
 
 
 Text = Annotated[str, Field(min_length=1)]

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
 
-from trimtab.config.locations import DataSource, Kind, ModelSource, StoreLocation, Text, TrackingLocation
+from trimtab.config.locations import DataSource, Kind, ModelSource, StoreLocation, Text, TrackingLocation, dump
 from trimtab.config.platform import Platform
 from trimtab.config.scorers import ConstraintSpec, FeatureSpec, Name, ScorerSpec, Section
 from trimtab.methods.settings import (
@@ -192,7 +192,7 @@ class Config(Section):
 
     def written(self, relocate: Callable[[Kind, str], str] | None = None) -> dict[str, Any]:
         """As a user would write it: without defaults, so that the method can still be changed."""
-        values = self.model_dump(mode="json", exclude_defaults=True, context=relocate)
+        values = dump(self, relocate, exclude_defaults=True)
         policy = values.get("policy", {}) | {"method": self.policy.method}
         return values | {"policy": policy, "store": self.store, "tracking_uri": self.tracking_uri}
 

@@ -14,6 +14,7 @@ class RewardSettings(Training):
     epochs: int = setting(1, "Passes over the comparisons.", ge=1)
     batch_size: int = setting(16, "Comparisons a step.", ge=1)
     learning_rate: float = setting(1e-4, "The rate at the end of the warm-up.", gt=0)
+    warmup_steps: int = setting(10, "Steps over which the rate rises. A new head's first gradients are wild.", ge=0)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -34,7 +34,8 @@ def scored_rows(sources: Sources, reward: str, file: str) -> Iterator[dict[str, 
     reader, files = Reader({}), sources.data(file)
     for row in reader.rows(files):  # a bad row is found before any is scored
         reader.exchange(row)
-    scorer = Scorers(sources).load(RewardModelSpec(reward_model=reward))
+    # In bf16, a score would move a little with the rows beside it.
+    scorer = Scorers(sources, precision="fp32").load(RewardModelSpec(reward_model=reward))
     for rows in _chunks(reader.rows(files)):
         prompts, responses = zip(*map(reader.exchange, rows), strict=True)
         for row, score in zip(rows, scorer(list(prompts), list(responses)), strict=True):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
+from trimtab.config.locations import dump
 from trimtab.config.schema import Config
 from trimtab.redaction import without_login
 from trimtab.store.artifacts import Manifest
@@ -75,7 +76,7 @@ class Keys:
 
     def __init__(self, config: Config, sources: Sources) -> None:
         self.config = config
-        values = config.model_dump(mode="json", exclude={"platform"}, context=sources.digest)
+        values = dump(config, sources.digest, exclude={"platform"})
         self.values: Any = values | {
             "backbone": values["reward"]["model"] or values["model"],
             "rewards_in_texts": config.rewards_in_texts,

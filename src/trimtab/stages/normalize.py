@@ -1,5 +1,6 @@
 """Fit the gain and bias that give the base model's samples the wanted mean and spread."""
 
+from trimtab.config.locations import dump
 from trimtab.evaluation.diagnostics import correlation
 from trimtab.evaluation.measurement import draw_prompts
 from trimtab.methods.rollouts import sample_table
@@ -14,7 +15,7 @@ from trimtab.training.randomness import generator
 def run(job: Job) -> Results:
     config, spec = job.config, job.config.reward.scorer
     if spec:
-        scorer, identity = job.scorers.load(spec), digest(spec.model_dump(context=job.sources.digest))
+        scorer, identity = job.scorers.load(spec), digest(dump(spec, job.sources.digest))
     else:
         scorer, identity = job.scorers.trained(job.inputs["train-reward"]), job.inputs["train-reward"].digest
 

@@ -17,7 +17,7 @@ from trimtab.versions import from_json, to_json
 
 log = logging.getLogger(__name__)
 
-OWN_MANIFEST = "_manifest.json"  # Parquet readers pass over names that start with an underscore
+OWN_MANIFEST = ".manifest.json"  # hidden, so that `datasets` and pyarrow pass over it
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Artifact:
     @property
     def digest(self) -> str:
         """Of its content, wherever and whenever it was made. Logs hold timings, so they do not count."""
-        return digest({name: entry for name, entry in self.manifest.files.items() if not name.startswith("_")})
+        return digest({name: entry for name, entry in self.manifest.files.items() if name[0] not in "._"})
 
     def input(self, stage: str) -> "Artifact":
         """An upstream artifact: in this one's store, which may have moved, or else where it was."""
@@ -81,7 +81,7 @@ class Artifact:
 
     def missing(self) -> list[str]:
         present = set(storage_for(self.uri).files(self.uri))
-        return [name for name in self.manifest.files if f"{self.uri}/{name}" not in present]
+        return [name for name in (*self.manifest.files, OWN_MANIFEST) if f"{self.uri}/{name}" not in present]
 
     def _damaged(self, name: str, fault: str) -> InputError:
         return InputError(f"{self.uri} is damaged: {name} {fault}. Delete that folder, and run again to rebuild it.")

@@ -8,7 +8,7 @@ from typing import Any
 from trimtab.training.events import Event, FreshSamples, Metrics
 from trimtab.versions import from_json, to_json
 
-HISTORY = "_history.json"
+HISTORY = ".history.json"
 ROWS_A_STEP = 4  # of the samples drawn during training
 
 
