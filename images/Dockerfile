@@ -20,7 +20,7 @@ RUN --mount=type=secret,id=pipconf --mount=type=secret,id=ca install-packages -r
 FROM pip AS project
 COPY pyproject.toml README.md /project/
 COPY src /project/src
-RUN --mount=type=secret,id=pipconf --mount=type=secret,id=ca install-packages --no-deps /project
+RUN --mount=type=secret,id=pipconf --mount=type=secret,id=ca install-packages --no-deps --prefix /trimtab /project
 
 FROM $BASE AS runtime
 RUN useradd --uid 10001 --home-dir /tmp --no-create-home trimtab
@@ -33,8 +33,8 @@ CMD ["trimtab", "--help"]
 FROM runtime AS cuda
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 COPY --from=cuda-packages /venv /venv
-COPY --from=project /venv /venv
+COPY --from=project /trimtab /venv
 
 FROM runtime AS cpu
 COPY --from=cpu-packages /venv /venv
-COPY --from=project /venv /venv
+COPY --from=project /trimtab /venv

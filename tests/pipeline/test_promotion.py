@@ -36,6 +36,7 @@ def test_a_models_life(gated):
     gated("rollback").refused("replaced no champion")
 
     assert verdict(gated)[:2] == (True, 1), "a repeat"
+    assert gated.runs()[-1].data.tags["trimtab.verdict"] == "Version 1 was promoted in an earlier run"
     assert verdict(gated, "store=elsewhere")[:2] == (True, 1), "a repeat with an empty store"
     assert len(versions(gated)) == 1
 

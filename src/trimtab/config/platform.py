@@ -21,7 +21,9 @@ Step = Literal[
     "promote",
     "finish",
 ]
-Quantity = Annotated[str, BeforeValidator(str), Field(pattern=r"^\d+(\.\d+)?(m|[kMGT]|[KMGT]i)?$")]
+Quantity = Annotated[
+    str, Field(pattern=r"^\d+(\.\d+)?(m|[kMGT]|[KMGT]i)?$"), BeforeValidator(str, json_schema_input_type=str | float)
+]
 ObjectName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$")]
 Label = Annotated[str, Field(pattern=r"^[\w./-]*$")]
 Image = Annotated[str, Field(pattern=r"^[\w][\w./:@-]*$")]
@@ -30,6 +32,9 @@ Image = Annotated[str, Field(pattern=r"^[\w][\w./:@-]*$")]
 def _seconds(duration: object) -> object:
     match = re.fullmatch(r"(\d+)([smhd])", str(duration))
     return int(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]] if match else duration
+
+
+Duration = Annotated[int, Field(gt=0), BeforeValidator(_seconds, json_schema_input_type=int | str)]
 
 
 def _time_zone(name: str) -> str:
@@ -51,7 +56,7 @@ class Pod(Section):
     cpu: Quantity | None = Field(None, description="Cores to request.")
     memory: Quantity | None = Field(None, description="Both the request and the limit, such as `16Gi`.")
     shared_memory: Quantity | None = Field(None, description="The size of `/dev/shm`. Default: `2Gi`.")
-    timeout: Annotated[int, BeforeValidator(_seconds), Field(gt=0)] | None = Field(
+    timeout: Duration | None = Field(
         None, description="For one attempt: seconds, or such as `90m` or `6h`. Default: `24h`."
     )
     node_selector: dict[Label, Label] | None = Field(None, description="Labels that the node must have.")

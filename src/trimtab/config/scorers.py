@@ -27,7 +27,9 @@ class SimilaritySpec(Section):
 
 class ContainsSpec(Section):
     contains: Annotated[
-        list[Text], BeforeValidator(lambda one: [one] if isinstance(one, str) else one), Field(min_length=1)
+        list[Text],
+        Field(min_length=1),
+        BeforeValidator(lambda one: [one] if isinstance(one, str) else one, json_schema_input_type=list[str] | str),
     ]
 
 

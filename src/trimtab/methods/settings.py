@@ -59,6 +59,9 @@ class PPOSettings(OnlineSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class GroupSettings(OnlineSettings):
+    learning_rate: float = setting(7e-5, "The rate at the end of the warm-up.", gt=0)
+    kl_coef: float = setting(0.125, "The price of one nat of KL from the base model.", ge=0)
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.samples_per_prompt < 2:

@@ -45,7 +45,8 @@ class PodPlan:
         shared: dict[str, Any] = platform.model_dump(include=set(Pod.model_fields), exclude_none=True)
         if platform.gpus and not gpus:  # these lead to GPU nodes, which a step without one must not wake
             shared |= {"node_selector": {}, "tolerations": []}
-        return cls(**shared | own.model_dump(exclude_none=True) | {"gpus": gpus})
+        shared.update(own.model_dump(exclude_none=True), gpus=gpus)
+        return cls(**shared)
 
 
 def platform_of(config: Config) -> Platform:

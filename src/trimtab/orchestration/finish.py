@@ -91,7 +91,8 @@ def _verdict(results: dict[str, Record], failure: Record, status: str) -> tuple[
         return f"{'Stopped' if status == 'KILLED' else 'Failed'} in {failure['step']}", [failure["message"]]
     if promote := results.get("promote"):
         word = "promoted" if promote["metrics"]["promoted"] else "not promoted"
-        return f"Version {promote['metrics']['version']} was {word}", promote["reasons"]
+        when = " in an earlier run" if promote["cached"] else ""
+        return f"Version {promote['metrics']['version']} was {word}{when}", promote["reasons"]
     if evaluate := results.get("evaluate"):
         return "Tuned, with an alarm" if evaluate["reasons"] else "Tuned", evaluate["reasons"]
     return f"Ran until {list(results)[-1]}", []

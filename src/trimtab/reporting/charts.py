@@ -36,9 +36,10 @@ def against_kl(policy: History) -> Iterator[Chart]:
             axes = _axes("KL from the base model (nats)")
             axes.plot(kl, values, "o-", color=colour)
             axes.vlines(kl, low, high, color=colour, alpha=0.4)
-            for step, point in zip(steps, zip(kl, values, strict=True), strict=True):
-                axes.annotate(f"step {step}", point, xytext=(4, -11), textcoords="offset points", fontsize=8)
-            axes.margins(x=0.16)
+            for index, (step, *point) in enumerate(zip(steps, kl, values, strict=True)):
+                offset = (5, 7 if index % 2 else -13)  # late checks lie close together
+                axes.annotate(f"step {step}", (point[0], point[1]), offset, textcoords="offset points", fontsize=8)
+            axes.margins(0.16)
             yield _chart(title, axes)
     if not steps and (reward := policy.curve("reward")[1]):
         axes = _axes("KL from the base model (nats)")
@@ -63,7 +64,7 @@ def calibration(bins: list[dict[str, Any]]) -> Iterator[Chart]:
         confidence, accuracy, rows = ([band[key] for band in bins] for key in ("confidence", "accuracy", "rows"))
         axes.scatter(confidence, accuracy, [10 + 200 * count / sum(rows) for count in rows], color=BLUE)
         axes.set_ylabel("accuracy")
-        yield _chart("Calibration (area shows the number of rows)", axes)
+        yield _chart("Calibration (area: rows)", axes)
 
 
 def histograms(samples: list[dict[str, Any]]) -> Iterator[Chart]:

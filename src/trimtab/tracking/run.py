@@ -9,6 +9,7 @@ from typing import Any
 from trimtab.tracking.server import connect, database_file, has_code
 
 EXECUTION_TAG = "trimtab.execution"
+_TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}  # else the UI opens on traces, not runs
 LONGEST_VALUE = 5000  # of a parameter or a tag
 
 
@@ -71,7 +72,7 @@ class Run:
             database = database_file(uri)
             try:
                 location = database and database.with_name("mlflow-artifacts").as_uri()
-                self.client.create_experiment(name, location)
+                self.client.create_experiment(name, location, _TRAINING_VIEW)
             except Exception as error:
                 if not has_code(error, "RESOURCE_ALREADY_EXISTS"):
                     raise
