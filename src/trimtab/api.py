@@ -57,7 +57,7 @@ def tune(
         scorer = _scorer(scorers, reward, "reward") if reward else None
         wanted = [_constraint(scorers, each, number) for number, each in enumerate(constraints, start=1)]
         watched = [Feature(name, _scorer(scorers, each, name)) for name, each in (features or {}).items()]
-        tuned = base_policy(sources.model(_located(model)), template, sampling, "auto")
+        tuned = base_policy(sources.model(_located(model)), template, sampling, "auto", settings, seed)
 
     encoded = [tuned.codec.prompt(content) for content in contents]
     if scorer and normalize_samples:
@@ -65,6 +65,7 @@ def tune(
         scorer = Normalization.fit(score(scorer, samples)).of(scorer)
     method = sampling_method(tuned, encoded, scorer, settings, seed, wanted, watched)
     train(method, seed, broadcast(*subscribers))
+    tuned.make_plain()
     return TunedModel(tuned)
 
 

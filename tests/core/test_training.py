@@ -31,10 +31,12 @@ from trimtab.methods.settings import (
 )
 from trimtab.methods.target import Feature
 from trimtab.models.policy_files import base_policy
+from trimtab.models.ranks import turns
 from trimtab.models.reward import RewardModel
 from trimtab.models.settings import Generation
 from trimtab.training.events import FreshSamples, Metrics, StepDone
-from trimtab.training.loop import Step, accumulate, make_optimizer, rate_factor, train
+from trimtab.training.loop import Step, accumulate, train
+from trimtab.training.optimizer import make_optimizer, rate_factor
 from trimtab.training.randomness import shuffled
 from trimtab.training.settings import Training
 
@@ -52,17 +54,18 @@ SETTINGS = {
 every_method = pytest.mark.parametrize("name", SETTINGS)
 
 
-def build(folder, settings, reward=share_of_vowels):
+def build(folder, settings, precision="fp32"):
     rng = random.Random(0)
     rows = [[rng.randrange(2, 300) for _ in range(size)] for size in (1, 2, 20, 40) * 3]
     if isinstance(settings, RewardSettings):
         data = [Comparison([7, 8], [ids, ids[::-1] + [9]], [0]) for ids in rows]  # noqa: RUF005
-        return RewardModelling(RewardModel.new(folder, "{prompt}", "fp32", 0), data, settings)
-    policy = base_policy(folder, "{prompt}", Generation(max_new_tokens=10, stop=("e", "t", "d", "s")), "fp32")
+        return RewardModelling(RewardModel.new(folder, "{prompt}", precision, 0, settings), data, settings)
+    generation = Generation(max_new_tokens=10, stop=("e", "t", "d", "s"))
+    policy = base_policy(folder, "{prompt}", generation, precision, settings)
     if isinstance(settings, ILQLSettings):
         return ILQL(policy, [Episode([5], ids, [token / 300 for token in ids]) for ids in rows], settings, 0)
     prompts = [policy.codec.prompt(text) for text in ("the food", "we", "it was very")]
-    return sampling_method(policy, prompts, reward, settings, 0)
+    return sampling_method(policy, prompts, share_of_vowels, settings, 0)
 
 
 class Folders:
@@ -92,7 +95,7 @@ def test_a_split_batch_gives_the_same_gradient(models, name, budget):
     def gradient(tokens):
         method = build(models(), replace(SETTINGS[name], micro_batch_tokens=tokens))
         batch = next(method.batches(Step(1, 0, lambda event: None)))
-        assert (len(batch.split(tokens)) == 1) == (tokens > 1000)
+        assert (len(turns(batch.lengths(), tokens)) == 1) == (tokens > 1000)
         return accumulate(method, batch)["loss"], [p.grad for p in method.parameters() if p.grad is not None]
 
     torch.testing.assert_close(gradient(budget), gradient(10_000), atol=1e-5, rtol=1e-4)

@@ -30,10 +30,10 @@ def test_the_config_reference_is_fresh():
     assert reference.PAGE.read_text() == reference.page(), "run `make pipeline`"
 
 
-def test_the_training_core_needs_only_torch_and_transformers():
+def test_the_training_core_needs_only_torch_transformers_and_peft():
     names = {name for package in CORE for name in imports(package)}
     outside = {name.partition(".")[0] for name in names} - sys.stdlib_module_names
-    assert outside == {"trimtab", "torch", "transformers", "safetensors", "jinja2"}
+    assert outside == {"trimtab", "torch", "transformers", "peft", "safetensors", "jinja2"}
     own = {name.split(".")[1] for name in names if name.startswith("trimtab.")}
     assert own <= {*CORE, "errors", "setting", "versions"}
 

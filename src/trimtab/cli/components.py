@@ -1,6 +1,8 @@
 """The command lines of the pipeline's components."""
 
 import json
+import sys
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +11,7 @@ import typer
 from trimtab.cli.app import app
 from trimtab.cli.output import console, progress
 from trimtab.errors import InputError
+from trimtab.training.events import broadcast
 
 steps = typer.Typer(help="One step of the pipeline, as its component runs it.", no_args_is_help=True)
 app.add_typer(steps, name="step", rich_help_panel="For orchestrators")
@@ -53,6 +56,26 @@ def stage(
         _write(uri, patiently(lambda: run_stage(execution, stage, upstream, subscriber)).uri)
     result = execution.read(stage)
     console.print(f"{stage}: " + ("cached" if result["cached"] else f"done in {result['seconds']:.0f} s"))
+
+
+@steps.command(hidden=True)
+def worker(folder: Path) -> None:
+    """One of a training stage's processes, as torchrun starts it."""
+    from trimtab.models import ranks
+    from trimtab.orchestration import workers
+    from trimtab.orchestration.execution import Execution
+    from trimtab.orchestration.parameter import from_parameter
+    from trimtab.orchestration.stage import work_on_stage
+
+    task = json.loads((folder / workers.TASK).read_bytes())
+    execution = Execution(from_parameter(task["config"]), task["name"])
+    with (
+        redirect_stdout(sys.stderr),
+        ranks.joined(),
+        workers.reporting_failure(folder),
+        progress(task["stage"]) if ranks.is_leader() else nullcontext(broadcast()) as subscriber,
+    ):
+        work_on_stage(execution, task["stage"], task["upstream"], subscriber)
 
 
 @steps.command()

@@ -49,6 +49,7 @@ def validate(file: ConfigFile, sets: Sets = None, as_json: AsJson = False) -> No
 
             preflight.check_models(config, sources)
             result.update(data=preflight.check_data(config, sources), stages=list(Graph.of(config).stages()))
+            result.update(memory_gb=preflight.estimate_memory(config, sources, result["data"]))
 
 
 def _show_validation(result: Result) -> None:
@@ -59,6 +60,7 @@ def _show_validation(result: Result) -> None:
         for what, places in report["places"].items():
             count, kind = (report["dropped"][what], "dropped for ") if what in report["dropped"] else (report[what], "")
             say(f"  {count} {kind}{what}: {'; '.join(places)}{'; ...' if count > len(places) else ''}")
+    say("Estimated memory: " + ", ".join(f"{gb} GB for {stage}" for stage, gb in result["memory_gb"].items()))
     say(f"The config is valid. Its stages are {', '.join(result['stages'])}.")
 
 
@@ -66,6 +68,7 @@ def _show_validation(result: Result) -> None:
 def run(
     file: ConfigFile,
     until: Annotated[str, typer.Option(metavar="STAGE", help="Stop after this stage.")] = "",
+    processes: Annotated[int, typer.Option(min=1, help="Train in this many processes, one for each GPU.")] = 1,
     sets: Sets = None,
     as_json: AsJson = False,
 ) -> None:
@@ -81,7 +84,7 @@ def run(
         config = read_config(file, sets or ())
         graph = Graph.of(config, until)
         execution = Execution(config, f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:8]}")
-        execution.begin(config, orchestrated=False)
+        execution.begin(config, processes)
         # In this process, since importing torch and transformers anew for each stage takes many seconds.
         launch = partial(app, standalone_mode=False)
         try:

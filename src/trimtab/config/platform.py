@@ -65,7 +65,9 @@ class Pod(Section):
 
 class Platform(Pod):
     image: Image = Field(description="Built from `images/`.")
-    gpus: int = Field(0, ge=0, description="For each training stage. Other stages with a model get one.")
+    gpus: int = Field(
+        0, ge=0, description="For each training stage, one process each. Other stages with a model get one."
+    )
     stages: dict[Step, Pod] = Field({}, description="Any of the keys above, for one stage.")
     gpu_resource: Label = Field("nvidia.com/gpu", description="The name that nodes offer GPUs under.")
     secret: ObjectName | None = Field(None, description="The Secret with the pods' credentials.")

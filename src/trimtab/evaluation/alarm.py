@@ -56,6 +56,7 @@ class Monitored(Method[Any]):
         super().__init__()
         self.method, self.settings, self.steps = method, method.settings, method.steps
         self.policy, self.instruments, self.seed = policy, instruments, seed
+        self.reference = instruments.environment.base  # as a submodule, so that it is sharded too
         self.prompts = draw_prompts(prompts, settings.samples, seed)
         self.due = sorted({-(-check * self.steps // settings.checks) for check in range(settings.checks + 1)})
         self.favourite = policy.frozen_copy() if settings.stop_early else None

@@ -67,7 +67,8 @@ class DPG(Method[Weighted]):
         self.prompts = [
             prompts[row] for row in shuffled(len(prompts), seed, 0, min(len(prompts), settings.max_prompts))
         ]
-        self.environment = Environment(policy.frozen_copy(), reward, settings.micro_batch_tokens)
+        self.reference = policy.reference()
+        self.environment = Environment(self.reference, reward, settings.micro_batch_tokens)
         self.proposal = policy.frozen_copy() if settings.offline else policy
         self.target = Target(constraints, settings.beta)
         self.z = RunningZ(len(self.prompts))

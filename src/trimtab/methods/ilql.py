@@ -100,8 +100,7 @@ class ILQL(Method[Episodes]):
         return int(batch.mask.sum())
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        heads = [parameter for parameter in self.heads.parameters() if parameter.requires_grad]
         return [
             {"params": list(self.policy.lm.parameters())},
-            {"params": heads, "lr": self.settings.head_learning_rate},
+            {"params": list(self.heads.parameters()), "lr": self.settings.head_learning_rate},
         ]

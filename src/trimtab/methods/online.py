@@ -42,7 +42,8 @@ class OnlineMethod(Method[Experience]):
     def __init__(self, policy: Policy, prompts: Sequence[Prompt], reward: Scorer, settings: OnlineSettings) -> None:
         super().__init__()
         self.policy, self.prompts, self.settings, self.steps = policy, prompts, settings, settings.steps
-        self.environment = Environment(policy.frozen_copy(), reward, settings.micro_batch_tokens)
+        self.reference = policy.reference()
+        self.environment = Environment(self.reference, reward, settings.micro_batch_tokens)
         self.register_buffer("kl_coef", torch.tensor(settings.kl_coef, dtype=torch.float64))
         self.register_buffer("negative_kl_steps", torch.tensor(0))
 

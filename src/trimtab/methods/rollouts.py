@@ -45,14 +45,14 @@ class Rollouts(Samples):
 
 @dataclass(frozen=True)
 class Environment:
-    """What stays fixed while a policy learns. It is no module, so checkpoints leave it out."""
+    """What stays fixed while a policy learns."""
 
     base: Policy
     reward: Scorer | None
     budget: int = READING_BUDGET
 
     def roll_out(self, policy: Policy, prompts: Sequence[Prompt], rng: torch.Generator) -> Rollouts:
-        samples = policy.sample_for_ratios(prompts, rng)
+        samples = policy.sample_for_ratios(prompts, rng, self.budget)
         base_logp = samples.logp if policy is self.base else self.base.read(samples, self.budget).logp
         rewards = samples.logp.new_zeros(len(prompts))
         if self.reward:

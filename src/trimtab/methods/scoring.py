@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from trimtab.errors import InputError
+from trimtab.models import ranks
 from trimtab.models.policy import Samples
 from trimtab.models.settings import Content
 
@@ -15,8 +16,13 @@ Scorer = Callable[[list[Content], list[str]], Sequence[float]]
 
 def score(scorer: Scorer, samples: Samples) -> Tensor:
     """[rows], in float64."""
-    scores = scorer([prompt.content for prompt in samples.prompts], samples.texts)
-    return torch.tensor(scores, dtype=torch.float64, device=samples.tokens.device)
+    prompts, size = [prompt.content for prompt in samples.prompts], len(samples.texts)
+
+    def scores(rows: range) -> list[Tensor]:
+        raw = scorer(prompts[rows.start : rows.stop], samples.texts[rows.start : rows.stop])
+        return [torch.tensor(raw, dtype=torch.float64, device=samples.tokens.device)]
+
+    return ranks.gathered(scores, [1] * size, size)[0]
 
 
 class Normalization(NamedTuple):

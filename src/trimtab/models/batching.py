@@ -26,9 +26,6 @@ class Batch:
         }
         return replace(self, **taken)
 
-    def split(self, budget: int) -> list[Self]:
-        return [self.take(rows) for rows in runs_within(self.lengths(), budget)]
-
 
 def runs_within(lengths: Sequence[int], budget: int) -> Iterator[range]:
     """Consecutive rows whose lengths fit the budget. A longer row goes alone."""

@@ -1,9 +1,11 @@
 """Extend a batch of sequences one token at a time."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, DynamicLayer
@@ -20,7 +22,7 @@ class Decoder(Protocol):
     def append(self, tokens: Tensor) -> None: ...
 
 
-def start_decoding(backbone: PreTrainedModel, prompts: list[list[int]], new_tokens: int) -> Decoder:
+def start_decoding(backbone: PreTrainedModel, prompts: list[list[int]], new_tokens: int, static: bool) -> Decoder:
     """Read each distinct prompt once, then give every row its copy."""
     distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
     unique = [list(prompt) for prompt in distinct]
@@ -30,7 +32,7 @@ def start_decoding(backbone: PreTrainedModel, prompts: list[list[int]], new_toke
     else:
         decoder = RereadingDecoder(backbone, unique)
     decoder.keep(torch.tensor([distinct[tuple(prompt)] for prompt in prompts], device=backbone.device))
-    return decoder
+    return StaticDecoder(decoder) if static and isinstance(decoder, CachedDecoder) and can_pack(backbone) else decoder
 
 
 def _cache_argument(backbone: PreTrainedModel) -> str | None:
@@ -74,6 +76,59 @@ class CachedDecoder:
         self.cache, self.states = output[self.argument], output.last_hidden_state[:, -1]
 
 
+class StaticDecoder:
+    """Goes on from a cached decoder. Each step runs the same kernels on the same memory, as a CUDA graph needs."""
+
+    def __init__(self, start: CachedDecoder) -> None:
+        self.backbone, self.argument, self.states = start.backbone, start.argument, start.states.clone()
+        self.column = torch.tensor([start.mask.shape[1]], device=self.states.device)
+        self.positions = start.mask.sum(1, keepdim=True)
+        self.tokens = torch.zeros_like(self.positions)
+        self.cache = Cache(layers=[_StaticLayer(layer.buffers, self.column) for layer in start.cache.layers])
+        visible = F.pad(start.mask, (0, start.cache.layers[0].capacity - start.mask.shape[1]))
+        self.mask = torch.where(visible, 0.0, -torch.inf)[:, None, None]
+        self.replay: Callable[[], None] | None = None
+
+    def keep(self, rows: Tensor) -> None:
+        raise NotImplementedError("Its shapes are fixed")
+
+    def append(self, tokens: Tensor) -> None:
+        self.tokens.copy_(tokens[:, None])
+        if self.replay:
+            self.replay()
+        else:
+            self.replay = run_and_capture(self._step, tokens.device)
+
+    def _step(self) -> None:
+        self.mask.index_fill_(3, self.column, 0)
+        output = self.backbone(
+            input_ids=self.tokens,
+            attention_mask=self.mask,
+            position_ids=self.positions,
+            use_cache=True,
+            **{self.argument: self.cache},
+        )
+        self.states.copy_(output.last_hidden_state[:, -1])
+        self.column += 1
+        self.positions += 1
+
+
+def run_and_capture(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
+    """Run it once, and return what runs it again."""
+    if device.type != "cuda":
+        step()
+        return step
+    # A graph needs a warm-up on a side stream. Capturing it runs nothing.
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step()
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph, stream=side):
+        step()
+    return graph.replay
+
+
 class RereadingDecoder:
     """For models without a key-value cache, such as state-space models: right, but slow."""
 
@@ -106,7 +161,7 @@ class _PreallocatedLayer(DynamicLayer):
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         if not self.buffers:
-            self.buffers = [new.new_empty(*new.shape[:2], self.capacity, new.shape[3]) for new in (keys, values)]
+            self.buffers = [new.new_zeros(*new.shape[:2], self.capacity, new.shape[3]) for new in (keys, values)]
             self.is_initialized = True
         start, self.length = self.length, self.length + keys.shape[2]
         for buffer, new in zip(self.buffers, (keys, values), strict=True):
@@ -118,3 +173,14 @@ class _PreallocatedLayer(DynamicLayer):
 
     def reorder_cache(self, rows: Tensor) -> None:
         self.buffers = [buffer.index_select(0, rows) for buffer in self.buffers]
+
+
+class _StaticLayer(DynamicLayer):
+    """Writes at a column that the device holds, and returns its whole buffers."""
+
+    def __init__(self, buffers: list[Tensor], column: Tensor) -> None:
+        super().__init__()
+        self.buffers, self.column = buffers, column
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        return self.buffers[0].index_copy_(2, self.column, keys), self.buffers[1].index_copy_(2, self.column, values)

@@ -1,7 +1,8 @@
 """Choose the device and the precision."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from trimtab.models.settings import Precision
 
@@ -25,3 +26,14 @@ def autocast(device: torch.device, bf16: bool) -> torch.autocast:
 def widened(values: Tensor) -> Tensor:
     """At least fp32, which softmaxes and losses need."""
     return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def linear_layers(model: nn.Module) -> dict[str, nn.Linear | Conv1D]:
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D)}
+
+
+def narrow(model: nn.Module) -> None:
+    """Keep frozen matrices in bf16. Autocast would round them the same way in each pass, so no result changes."""
+    for layer in linear_layers(model).values():
+        if not layer.weight.requires_grad:
+            layer.weight.data = layer.weight.data.bfloat16()

@@ -13,13 +13,12 @@ from transformers.activations import NewGELUActivation
 from transformers.utils import logging
 
 from trimtab.errors import InputError
-from trimtab.models.hardware import best_device
 
 
 def load_model(
     auto_class: Any, source: str | Path, new_heads: tuple[str, ...] = (), **overrides: Any
 ) -> PreTrainedModel:
-    """fp32 weights on the best device, with dropout off. Only modules in `new_heads` may be absent."""
+    """fp32 weights on the CPU, with dropout off. Only modules in `new_heads` may be absent."""
     with _loading(source):
         model, report = auto_class.from_pretrained(
             source,
@@ -41,7 +40,7 @@ def load_model(
             "Check that it is the right kind of model, and that its config.json belongs to its weights."
         )
     _fuse_activations(model)
-    return model.to(best_device()).eval()
+    return model.eval()
 
 
 def load_tokenizer(source: str | Path) -> tuple[PreTrainedTokenizerBase, int]:

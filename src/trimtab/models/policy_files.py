@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 from trimtab.errors import InputError
 from trimtab.models.loading import load_model
 from trimtab.models.policy import Policy
-from trimtab.models.settings import Generation, Precision
+from trimtab.models.settings import Footprint, Generation, Precision
 from trimtab.models.steering import Steering
 from trimtab.models.text import Codec
 from trimtab.versions import from_json, to_json
@@ -18,10 +18,17 @@ from trimtab.versions import from_json, to_json
 SETTINGS, HEADS = "trimtab-policy.json", "heads.safetensors"
 
 
-def base_policy(source: str | Path, template: str, generation: Generation, precision: Precision) -> Policy:
+def base_policy(
+    source: str | Path,
+    template: str,
+    generation: Generation,
+    precision: Precision,
+    footprint: Footprint = Footprint(),
+    seed: int = 0,
+) -> Policy:
     """The language model alone, with a new value head."""
     codec = Codec.load(source, template)
-    return Policy(load_model(AutoModelForCausalLM, source), codec, generation, precision)
+    return Policy(load_model(AutoModelForCausalLM, source), codec, generation, precision).prepare(footprint, seed)
 
 
 def load_policy(folder: Path, precision: Precision = "auto") -> Policy:

@@ -5,15 +5,16 @@ from pathlib import Path
 from typing import Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
 from trimtab.errors import InputError
 from trimtab.models.batching import READING_BUDGET, runs_within
-from trimtab.models.hardware import autocast, uses_bf16, widened
+from trimtab.models.hardware import autocast, widened
 from trimtab.models.loading import load_model
+from trimtab.models.network import Network
 from trimtab.models.packing import Branch, final_states
-from trimtab.models.settings import Content, Precision
+from trimtab.models.settings import Content, Footprint, Precision
 from trimtab.models.text import Codec
 from trimtab.versions import from_json, to_json
 
@@ -34,22 +35,26 @@ def _padding(codec: Codec) -> int:
     return tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
 
-class RewardModel(nn.Module):
+class RewardModel(Network):
     def __init__(self, classifier: PreTrainedModel, codec: Codec, precision: Precision = "auto") -> None:
-        super().__init__()
+        super().__init__(codec, precision)
         self.classifier = classifier.eval()
-        self.codec = codec
-        self.bf16 = uses_bf16(precision, classifier.device)
+
+    @property
+    def transformer(self) -> PreTrainedModel:
+        return self.classifier
 
     @classmethod
-    def new(cls, backbone: str | Path, template: str, precision: Precision, seed: int) -> Self:
+    def new(
+        cls, backbone: str | Path, template: str, precision: Precision, seed: int, footprint: Footprint = Footprint()
+    ) -> Self:
         classifier = load_model(AutoModelForSequenceClassification, backbone, ("score",), num_labels=1)
         if not hasattr(classifier, "score"):
             raise InputError(f"{backbone} is not a causal language model. Set reward.model to one.")
         weight = classifier.score.weight
         noise = torch.randn(weight.shape, generator=torch.Generator().manual_seed(seed))
         weight.data.copy_(noise / (weight.shape[1] + 1) ** 0.5)
-        return cls(classifier, Codec.load(backbone, template), precision)
+        return cls(classifier, Codec.load(backbone, template), precision).prepare(footprint, seed)
 
     @classmethod
     def load(cls, folder: Path, precision: Precision = "auto") -> Self:
@@ -66,8 +71,8 @@ class RewardModel(nn.Module):
 
     def forward(self, branches: Sequence[Branch]) -> Tensor:
         """The raw score at each wanted token."""
-        with autocast(self.classifier.device, self.bf16):
-            states = final_states(self.classifier.base_model, branches)
+        with autocast(self.device, self.bf16):
+            states = final_states(self.backbone, branches)
         return self.classifier.score(widened(states)).squeeze(-1)
 
     @torch.no_grad()

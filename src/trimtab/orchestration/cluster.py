@@ -79,8 +79,6 @@ def cluster_parameter(config: Config, upload: bool) -> str:
         faults.append(f"{source} is a local path, which pods cannot read. Use an s3:// URI, or pass --upload.")
     if faults:
         raise InputError("\n".join(faults))
-    if any((pod.gpus or 0) > 1 for pod in (platform_of(config), *platform_of(config).stages.values())):
-        log.warning("A stage uses one GPU, so the others that platform asks for will stand idle.")
     if local:
         with temporary_sources(config.tracking_uri) as sources:
             values = config.written(lambda kind, source: _uploaded(kind, source, sources, config.store))

@@ -39,14 +39,16 @@ class Execution:
             raise InputError(f"The execution's name, {name!r}, may hold only letters, digits and _.-")
         self.given, self.name, self.store = given, name, Store(given.store)
 
-    def begin(self, config: Config, orchestrated: bool = True) -> None:
-        process = psutil.Process()
+    def begin(self, config: Config, processes: int | None = None) -> None:
+        """A local run says how many processes train. An orchestrated one has one for each GPU of the pod."""
+        process, orchestrated = psutil.Process(), processes is None
         record = {
             "config": config.public(),
             "time": time.time(),
             "code_version": __version__,
             "image": os.environ.get("TRIMTAB_IMAGE") or (orchestrated and config.platform and config.platform.image),
             "process": None if orchestrated else [socket.gethostname(), process.pid, process.create_time()],
+            "processes": processes,
         }
         if self.store.storage.write(self._uri("begun"), to_json(record), only_if_new=True):
             self.store.storage.write(self._marker, b"")

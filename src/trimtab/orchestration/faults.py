@@ -35,7 +35,7 @@ def patiently(work: Callable[[], T]) -> T:
 @contextmanager
 def recording_failure(execution: Execution, step: str) -> Iterator[None]:
     try:
-        with _explaining_exhaustion():
+        with explaining_exhaustion():
             yield
     except Exception as error:
         message = str(error) if isinstance(error, TrimtabError) else repr(error)
@@ -47,7 +47,7 @@ def recording_failure(execution: Execution, step: str) -> Iterator[None]:
 
 
 @contextmanager
-def _explaining_exhaustion() -> Iterator[None]:
+def explaining_exhaustion() -> Iterator[None]:
     """torch and safetensors raise errors of their own for these, known only by their words."""
     try:
         yield
@@ -58,7 +58,7 @@ def _explaining_exhaustion() -> Iterator[None]:
         if isinstance(error, MemoryError) or "out of memory" in words or "can't allocate memory" in words:
             raise TrimtabError(
                 "Out of memory. Lower micro_batch_tokens (under reward or policy), generation.batch_size or "
-                "data.max_length, or give the stage more memory."
+                "data.max_length, set gradient_checkpointing or lora_rank, or give the stage more memory."
             ) from error
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "no space left" in words:
             raise TrimtabError(

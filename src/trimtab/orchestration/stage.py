@@ -11,9 +11,11 @@ from typing import cast
 
 from trimtab.config.schema import Config
 from trimtab.errors import InputError
+from trimtab.orchestration import workers
 from trimtab.orchestration.execution import Execution
 from trimtab.orchestration.graph import Graph
 from trimtab.orchestration.mirror import final_point
+from trimtab.orchestration.parameter import as_parameter
 from trimtab.orchestration.reuse import accuracy_fault, record_result, reusable
 from trimtab.orchestration.start import planned
 from trimtab.redaction import redacted
@@ -25,20 +27,47 @@ from trimtab.tracking.history import History
 from trimtab.tracking.live import following
 from trimtab.training.events import Subscriber, broadcast
 
+ARTIFACT = "artifact"  # its folder, in the scratch space
+
 
 def run_stage(execution: Execution, name: str, upstream: Mapping[str, str], progress: Subscriber) -> Artifact:
     started, config = time.monotonic(), execution.config
-    inputs = _opened(config, name, upstream)
-    with temporary_sources(config.tracking_uri, config.allow_pickle) as sources:
-        sources.pins = planned(execution)["pins"]
-        draft = Keys(config, sources).manifest(STAGES[name], {s: made.manifest for s, made in inputs.items()})
+    with _drafted(execution, name, upstream) as (draft, inputs, sources):
         found = reusable(execution, name, draft.key, inputs)
-        artifact = found or _make(execution, draft, inputs, sources, progress)
+        if not found and (processes := workers.process_count(execution, name)) > 1:
+            given = as_parameter(execution.given.written())
+            workers.launch(processes, {"config": given, "name": execution.name, "stage": name, "upstream": upstream})
+        artifact = found or execution.store.find(name, draft.key) or _make(execution, draft, inputs, sources, progress)
     gc.collect()  # in a local run, the next stage shares this process
     record_result(execution, artifact, cached=found is not None, seconds=time.monotonic() - started)
     if fault := accuracy_fault(config, artifact):
         raise fault
     return artifact
+
+
+def work_on_stage(execution: Execution, name: str, upstream: Mapping[str, str], progress: Subscriber) -> None:
+    """As one of several processes. Only the leader writes to the store, MLflow and the log."""
+    from trimtab.models import ranks
+
+    with _drafted(execution, name, upstream) as (draft, inputs, sources):
+        if ranks.is_leader():
+            _make(execution, draft, inputs, sources, progress)
+        else:
+            logging.disable(logging.WARNING)
+            checkpoints = StoredCheckpoints(execution.store, draft.key, sources.scratch, History())
+            _compute(execution, draft, inputs, sources, broadcast(), checkpoints)
+
+
+@contextmanager
+def _drafted(
+    execution: Execution, name: str, upstream: Mapping[str, str]
+) -> Iterator[tuple[Manifest, dict[str, Artifact], Sources]]:
+    config = execution.config
+    inputs = _opened(config, name, upstream)
+    with temporary_sources(config.tracking_uri, config.allow_pickle) as sources:
+        sources.pins = planned(execution)["pins"]
+        manifests = {stage: made.manifest for stage, made in inputs.items()}
+        yield Keys(config, sources).manifest(STAGES[name], manifests), inputs, sources
 
 
 def _opened(config: Config, name: str, upstream: Mapping[str, str]) -> dict[str, Artifact]:
@@ -55,28 +84,38 @@ def _opened(config: Config, name: str, upstream: Mapping[str, str]) -> dict[str,
 def _make(
     execution: Execution, draft: Manifest, inputs: dict[str, Artifact], sources: Sources, progress: Subscriber
 ) -> Artifact:
-    from trimtab.stages.job import Job  # imports torch
-
-    stage, store, history = STAGES[draft.stage], execution.store, History()
-    module = importlib.import_module(f"trimtab.stages.{stage.name.replace('-', '_')}")
-    config = cast(Config, View(execution.config, stage.reads(execution.config)))
-    folder = sources.scratch / "artifact"
-    folder.mkdir()
+    store, history, folder = execution.store, History(), sources.scratch / ARTIFACT
     with (
         closing(StoredCheckpoints(store, draft.key, sources.scratch, history)) as checkpoints,
-        following(history, stage.prefix, execution.open_run),
+        following(history, STAGES[draft.stage].prefix, execution.open_run),
     ):
-        emit = broadcast(history, progress)
-        job = Job(draft.key, config, inputs, folder, store, sources, emit, checkpoints, execution.open_run)
-        with _collecting_warnings() as warnings:
-            metrics = module.run(job)
-        history.points.append(final_point(history, metrics))
+        made = _compute(execution, draft, inputs, sources, broadcast(history, progress), checkpoints)
+        history.points.append(final_point(history, made.metrics))
         history.save(folder)
-        uris = {name: artifact.uri for name, artifact in inputs.items()}
-        made = replace(draft, inputs=uris, metrics=metrics, warnings=warnings, reasons=job.reasons)
         artifact = store.publish(folder, made)
         checkpoints.clear()
     return artifact
+
+
+def _compute(
+    execution: Execution,
+    draft: Manifest,
+    inputs: dict[str, Artifact],
+    sources: Sources,
+    emit: Subscriber,
+    checkpoints: StoredCheckpoints,
+) -> Manifest:
+    from trimtab.stages.job import Job  # imports torch
+
+    module = importlib.import_module(f"trimtab.stages.{draft.stage.replace('-', '_')}")
+    config = cast(Config, View(execution.config, STAGES[draft.stage].reads(execution.config)))
+    folder = sources.scratch / ARTIFACT
+    folder.mkdir()
+    job = Job(draft.key, config, inputs, folder, execution.store, sources, emit, checkpoints, execution.open_run)
+    with _collecting_warnings() as warnings:
+        metrics = module.run(job)
+    uris = {name: artifact.uri for name, artifact in inputs.items()}
+    return replace(draft, inputs=uris, metrics=metrics, warnings=warnings, reasons=job.reasons)
 
 
 @contextmanager

@@ -21,7 +21,7 @@ class CausalScorer:
     """A reward model's raw score. A text past its context loses its start."""
 
     def __init__(self, model: RewardModel) -> None:
-        self.model = model
+        self.model = model.freeze().to(best_device())
 
     def __call__(self, prompts: list[Content], responses: list[str]) -> list[float]:
         codec, branches = self.model.codec, []
@@ -45,7 +45,7 @@ class Classifier:
     """The log-odds of one label or, if the outputs are independent, its logit."""
 
     def __init__(self, model: PreTrainedModel, folder: Path, label: int, template: str, precision: Precision) -> None:
-        self.model, self.label, self.template = model, label, template
+        self.model, self.label, self.template = model.to(best_device()), label, template
         self.tokenizer, context = load_tokenizer(folder)
         self.tokenizer.truncation_side = "left"  # the response matters most
         self.limit = min(context, self.tokenizer.model_max_length)

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 def run(job: Job) -> Results:
     config, settings = job.config, job.config.policy
-    base, policy = job.base_policy(), load_policy(job.input("tune-policy"), config.precision)
+    base, policy = job.base_policy().freeze(), load_policy(job.input("tune-policy"), config.precision)
     constraints = job.scorers.constraints(settings) if isinstance(settings, DPGConfig) else []
     judge = [Feature("judge", job.scorers.load(config.evaluate.judge))] if config.evaluate.judge else []
     instruments = Instruments(Environment(base, job.reward), judge + [c.feature for c in constraints])

@@ -11,6 +11,7 @@ from trimtab.data.token_tables import Prompts
 from trimtab.methods.scoring import Scorer
 from trimtab.models.policy import Policy
 from trimtab.models.policy_files import base_policy
+from trimtab.models.settings import Footprint
 from trimtab.scorers.loading import Scorers
 from trimtab.store.artifacts import Artifact, Store
 from trimtab.store.sources import Sources
@@ -41,10 +42,12 @@ class Job:
     def write(self, name: str, record: dict[str, Any]) -> None:
         (self.folder / name).write_bytes(to_json(record))
 
-    def base_policy(self) -> Policy:
+    def base_policy(self, footprint: Footprint = Footprint()) -> Policy:
         config = self.config
         folder = self.sources.model(config.model)
-        return base_policy(folder, config.data.prompt_template, config.generation, config.precision)
+        return base_policy(
+            folder, config.data.prompt_template, config.generation, config.precision, footprint, config.seed
+        )
 
     @cached_property
     def scorers(self) -> Scorers:

@@ -9,6 +9,9 @@ from pathlib import Path
 from trimtab.config.schema import Config, DPGConfig
 from trimtab.config.scorers import ScorerSpec
 from trimtab.data.preparation import Report
+from trimtab.methods.memory import policy_peak, reward_peak
+from trimtab.models.hardware import best_device, uses_bf16
+from trimtab.models.memory import Size
 from trimtab.models.text import Codec
 from trimtab.scorers.loading import Scorers
 from trimtab.stages.tokenize import prepare
@@ -27,6 +30,21 @@ def check_models(config: Config, sources: Sources) -> None:
 def check_data(config: Config, sources: Sources) -> Report:
     with tempfile.TemporaryDirectory(dir=sources.scratch) as folder:
         return prepare(config, sources, [], Path(folder))
+
+
+def estimate_memory(config: Config, sources: Sources, report: Report) -> dict[str, float]:
+    """The gigabytes that each training stage needs in one process, on this computer's hardware."""
+    bf16, generation = uses_bf16(config.precision, best_device()), config.generation
+    tokens = {role: part["tokens"]["p90"] for role, part in report.items()}
+    response = tokens.get("prompts", 1) + generation.max_new_tokens
+    peaks, scorer = {}, None
+    if config.trains_reward:
+        scorer = Size.of(sources.model(config.backbone, weights=False))
+        comparison = config.label.samples * response if config.label else 2 * tokens["preferences"]
+        peaks["train-reward"] = reward_peak(scorer, config.reward_training, comparison, bf16)
+    size, row = Size.of(sources.model(config.model, weights=False)), tokens["texts"] if config.offline else response
+    peaks["tune-policy"] = policy_peak(size, config.policy, generation, row, bf16, scorer)
+    return {stage: round(peak / 1e9, 1) for stage, peak in peaks.items()}
 
 
 @contextmanager

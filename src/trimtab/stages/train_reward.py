@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 from trimtab.data.token_tables import Records
 from trimtab.evaluation.diagnostics import diagnose
 from trimtab.methods.reward_modelling import Comparison, RewardModelling
+from trimtab.models import ranks
 from trimtab.models.reward import RewardModel
 from trimtab.stages.job import Job, Results
 from trimtab.training.events import FreshSamples
@@ -22,15 +23,19 @@ def run(job: Job) -> Results:
         Records(pq.read_table(tokens / f"{side}.parquet"), Comparison) for side in ("train", "validation")
     )
     backbone = job.sources.model(config.backbone)
-    model = RewardModel.new(backbone, config.data.prompt_template, config.precision, config.seed)
+    model = RewardModel.new(
+        backbone, config.data.prompt_template, config.precision, config.seed, config.reward_training
+    )
     method = RewardModelling(model, training or validation, config.reward_training)
 
     started = time.monotonic()
     resumed_from = train(method, config.seed, job.emit, job.checkpoints)
     seconds = time.monotonic() - started
 
-    model.save(job.folder)
     metrics, calibration = diagnose(model, validation or training)
+    model.make_plain()
+    if ranks.is_leader():
+        model.save(job.folder)
     job.emit(FreshSamples(0, calibration, table="calibration"))
     if metrics["accuracy"] <= metrics["longer_wins_accuracy"]:
         log.warning(

@@ -17,6 +17,7 @@ from trimtab.methods.rollouts import Environment
 from trimtab.methods.settings import ILQLSettings
 from trimtab.methods.sweep import Sweep, as_metrics, best_beta, sweep
 from trimtab.methods.target import Feature
+from trimtab.models import ranks
 from trimtab.models.policy import Policy
 from trimtab.models.policy_files import save_policy
 from trimtab.stages.job import Job, Results
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 def run(job: Job) -> Results:
-    config, policy = job.config, job.base_policy()
+    config, policy = job.config, job.base_policy(job.config.policy)
     method = _method(job, policy)
     monitored = _monitored(job, method, policy)
 
@@ -45,8 +46,10 @@ def run(job: Job) -> Results:
         swept, settings = _sweep(job, policy, method.settings, results["steps"]), method.settings
         best = best_beta(swept, settings.max_repetition)
         results["beta"] = method.heads.beta = best if settings.beta is None else settings.beta
-    save_policy(policy, job.folder)
-    record_origin(job, method)
+    policy.make_plain()
+    if ranks.is_leader():
+        save_policy(policy, job.folder)
+        record_origin(job, method)
     return results
 
 
@@ -67,7 +70,7 @@ def _monitored(job: Job, method: Method[Any], policy: Policy) -> Monitored | Non
     config = job.config
     if not (config.monitor.checks and config.evaluate.judge):
         return None
-    environment = getattr(method, "environment", None) or Environment(job.base_policy(), job.reward)
+    environment = getattr(method, "environment", None) or Environment(policy.reference(), job.reward)
     instruments = Instruments(environment, [Feature("judge", job.scorers.load(config.evaluate.judge))])
     return Monitored(method, policy, instruments, job.prompts.tuning, config.monitor, config.seed)
 

@@ -1,13 +1,15 @@
 """A run's whole state as one safetensors file. Where that file is kept is up to the caller."""
 
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Protocol
 
 import torch
 from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from torch import Tensor
+
+from trimtab.models import ranks
+from trimtab.models.sharding import laid_out_like, whole
 
 STATE = "state.safetensors"
 
@@ -22,24 +24,28 @@ class Checkpoints(Protocol):
         """Return once the last one saved is safely stored."""
 
 
-def write_state(folder: Path, method: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    tensors = {f"method/{name}": tensor.detach().contiguous() for name, tensor in _tensors(method).items()}
-    for index, state in optimizer.state_dict()["state"].items():
-        tensors |= {f"optimizer/{index}/{name}": tensor for name, tensor in state.items()}
-    save_file(tensors, folder / STATE)
+def whole_state(changing: Mapping[str, Tensor], optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+    """The same for any number of processes, sharded or not. All must call it, and the leader gets it."""
+    tensors = {f"value/{name}": tensor for name, tensor in changing.items()}
+    for name, tensor in changing.items():
+        tensors |= {f"{kind}/{name}": moment for kind, moment in sorted(optimizer.state.get(tensor, {}).items())}
+    gathered = ((name, whole(tensor.detach())) for name, tensor in tensors.items())
+    return {name: tensor.cpu().contiguous() for name, tensor in gathered if ranks.is_leader()}
+
+
+def write_state(state: dict[str, Tensor], folder: Path) -> None:
+    save_file(state, folder / STATE)
 
 
 @torch.no_grad()
-def read_state(folder: Path, method: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+def read_state(folder: Path, changing: Mapping[str, Tensor], optimizer: torch.optim.Optimizer) -> None:
     stored = load_file(folder / STATE)
-    for name, tensor in _tensors(method).items():
-        tensor.copy_(stored.pop(f"method/{name}"))
-    state: dict[int, dict[str, Tensor]] = defaultdict(dict)
-    for key, tensor in stored.items():
-        _, index, name = key.split("/")
-        state[int(index)][name] = tensor.clone()
-    optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
-
-
-def _tensors(method: nn.Module) -> dict[str, Tensor]:
-    return {**dict(method.named_parameters()), **dict(method.named_buffers())}
+    for name, tensor in changing.items():
+        tensor.copy_(laid_out_like(tensor, stored.pop(f"value/{name}")))
+    for key, moment in stored.items():
+        kind, name = key.split("/")
+        tensor = changing[name]
+        is_count = kind == "step"
+        optimizer.state[tensor][kind] = (
+            moment.to(tensor.device, copy=True) if is_count else laid_out_like(tensor, moment)
+        )

@@ -1,6 +1,5 @@
-"""The one training loop. It owns the optimiser, the schedule, accumulation, checkpoints and events."""
+"""The one training loop. It owns the optimiser, accumulation, checkpoints and events."""
 
-import math
 import signal
 import threading
 import time
@@ -15,9 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from trimtab.errors import STOP_SIGNALS, Stopped, TrimtabError
+from trimtab.models import ranks
 from trimtab.models.batching import Batch
-from trimtab.training.checkpoints import Checkpoints, read_state, write_state
+from trimtab.models.network import Network
+from trimtab.models.sharding import whole
+from trimtab.training.checkpoints import Checkpoints, read_state, whole_state, write_state
 from trimtab.training.events import Metrics, StepDone, Subscriber
+from trimtab.training.optimizer import make_optimizer, rate_factor, update
 from trimtab.training.randomness import generator
 from trimtab.training.settings import Training
 
@@ -43,7 +46,7 @@ class Step:
 
 
 class Method(nn.Module, Generic[B]):
-    """What to learn from, and the loss. Its parameters and buffers are all that a checkpoint restores."""
+    """What to learn from, and the loss. All its state lies in parameters and buffers."""
 
     settings: Training
     steps: int
@@ -61,85 +64,83 @@ class Method(nn.Module, Generic[B]):
         return len(batch.lengths())
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        return [{"params": [parameter for parameter in self.parameters() if parameter.requires_grad]}]
+        return [{"params": list(self.parameters())}]
 
     def is_done(self) -> bool:
         """True ends training before the last step."""
         return False
 
+    def networks(self) -> list[Network]:
+        return [module for module in self.modules() if isinstance(module, Network)]
+
+    def changing(self) -> dict[str, Tensor]:
+        """All that a checkpoint restores."""
+        fixed = {id(network.get_parameter(name)) for network in self.networks() for name in network.fixed}
+        tensors = (*self.named_parameters(), *self.named_buffers())
+        return {name: tensor for name, tensor in tensors if id(tensor) not in fixed}
+
 
 def train(method: Method[Any], seed: int, emit: Subscriber, checkpoints: Checkpoints | None = None) -> int:
     """Train to the last step. Returns the step that it resumed from: 0 for a fresh start."""
     settings = method.settings
+    for network in method.networks():
+        network.shard()
     optimizer = make_optimizer(method.parameter_groups(), settings)
     peak_rates = [group["lr"] for group in optimizer.param_groups]
     resumed_from = 0
-    if checkpoints and (latest := checkpoints.latest()):
+    if checkpoints and (latest := ranks.by_leader(checkpoints.latest)):
         resumed_from, folder = latest
-        read_state(folder, method, optimizer)
+        read_state(folder, method.changing(), optimizer)
 
     saved_at = time.monotonic()
     with _noting_signals(enabled=checkpoints is not None) as told_to_stop:
         for number in range(resumed_from + 1, method.steps + 1):
             if method.is_done():
                 break
-            started, step = time.monotonic(), Step(number, seed, emit)
             for group, peak in zip(optimizer.param_groups, peak_rates, strict=True):
                 group["lr"] = peak * rate_factor(settings, number, method.steps)
-            for batch in method.batches(step):
-                step.log(**accumulate(method, batch))
-                step.log(grad_norm=_update(optimizer, settings, number))
-            step.log(learning_rate=optimizer.param_groups[0]["lr"], step_seconds=time.monotonic() - started)
-            emit(Metrics(number, {name: fmean(values) for name, values in step.logged.items()}))
-            emit(StepDone(number, method.steps))
+            _take_step(method, optimizer, Step(number, seed, emit))
 
-            stopping = told_to_stop.is_set()
             by_steps = settings.checkpoint_every and number % settings.checkpoint_every == 0
             due = number < method.steps and (by_steps or time.monotonic() - saved_at > CHECKPOINT_SECONDS)
+            due, stopping = map(any, zip(*ranks.from_each((due, told_to_stop.is_set())), strict=True))
             if checkpoints and (due or stopping):
-                checkpoints.save(number, lambda folder: write_state(folder, method, optimizer))
+                _save(checkpoints, number, whole_state(method.changing(), optimizer))
                 saved_at = time.monotonic()
             if checkpoints and stopping:
-                checkpoints.wait()
+                ranks.by_leader(checkpoints.wait)
                 raise Stopped(f"Stopped after step {number}. Run the same command to go on from there.")
-    if not all(parameter.isfinite().all() for parameter in method.parameters()):
+    if not all(whole(parameter).isfinite().all() for parameter in method.parameters() if parameter.requires_grad):
         raise TrimtabError("Training ended with weights that are not finite. Lower learning_rate.")
     return resumed_from
 
 
-def accumulate(method: Method[B], batch: B) -> dict[str, Tensor]:
-    """Add the batch's gradient, one micro-batch at a time. Returns the means over the whole batch."""
+def accumulate(method: Method[B], batch: B) -> dict[str, float]:
+    """Add this process's part of the gradient, one micro-batch at a time. Returns the whole batch's means."""
     means: dict[str, Tensor] = {}
-    for part in batch.split(method.settings.micro_batch_tokens):
-        share = method.count(part) / method.count(batch)
+    for turn in ranks.turns(batch.lengths(), method.settings.micro_batch_tokens):
+        part = batch.take(turn.rows)
+        share = turn.counts * method.count(part) / method.count(batch)
         terms = method.loss(part)
-        (terms["loss"] * share).backward()
+        (terms["loss"] * share * ranks.count).backward()  # the processes' gradients are then averaged
         means = {name: means.get(name, 0) + term.detach() * share for name, term in terms.items()}
-    return means
+    shares = ranks.from_each({name: float(mean) for name, mean in means.items()})
+    return {name: sum(share[name] for share in shares) for name in means}
 
 
-def make_optimizer(groups: list[dict[str, Any]], settings: Training) -> torch.optim.Optimizer:
-    kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[settings.optimizer]
-    return kind(groups, lr=settings.learning_rate, weight_decay=settings.weight_decay, fused=True)
+def _take_step(method: Method[Any], optimizer: torch.optim.Optimizer, step: Step) -> None:
+    started = time.monotonic()
+    for batch in method.batches(step):
+        step.log(**accumulate(method, batch))
+        step.log(grad_norm=update(optimizer, method.settings, step.number))
+    step.log(learning_rate=optimizer.param_groups[0]["lr"], step_seconds=time.monotonic() - started)
+    step.emit(Metrics(step.number, {name: fmean(values) for name, values in step.logged.items()}))
+    step.emit(StepDone(step.number, method.steps))
 
 
-def rate_factor(settings: Training, step: int, steps: int) -> float:
-    """The share of the peak rate at a step counted from 1. It is never zero, so every step learns."""
-    if step <= settings.warmup_steps:
-        return step / settings.warmup_steps
-    progress = (step - 1 - settings.warmup_steps) / (steps - settings.warmup_steps)
-    falling = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return falling[settings.schedule]
-
-
-def _update(optimizer: torch.optim.Optimizer, settings: Training, step: int) -> Tensor:
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    norm = nn.utils.clip_grad_norm_(parameters, settings.max_grad_norm or math.inf)
-    if not norm.isfinite():
-        raise TrimtabError(f"The gradient at step {step} is not finite. Lower learning_rate, or set precision: fp32.")
-    optimizer.step()
-    optimizer.zero_grad()
-    return norm
+def _save(checkpoints: Checkpoints, step: int, state: dict[str, Tensor]) -> None:
+    if ranks.is_leader():
+        checkpoints.save(step, lambda folder: write_state(state, folder))
 
 
 @contextmanager

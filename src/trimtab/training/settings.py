@@ -1,14 +1,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from trimtab.setting import STRICT, setting
+from trimtab.models.settings import Footprint
+from trimtab.setting import setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class Training:
+class Training(Footprint):
     """What the loop needs, for the reward model and for every method."""
-
-    __pydantic_config__ = STRICT
 
     learning_rate: float = setting(5e-5, "The rate at the end of the warm-up.", gt=0)
     optimizer: Literal["adam", "adamw", "sgd"] = setting("adam", "PyTorch's, with its default moments.")

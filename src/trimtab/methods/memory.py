@@ -1,0 +1,28 @@
+"""What each kind of training holds at its peak, in one process."""
+
+from trimtab.methods.settings import DPGSettings, ILQLSettings, PolicySettings, RewardSettings
+from trimtab.models.memory import LIBRARIES, TRAINED, Memory, Size
+from trimtab.models.settings import Generation
+from trimtab.training.settings import Training
+
+
+def reward_peak(size: Size, settings: RewardSettings, row_tokens: int, bf16: bool) -> float:
+    memory = Memory(size, settings, bf16)
+    return LIBRARIES + memory.trained() + memory.activations(_in_a_pass(settings, settings.batch_size, row_tokens))
+
+
+def policy_peak(
+    size: Size, settings: PolicySettings, generation: Generation, row_tokens: int, bf16: bool, scorer: Size | None
+) -> float:
+    memory, tokens = Memory(size, settings, bf16), _in_a_pass(settings, settings.batch_size, row_tokens)
+    held = LIBRARIES + memory.trained() + (Memory(scorer, settings, bf16).frozen() if scorer else 0)
+    if isinstance(settings, ILQLSettings):
+        held += 2 * (TRAINED + 4) * size.vocabulary * settings.head_width + 2 * memory.logits(tokens) / 4
+    else:
+        held += memory.copy() * (2 if isinstance(settings, DPGSettings) and settings.offline else 1)
+    sampling = memory.cache(min(settings.batch_size, generation.batch_size) * row_tokens)
+    return held + max(sampling, memory.activations(tokens) + memory.logits(tokens))
+
+
+def _in_a_pass(settings: Training, rows: int, row_tokens: int) -> int:
+    return max(row_tokens, min(settings.micro_batch_tokens, rows * row_tokens))

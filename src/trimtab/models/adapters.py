@@ -1,0 +1,37 @@
+"""LoRA, through peft. Imported only when it is used, so that a published model does not need peft."""
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora import LoraLayer
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from trimtab.errors import InputError
+from trimtab.models.hardware import linear_layers
+
+
+def add(backbone: nn.Module, rank: int, alpha: float, seed: int) -> None:
+    """Adapt every linear layer, and freeze all else."""
+    layers = linear_layers(backbone)
+    transposed = any(isinstance(layer, Conv1D) for layer in layers.values())
+    config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=list(layers), fan_in_fan_out=transposed)  # type: ignore[arg-type]
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        try:
+            inject_adapter_in_model(config, backbone)
+        except ValueError as error:
+            raise InputError(f"peft cannot adapt this model, so remove lora_rank: {error}") from error
+
+
+def switch_off(backbone: nn.Module) -> None:
+    for layer in backbone.modules():
+        if isinstance(layer, LoraLayer):
+            layer.enable_adapters(False)
+
+
+def merge(backbone: nn.Module) -> None:
+    for name, layer in list(backbone.named_modules()):
+        if isinstance(layer, LoraLayer):
+            layer.float().merge()
+            backbone.set_submodule(name, layer.get_base_layer())
+    del backbone.peft_config

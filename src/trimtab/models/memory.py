@@ -1,0 +1,83 @@
+"""Estimate the peak memory of training from a model's config. docs/performance.md checks it against real peaks."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from trimtab.models.hardware import linear_layers
+from trimtab.models.settings import Footprint
+from trimtab.models.sharding import blocks_of
+from trimtab.models.vocabulary import CHUNK_LOGITS
+
+LIBRARIES = 0.6e9
+TRAINED = 16  # bytes: the weight, its gradient and Adam's two moments
+LOGITS_HELD = 4  # chunks at once, in the backward pass
+
+
+@dataclass(frozen=True)
+class Size:
+    parameters: int
+    matrices: int  # those of them that lie in the backbone's linear layers
+    edges: int  # the inputs and outputs of those layers, for one token
+    blocks: int
+    width: int
+    vocabulary: int
+    key_width: int
+
+    @classmethod
+    def of(cls, source: str | Path) -> Self:
+        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        with torch.device("meta"):
+            lm = AutoModelForCausalLM.from_config(config)
+        weights = [layer.weight for layer in linear_layers(lm.base_model).values()]
+        vocabulary, width = lm.get_output_embeddings().weight.shape
+        heads = getattr(config, "num_attention_heads", 1)
+        return cls(
+            parameters=lm.num_parameters(),
+            matrices=sum(weight.numel() for weight in weights),
+            edges=sum(sum(weight.shape) for weight in weights),
+            blocks=max(1, len(blocks_of(lm))),
+            width=width,
+            vocabulary=vocabulary,
+            key_width=width * (getattr(config, "num_key_value_heads", None) or heads) // heads,
+        )
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Each part, in bytes."""
+
+    size: Size
+    footprint: Footprint
+    bf16: bool
+
+    def frozen(self) -> float:
+        return 4 * self.size.parameters - 2 * self.size.matrices * self.bf16
+
+    def trained(self) -> float:
+        if rank := self.footprint.lora_rank:
+            return self.frozen() + TRAINED * rank * self.size.edges
+        return TRAINED * self.size.parameters + 2 * self.size.matrices * self.bf16
+
+    def copy(self) -> float:
+        return 0 if self.footprint.lora_rank else self.frozen()
+
+    def activations(self, tokens: int) -> float:
+        size, kept = self.size, self._number * self.size.edges * 1.0
+        if self.footprint.gradient_checkpointing:
+            kept = 2 * kept / size.blocks + 4 * size.blocks * size.width
+        return 1.5 * tokens * kept
+
+    def logits(self, tokens: int) -> float:
+        head = 4 * self.size.vocabulary * self.size.width * (self.bf16 + (not self.footprint.lora_rank))
+        return head + 4 * LOGITS_HELD * min(CHUNK_LOGITS, tokens * self.size.vocabulary)
+
+    def cache(self, tokens: int) -> float:
+        return tokens * 2 * self.size.blocks * self.size.key_width * self._number
+
+    @property
+    def _number(self) -> int:
+        return 2 if self.bf16 else 4

@@ -1,0 +1,93 @@
+"""What a policy and a reward model share: the ways to make a large transformer fit for training."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from trimtab.models import ranks, sharding
+from trimtab.models.hardware import best_device, narrow, uses_bf16
+from trimtab.models.settings import Footprint, Precision
+from trimtab.models.text import Codec
+
+
+class Network(nn.Module):
+    def __init__(self, codec: Codec, precision: Precision) -> None:
+        super().__init__()
+        self.codec, self.bf16 = codec, uses_bf16(precision, best_device())
+        self.fixed: list[str] = []  # parameters that never change, which copies share and checkpoints leave out
+        self.adapted = self.sharded = False
+
+    @property
+    def transformer(self) -> PreTrainedModel:
+        raise NotImplementedError
+
+    @property
+    def backbone(self) -> PreTrainedModel:
+        return self.transformer.base_model
+
+    @property
+    def device(self) -> torch.device:
+        return self.transformer.device
+
+    def prepare(self, footprint: Footprint, seed: int) -> Self:
+        """Move it from the CPU to the device. One that will be sharded waits, since it may not fit there."""
+        if rank := footprint.lora_rank:
+            from trimtab.models import adapters
+
+            adapters.add(self.backbone, rank, footprint.lora_alpha or 2 * rank, seed)
+            if head := self.transformer.get_output_embeddings():
+                head.requires_grad_(False)
+            self.adapted = True
+            self._fix_frozen()
+        if footprint.gradient_checkpointing:
+            # transformers' own switch works only in training mode, which would turn dropout on.
+            for block in sharding.blocks_of(self.backbone):
+                block.forward = partial(_recomputing, block.forward)
+        self.sharded = footprint.fsdp and ranks.count > 1
+        return self if self.sharded else self.to(best_device())
+
+    def shard(self) -> None:
+        """Once all copies are made, since a sharded model cannot be copied."""
+        if self.sharded:
+            sharding.shard(self.backbone)
+            self.to(best_device())
+
+    def frozen_copy(self) -> Self:
+        shared = [self.codec, *map(self.get_parameter, self.fixed)]
+        return deepcopy(self, {id(each): each for each in shared}).requires_grad_(False)
+
+    def freeze(self) -> Self:
+        """For good. With adapters, it is then the base model."""
+        if self.adapted:
+            from trimtab.models import adapters
+
+            adapters.switch_off(self.backbone)
+        self.requires_grad_(False)._fix_frozen()
+        return self
+
+    def make_plain(self) -> None:
+        """After training: whole weights with the adapters merged in. All processes must call it together."""
+        if self.sharded:
+            sharding.unshard(self)
+        if self.adapted:
+            from trimtab.models import adapters
+
+            adapters.merge(self.backbone)
+        self.fixed, self.adapted, self.sharded = [], False, False
+
+    def _fix_frozen(self) -> None:
+        self.fixed = [name for name, parameter in self.named_parameters() if not parameter.requires_grad]
+        if self.bf16:
+            narrow(self.backbone)
+
+
+def _recomputing(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*arguments, **keywords)
+    return checkpoint(partial(forward, **keywords), *arguments, use_reentrant=False)

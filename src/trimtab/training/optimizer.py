@@ -1,0 +1,51 @@
+"""The optimiser, its schedule, and one update."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
+
+from trimtab.errors import TrimtabError
+from trimtab.models import ranks
+from trimtab.models.sharding import is_sharded, whole
+from trimtab.training.settings import Training
+
+
+def make_optimizer(groups: list[dict[str, Any]], settings: Training) -> torch.optim.Optimizer:
+    # A fused kernel takes sharded tensors or whole ones, not both.
+    apart = [
+        group | {"params": parameters}
+        for group in groups
+        for sharded in (False, True)
+        if (parameters := [each for each in group["params"] if each.requires_grad and is_sharded(each) == sharded])
+    ]
+    kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[settings.optimizer]
+    fused = kind is not torch.optim.SGD  # whose fused kernel takes no shards
+    return kind(apart, lr=settings.learning_rate, weight_decay=settings.weight_decay, fused=fused)
+
+
+def rate_factor(settings: Training, step: int, steps: int) -> float:
+    """The share of the peak rate at a step counted from 1. It is never zero, so every step learns."""
+    if step <= settings.warmup_steps:
+        return step / settings.warmup_steps
+    progress = (step - 1 - settings.warmup_steps) / (steps - settings.warmup_steps)
+    falling = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return falling[settings.schedule]
+
+
+def update(optimizer: torch.optim.Optimizer, settings: Training, step: int) -> Tensor:
+    """Apply the accumulated gradient, and return its norm before clipping."""
+    groups = [group["params"] for group in optimizer.param_groups]
+    ranks.average_gradients([each for group in groups for each in group if not is_sharded(each)])  # FSDP did its own
+    gradients = filter(None, ([each.grad for each in group if each.grad is not None] for group in groups))
+    norm = torch.stack([whole(get_total_norm(group)) for group in gradients]).norm()
+    if not norm.isfinite():
+        raise TrimtabError(f"The gradient at step {step} is not finite. Lower learning_rate, or set precision: fp32.")
+    if settings.max_grad_norm and norm > settings.max_grad_norm:
+        for group in groups:
+            clip_grads_with_norm_(group, settings.max_grad_norm, norm)
+    optimizer.step()
+    optimizer.zero_grad()
+    return norm
