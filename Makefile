@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 ENV := .venv/installed
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test lint tools pipeline kills gpu-check bench-data image container-check
+.PHONY: demo test lint tools pipeline kills gpu-check bench bench-memory bench-data image container-check
 
 demo: $(ENV)
 	test -f demo/trimtab.yaml || $(BIN)/trimtab init demo
@@ -35,6 +35,13 @@ gpu-check:
 	$(PYTHON) -m pytest tests/core -m "not slow"
 	PYTHONPATH=src $(PYTHON) -m benchmarks.throughput
 
+# TRL 1.12 is the last release with PPO.
+bench: $(ENV) .peers/1.20.0/installed .peers/1.12.0/installed
+	$(BIN)/python -m benchmarks.versus .peers/1.20.0/bin/python .peers/1.12.0/bin/python $(BENCH_FLAGS)
+
+bench-memory: $(ENV)
+	$(BIN)/python -m benchmarks.memory
+
 bench-data: $(ENV)
 	$(BIN)/python -m benchmarks.caching
 	$(BIN)/python -m benchmarks.scaling
@@ -48,4 +55,9 @@ container-check: $(ENV) image
 $(ENV): pyproject.toml images/requirements.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c images/requirements.txt -e '.[dev]'
+	touch $@
+
+.peers/%/installed: images/requirements.txt
+	$(PYTHON) -m venv .peers/$*
+	.peers/$*/bin/pip install -q -c images/requirements.txt trl==$*
 	touch $@

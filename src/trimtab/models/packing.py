@@ -18,7 +18,8 @@ from trimtab.models.batching import pad
 
 # Tests show that each of these gives the same states packed as padded.
 PACKABLE = ("gpt2", "gpt_neox", "llama", "mistral", "olmo2", "phi", "qwen2", "qwen3")
-ROW_TOKENS = 256  # attention costs the square of a row's length, so rows stay short
+ROW_TOKENS = (64, 128, 192, 256, 320, 400, 512, 768)  # the lengths to try
+TREE_TOKENS = 256
 PREFIX = 0
 
 
@@ -80,31 +81,37 @@ class _Row:
 
 def packed_states(backbone: PreTrainedModel, branches: Sequence[Branch]) -> Tensor:
     trees = _trees(branches)
-    row_count = -(-sum(size for size, _ in trees) // max(ROW_TOKENS, trees[0][0]))
-    rows = [_Row() for _ in range(min(row_count, len(trees)))]
+    homes = _layout([size for size, _ in trees], backbone.config.hidden_size)
+    rows = [_Row() for _ in range(max(homes) + 1)]
     places: dict[int, list[tuple[int, int]]] = {}
-    for tree, (_, members) in enumerate(trees):
-        shortest = min(range(len(rows)), key=lambda row: len(rows[row].ids))
+    for tree, ((_, members), home) in enumerate(zip(trees, homes, strict=True)):
         prefix = branches[members[0]].prefix
-        trunk = rows[shortest].add(prefix, 0, tree, PREFIX)
+        trunk = rows[home].add(prefix, 0, tree, PREFIX)
         for limb, member in enumerate(members, start=PREFIX + 1):
-            columns = trunk + rows[shortest].add(branches[member].tail, len(prefix), tree, limb)
-            places[member] = [(shortest, column) for column in columns[-branches[member].wanted :]]
+            columns = trunk + rows[home].add(branches[member].tail, len(prefix), tree, limb)
+            places[member] = [(home, column) for column in columns[-branches[member].wanted :]]
 
     device = backbone.device
-    states = backbone(
-        input_ids=pad([row.ids for row in rows], device)[0],
-        position_ids=pad([row.positions for row in rows], device)[0],
-        attention_mask=_tree_mask(
-            pad([row.trees for row in rows], device, value=-1)[0],
-            pad([row.limbs for row in rows], device)[0],
-            backbone.dtype,
-        ),
-        use_cache=False,
-    ).last_hidden_state
-    index = torch.tensor([place for member in sorted(places) for place in places[member]], device=device)
+    ids, positions = (pad(column, device)[0] for column in ([row.ids for row in rows], [row.positions for row in rows]))
+    owners, limbs = pad([row.trees for row in rows], device, value=-1)[0], pad([row.limbs for row in rows], device)[0]
+    wanted = [row * ids.shape[1] + column for member in sorted(places) for row, column in places[member]]
+    mask = _tree_mask(owners, limbs, backbone.dtype)
+    states = backbone(input_ids=ids, position_ids=positions, attention_mask=mask, use_cache=False).last_hidden_state
     # Unlike plain indexing, index_select sums the gradients of a repeated place in a fixed order.
-    return states.flatten(0, 1).index_select(0, index[:, 0] * states.shape[1] + index[:, 1])
+    return states.flatten(0, 1).index_select(0, torch.tensor(wanted, device=device))
+
+
+def _layout(sizes: list[int], width: int) -> list[int]:
+    """Each tree's row. Long rows hold little padding, and short ones make attention cheap."""
+
+    def attempt(row_tokens: int) -> tuple[float, list[int]]:
+        loads, homes = [0] * min(len(sizes), -(-sum(sizes) // row_tokens)), []
+        for size in sizes:
+            homes.append(loads.index(min(loads)))
+            loads[homes[-1]] += size
+        return len(loads) * max(loads) * (1 + max(loads) / (3 * width)), homes
+
+    return min(map(attempt, ROW_TOKENS))[1]
 
 
 def _trees(branches: Sequence[Branch]) -> list[tuple[int, list[int]]]:
@@ -115,7 +122,7 @@ def _trees(branches: Sequence[Branch]) -> list[tuple[int, list[int]]]:
     trees = []
     for prefix, members in sharing.items():
         # Many tails on a short prefix would make one long row. Repeating the prefix is cheaper.
-        room, size = max(ROW_TOKENS, 4 * len(prefix)), len(prefix)
+        room, size = max(TREE_TOKENS, 4 * len(prefix)), len(prefix)
         tree: list[int] = []
         for member in members:
             if tree and size + len(branches[member].tail) > room:

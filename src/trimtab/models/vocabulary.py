@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from trimtab.models.hardware import widened
 
 CHUNK_LOGITS = 2**25  # 128 MB in fp32
+FEW_ROWS = 64
 
 Head = Callable[[Tensor], Tensor]
 
@@ -27,11 +28,17 @@ def output_head(lm: PreTrainedModel, bf16: bool) -> Head:
 
     def head(states: Tensor) -> Tensor:
         bias = None if layer.bias is None else layer.bias.to(weight.dtype)
-        logits = widened(F.linear(states.to(weight.dtype), weight, bias))
+        logits = widened(_linear(states.to(weight.dtype), weight, bias))
         logits = logits if scale == 1 else logits * scale
         return cap * torch.tanh(logits / cap) if cap else logits
 
     return head
+
+
+def _linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if len(states) <= FEW_ROWS and states.is_cpu and states.dtype == torch.float32 and bias is None:
+        return (weight @ states.T).T.contiguous()  # MKL takes a third less time this way round
+    return F.linear(states, weight, bias)
 
 
 def token_logprobs(head: Head, states: Tensor, tokens: Tensor, size: int, temperature: float = 1) -> Tensor:
@@ -42,7 +49,8 @@ def token_logprobs(head: Head, states: Tensor, tokens: Tensor, size: int, temper
         return -F.cross_entropy(logits if temperature == 1 else logits / temperature, tokens, reduction="none")
 
     rows = max(1, CHUNK_LOGITS // size)
-    *earlier, last = zip(states.split(rows), tokens.split(rows), strict=True)
+    starts = list(range(len(tokens) % rows or rows, len(tokens), rows))  # so that the last chunk is a full one
+    *earlier, last = zip(states.tensor_split(starts), tokens.tensor_split(starts), strict=True)
     # The backward pass recomputes each chunk's logits, except the last's, which it needs first anyway.
     parts = [checkpoint(chunk_logprobs, *chunk, use_reentrant=False) for chunk in earlier]
     return torch.cat([*parts, chunk_logprobs(*last)])
