@@ -1,6 +1,7 @@
 """Per-token rewards, beside scoring each prefix of each text by itself in plain transformers."""
 
 import random
+from copy import deepcopy
 from importlib.resources import files
 
 import torch
@@ -34,7 +35,8 @@ def main() -> None:
 
         side_by_side(title, lambda: PrefixScorer(scorer, codec).prefixes(texts), plain, rounds=2)
 
-    compare("Causal scorer", CausalScorer(reward), reward.classifier, codec.tokenizer)
+    plain_model = deepcopy(reward.classifier)
+    compare("Causal scorer", CausalScorer(reward), plain_model, codec.tokenizer)
     model = AutoModelForSequenceClassification.from_pretrained(sentiment).to(reward.classifier.device)
     scorer = classifier(sentiment, 1, "{prompt}", "auto")
     compare("Bidirectional scorer", scorer, model, AutoTokenizer.from_pretrained(sentiment))

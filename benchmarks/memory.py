@@ -78,8 +78,8 @@ def long_update(folder, plain):
 
 
 def alone(work, *arguments):
-    """In a process that is forked from a small one, since a child starts with its parent's peak."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+    """In a new process, which has a peak of its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(work, *arguments).result()
 
 

@@ -1,5 +1,7 @@
 """One policy-gradient step on a random model, beside `generate` and a plain backward pass."""
 
+from dataclasses import replace
+
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -49,7 +51,10 @@ def main() -> None:
         (-returns * own).mean().backward()
 
     name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
-    side_by_side(f"{name}, {model.num_parameters() / 1e6:.0f} M parameters, one step", ours, plain)
+    print(f"{name}, {model.num_parameters() / 1e6:.0f} M parameters")
+    for title, static in (("One step", False), ("With static decoding", True)):
+        policy.generation = replace(policy.generation, static=static)
+        side_by_side(title, ours, plain)
 
 
 if __name__ == "__main__":

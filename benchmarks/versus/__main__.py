@@ -12,13 +12,14 @@ from pathlib import Path
 from statistics import fmean, median
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 from transformers.utils import logging
 
 from benchmarks.timing import seconds
 from benchmarks.versus import task as work
 from benchmarks.versus.quality import Referee, accuracy
-from trimtab.models.hardware import best_device, linear_layers, uses_bf16
+from trimtab.models.hardware import best_device, uses_bf16
+from trimtab.models.memory import Size
 from trimtab.store import hub
 
 MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
@@ -73,14 +74,13 @@ def ceiling(bf16):
 
 def needed_operations(task, tokenizer):
     """The matrix products that a step cannot do without. A backward pass costs two forward ones."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(task.model))
-    trunk = 2 * sum(layer.weight.numel() for layer in linear_layers(model.base_model).values())
+    size = Size.of(task.model)
+    trunk = 2 * size.matrices
     if task.workload == "reward":
         return 3 * trunk * work.PAIRS * fmean(sum(map(len, row)) for row in task.rows)
     responses = work.PROMPTS * work.SAMPLES * work.NEW_TOKENS
     tokens = responses + work.PROMPTS * fmean(len(tokenizer.encode(text)) for text in task.rows)
-    policy_pass = trunk * tokens + 2 * model.get_output_embeddings().weight.numel() * responses
+    policy_pass = trunk * tokens + 2 * size.vocabulary * size.width * responses
     return 5 * policy_pass + trunk * tokens  # sampling, the reference, an update; and the reward model
 
 

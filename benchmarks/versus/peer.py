@@ -2,6 +2,7 @@
 
 import torch
 import trl
+from accelerate.utils import convert_outputs_to_fp32
 from datasets import Dataset
 from transformers import (
     AutoModelForCausalLM,
@@ -15,12 +16,16 @@ from benchmarks.versus.stopwatch import Stopwatch
 from benchmarks.versus.task import KL_COEF, LEARNING_RATE, NEW_TOKENS, PAIRS, PROMPTS, SAMPLES, Task
 
 
-def classifier(folder):
-    return AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1, dtype=torch.float32)
+def classifier(folder, dtype=torch.float32):
+    return AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1, dtype=dtype)
 
 
-def language_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+def language_model(folder, dtype=torch.float32):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+
+
+def frozen_dtype(task):
+    return torch.bfloat16 if task.bf16 else torch.float32
 
 
 def reward_trainer(task, model, tokenizer, **settings):
@@ -38,12 +43,12 @@ def group_trainer(task, model, tokenizer, **settings):
         max_steps=task.steps,
         beta=KL_COEF,
         disable_dropout=True,
-        model_init_kwargs={"dtype": torch.float32},  # for its reference model
+        model_init_kwargs={"dtype": frozen_dtype(task)},  # for its reference model
         **settings,
     )
     prompts = Dataset.from_dict({"prompt": task.rows})
     return getattr(trl, f"{name}Trainer")(
-        model, classifier(task.reward_model), config, prompts, processing_class=tokenizer
+        model, classifier(task.reward_model, frozen_dtype(task)), config, prompts, processing_class=tokenizer
     )
 
 
@@ -64,10 +69,15 @@ def ppo_trainer(task, model, tokenizer, **settings):
     )
     tokenizer.pad_token = tokenizer.convert_ids_to_tokens(len(tokenizer) - 2)  # it must differ from the end token
     prompts = Dataset.from_dict({"input_ids": [tokenizer.encode(text) for text in task.rows] * SAMPLES})
-    reward, value = classifier(task.reward_model), classifier(task.reward_model)
-    return PPOTrainer(
-        config, tokenizer, model, language_model(task.model), reward, prompts, value, eval_dataset=prompts
+    reference, reward = (
+        language_model(task.model, frozen_dtype(task)),
+        classifier(task.reward_model, frozen_dtype(task)),
     )
+    value = classifier(task.reward_model)
+    if task.bf16:  # by itself, it would run only the update in bf16
+        for module in (model, value.base_model):
+            module.forward = convert_outputs_to_fp32(torch.autocast(config.device.type, torch.bfloat16)(module.forward))
+    return PPOTrainer(config, tokenizer, model, reference, reward, prompts, value, eval_dataset=prompts)
 
 
 def main():

@@ -2,9 +2,10 @@
 
 import json
 import os
-import resource
+import re
 import sys
 import time
+from pathlib import Path
 
 import torch
 
@@ -50,7 +51,8 @@ class Stopwatch:
 def peak_bytes():
     if torch.cuda.is_available():
         return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    # Not ru_maxrss, which starts at the parent's peak.
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def _now():

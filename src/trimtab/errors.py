@@ -21,7 +21,13 @@ class PassingFault(TrimtabError):
     exit_status = 75
 
 
-class Stopped(TrimtabError):
-    """The process was told to stop. Training raises it only once its checkpoint is stored."""
+class Stopped(BaseException):
+    """The process was told to stop. Training raises it only once its checkpoint is stored.
+
+    A signal raises it anywhere, so like KeyboardInterrupt it must pass the handlers that mend other errors.
+    """
 
     exit_status = 143
+
+
+EXPLAINED = (TrimtabError, Stopped)

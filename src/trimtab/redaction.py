@@ -17,7 +17,7 @@ SECRETS = (
 
 def without_login(text: str) -> str:
     """Remove `user:password@`, and a password or token in the query, from every URI."""
-    text = re.sub(r"(?<=://)[^/\s]*@", "", text)
+    text = re.sub(r"(?<=://)(?:[^/\s:]*:(?!\d+/)\S*|[^/\s]*)@", "", text)  # a password may hold a slash
     return re.sub(r"(?i)([?&]\w*(?:password|token|secret)=)[^&\s]*", r"\1***", text)
 
 

@@ -94,7 +94,11 @@ def test_overrides_a_lost_pod_and_the_webhook(remote, monkeypatch):
         assert not Workflow(spec, losing_a_pod, overrides='{"policy.steps": 1}').run()
         assert not Workflow(spec, in_process, overrides='{"promote": null}').run()
         assert not Workflow(spec, in_process, overrides='{"platform.gpus": 1}').run()
+        config = json.dumps(remote.config | {"store": "s3://no-such-bucket"})
+        outputs = [f"--{name}={remote.folder / name}" for name in ("report", "metrics", "executor-output")]
+        assert trimtab("step", "finish", "--config", config, "--execution", "lost", *outputs).status == 2
         server.shutdown()
+    assert heard.pop()["verdict"] == "Failed in finish"
     assert [outcome["verdict"] for outcome in heard] == ["Failed in evaluate", "Failed in start", "Failed in start"]
     assert heard[0]["stages"]["tune-policy"]["metrics"]["steps"] == 1
     assert "add or remove promote" in heard[1]["reasons"][0] and "platform is fixed" in heard[2]["reasons"][0]

@@ -56,3 +56,10 @@ def test_gc_spares_registered_models_and_running_jobs(project):
     assert project("gc", "--older-than", 0, "--delete").status == 0
     assert (registered.exists(), unused.exists(), in_use.exists()) == (True, False, True)
     assert project.rerun() == []
+
+
+@pytest.mark.slow
+def test_gc_spares_the_reward_model_of_another_run_behind_a_registered_model(project):
+    reward = project.stages("--until", "train-reward")["train-reward"]["uri"]
+    project.scored_by({"reward_model": reward}, promote={"samples": 8}).run()
+    assert project("gc", "--older-than", 0, "--delete").status == 0 and Path(reward).exists()

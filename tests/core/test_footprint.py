@@ -56,6 +56,20 @@ def test_with_lora_the_reference_is_the_same_weights_and_the_policy_is_published
     torch.testing.assert_close(load_policy(tmp_path, "fp32").read(samples).logp, samples.logp, atol=1e-4, rtol=0)
 
 
+def test_an_update_finer_than_bf16_survives_merging(models):
+    policy = build(models("llama"), replace(SETTINGS["rloo"], lora_rank=2), "bf16").policy
+    layer = policy.backbone.layers[0].mlp.up_proj
+    layer.lora_B.default.weight.data.fill_(3e-4)
+    base, update = layer.weight.float(), layer.get_delta_weight("default").detach()
+
+    def share_kept(merged):
+        return float(((merged.detach().bfloat16().float() - base) * update).sum() / update.square().sum())
+
+    policy.make_plain()
+    assert share_kept(base + update) < 0.8
+    assert share_kept(policy.backbone.layers[0].mlp.up_proj.weight) == pytest.approx(1, abs=0.1)
+
+
 def test_a_reward_model_trained_with_lora_keeps_its_scores_when_saved(models, tmp_path):
     method = build(models("llama"), replace(SETTINGS["reward"], lora_rank=2, learning_rate=0.03))
     logged(method)
@@ -79,6 +93,11 @@ def test_gradient_checkpointing_keeps_less_for_the_same_gradient(models, name, l
     (few, recomputed), (many, plain) = outcome(True), outcome(False)
     assert few < many - 20
     torch.testing.assert_close(recomputed, plain)
+
+
+def test_with_gradient_checkpointing_the_reference_stays_behind(models):
+    on, off = (logged(build(models(), replace(SETTINGS["rloo"], gradient_checkpointing=on))) for on in (True, False))
+    assert on[-1]["kl"] == pytest.approx(off[-1]["kl"], abs=1e-3)
 
 
 @pytest.mark.parametrize(("architecture", "config"), ARCHITECTURES)

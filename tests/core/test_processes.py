@@ -32,6 +32,7 @@ def test_two_processes_train_as_one_does_also_sharded_and_resumed(models, tmp_pa
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     environment = os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT / 'src'}"}
+    environment |= {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
     subprocess.run([*torchrun, "-m", "tests.core.ranks", models(), two], env=environment, check=True, timeout=600)
 
     for case in CASES:

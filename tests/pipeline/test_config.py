@@ -31,6 +31,7 @@ EXAMPLES = [*(ROOT / "pipelines").glob("*.yaml"), ROOT / "src/trimtab/starter/tr
         ("data.prompt_template=TL;DR", "{prompt}"),
         ("reward={scorer: {function: 'scorers.py:absent'}}", "has no function absent"),
         ("promote.limits={distinct2: {min: 1}}", "will not measure distinct2"),
+        ("promote.limits={policy/kl: {max: 1}}", "will not measure policy/kl"),
         ("platform={image: x, schedule: 0 0 2 * * *}", "five fields"),
         ("platform={image: x, schedule: 0 24 * * *}", "not a valid hour"),
         ("platform={image: x, timezone: Mars/Olympus}", "tz database"),

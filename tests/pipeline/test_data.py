@@ -272,3 +272,15 @@ def test_text_with_stray_quotes_and_labels(shared):
     rows = list(reader.rows([DataFile("a.txt", shared / "data/formats/stray-quotes.txt")]))
     assert len(rows) == 1000 and sum(map(reader.reward, rows)) == 500
     assert not any("\t" in reader.exchange(row)[1] for row in rows)
+
+
+def test_an_instruction_and_its_input_make_the_prompt(project):
+    rows = [{"instruction": "Rate", "input": text, "chosen": " good", "rejected": " bad"} for text in ("the soup", "")]
+    project.write("pairs.jsonl", rows)
+    assert project.validate()["preferences"]["example"]["prompt"] == "Rate\nthe soup"
+
+
+def test_a_prompt_under_an_unknown_name_is_not_lost_in_silence(project):
+    project.write("pairs.jsonl", [{"context": "Rate it.", "chosen": "good", "rejected": "bad"}])
+    assert "data.columns: {prompt: NAME}" in project("validate").err
+    assert project.set(data__columns={"prompt": "context"}).validate()["preferences"]["no_prompt"] == 0

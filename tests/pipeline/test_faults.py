@@ -13,6 +13,7 @@ import torch
 from tests import servers
 from tests.project import SCORERS, ended, spawn
 from trimtab.methods.ppo import PPO
+from trimtab.redaction import without_login
 from trimtab.store.storage import LocalStorage, storage_for
 
 OUTAGE_SECONDS = float(os.environ.get("TRIMTAB_OUTAGE_SECONDS", 3))
@@ -193,3 +194,23 @@ def test_secrets_reach_no_log_record_or_file(project, bucket, mlflow_server, mon
         if path.is_file()
     ]
     assert not [secret for secret in secrets for content in seen if secret.encode() in content]
+
+
+def test_sigterm_inside_a_scorer_is_not_the_scorers_fault(project):
+    project.scored_by().write("scorers.py", "import signal\ndef vowels(*_): signal.raise_signal(signal.SIGTERM)")
+    assert project("run").status == 143
+    assert project.runs()[-1].info.status == "KILLED"
+
+
+def test_a_damaged_gain_is_never_used(project):
+    file = Path(project.scored_by().stages("--until", "normalize")["normalize"]["uri"], "normalization.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"gain": 7}))
+    project("run").refused("is damaged", "normalization.json")
+
+
+@pytest.mark.parametrize(
+    ("uri", "public"),
+    [("postgresql://me:a/b@c@db/mlflow", "postgresql://db/mlflow"), ("http://host:5000/a@b", "http://host:5000/a@b")],
+)
+def test_a_login_is_removed_whatever_the_password_holds(uri, public):
+    assert without_login(uri) == public

@@ -67,6 +67,7 @@ def test_each_part_of_the_key_misses_the_cache(offline, models):
     offline.set(reward__scorer={"similarity": "encoder", "review": "good food"})
     assert cache(offline)["metrics"]["scored_rows"] == 20
     assert cache(offline, "--set", "seed=1")["metrics"]["scored_rows"] == 0
+    assert cache(offline, "--set", f"model={models(seed=1)}")["metrics"]["scored_rows"] == 0, "the same tokenizer"
     changes = ["reward.scorer.review=bad food", f"model={models(tokenizer='other')}", "data.max_length=4"]
     changes += ["cache.per_token=false", "reward.scorer={classifier: encoder, label: 'yes'}"]
     for change in changes:

@@ -1,6 +1,7 @@
 """`trimtab run` from end to end, and what it leaves behind."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -154,6 +155,7 @@ def test_a_useless_reward_model_ends_the_run_before_tuning(project):
     project("run").refused("reward.min_accuracy")
     assert not (project.folder / "trimtab-store/tune-policy").exists()
     assert project.runs()[-1].info.status == "FAILED"
+    assert json.loads(project("run", "--json").out)["verdict"] == "Failed in start", "no GPU is woken for it"
     assert project.set(reward__min_accuracy=0).rerun() == ALL[2:]
 
 
@@ -172,3 +174,21 @@ def test_init_writes_a_config_that_runs_and_overwrites_nothing(tmp_path, models,
     sets += [f"{scorer}.classifier={classifier}" for scorer in ("label.scorer", "evaluate.judge")]
     run = trimtab("run", tmp_path / "new/trimtab.yaml", *(word for value in sets for word in ("--set", value)))
     assert run.status == 0 and "Share of positive samples" in run.out, run.err
+
+
+def test_a_scorer_may_move_between_runs(project):
+    project.scored_by().run("--until", "normalize")
+    (project.folder / "scorers.py").rename(project.folder / "moved.py")
+    assert project.set(reward__scorer={"function": "moved.py:vowels"}).rerun() == ["tune-policy", "evaluate"]
+
+
+def test_validate_estimates_memory_and_lora_lowers_it(project, models):
+    folder = shutil.copytree(models(), project.folder / "large")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"n_embd": 2048, "n_layer": 20}))  # a billion parameters
+    project.set(model="large")
+    full, lora = (
+        project("validate", "--json", "--set", f"policy.lora_rank={n}").json["memory_gb"] for n in ("null", 8)
+    )
+    assert 16 < full["train-reward"] < 16 + 8 < full["tune-policy"] < 30
+    assert 8 < lora["tune-policy"] < full["tune-policy"] - 15

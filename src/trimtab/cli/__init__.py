@@ -10,7 +10,7 @@ from typing import NoReturn
 from trimtab.cli import local, models, cluster, components  # isort: skip (the order of --help)
 from trimtab.cli.app import app
 from trimtab.cli.output import WarningPrinter, console
-from trimtab.errors import STOP_SIGNALS, Stopped, TrimtabError
+from trimtab.errors import EXPLAINED, STOP_SIGNALS, Stopped
 from trimtab.redaction import redacted
 
 __all__ = ["app", "cluster", "components", "local", "main", "models"]
@@ -33,7 +33,7 @@ def main() -> None:
         signal.signal(kind, _stop)
     try:
         app(prog_name="trimtab")
-    except TrimtabError as error:
+    except EXPLAINED as error:
         _fail(f"Error: {error}", error.exit_status)
     except Exception:
         _fail(traceback.format_exc(), 1)

@@ -14,7 +14,7 @@ import typer
 
 from trimtab.cli.app import AsJson, ConfigFile, Sets, app
 from trimtab.cli.output import Result, answering, say
-from trimtab.errors import InputError, TrimtabError
+from trimtab.errors import InputError, Stopped, TrimtabError
 
 STARTER = ("trimtab.yaml", "prompts.txt")
 
@@ -90,7 +90,7 @@ def run(
         try:
             runner = LocalRunner(graph, execution.name, lambda command: launch(command[1:]))
             runner.run(config=as_parameter(config.written()), until=until)
-        except Exception:
+        except (Exception, Stopped):
             with suppress(TrimtabError):
                 result.update(execution.read("outcome"))
             raise

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
-from trimtab.errors import TrimtabError
+from trimtab.errors import EXPLAINED
 from trimtab.redaction import redacted
 from trimtab.training.events import Event, Metrics, StepDone, Subscriber
 
@@ -38,7 +38,7 @@ def answering(as_json: bool, show: Callable[[Result], None]) -> Iterator[Result]
     try:
         with redirect_stdout(sys.stderr):
             yield result
-    except TrimtabError as error:
+    except EXPLAINED as error:
         if as_json:
             print(json.dumps(result | {"error": redacted(str(error)), "exit_status": error.exit_status}))
         raise

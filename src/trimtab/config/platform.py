@@ -79,5 +79,5 @@ class Platform(Pod):
     )
     timezone: Annotated[str, AfterValidator(_time_zone)] = Field("UTC", description="The schedule's.")
     webhook: Annotated[str, Field(pattern=r"^https?://")] | None = Field(
-        None, description="Each run's outcome is posted here. Default: `TRIMTAB_WEBHOOK`."
+        None, description="Outcomes are posted here. It is compiled in, so put a secret URL in `TRIMTAB_WEBHOOK`."
     )

@@ -39,6 +39,8 @@ Role = Literal[
     "response",
     "reward",
 ]
+_REWARD_METRICS = ("accuracy", "calibration_error", "length_correlation", "validation_loss", "validation_rows")
+_NORMALIZE_METRICS = ("gain", "bias", "length_correlation")
 _TAKEN_NAMES = {"kl", "reward", "judge", "length", "finished", "repetition", "entropy", "loss", "z", "alarm"}
 
 
@@ -232,7 +234,9 @@ class Config(Section):
         known += ["reward", "win_rate"] if self.has_reward else []
         known += ["judge", "judge_positive", "judge_win_rate"] if self.evaluate.judge else []
         known += self.policy.constraint_names() if isinstance(self.policy, DPGConfig) else []
-        if "/" not in name and re.sub(r"(_base)?(_low|_high)?$", "", name) not in known:
+        known += [f"reward/{metric}" for metric in _REWARD_METRICS] if self.trains_reward else []
+        known += [f"normalize/{metric}" for metric in _NORMALIZE_METRICS] if self.has_reward else []
+        if re.sub(r"^evaluate/|(_base)?(_low|_high)?$", "", name) not in known:
             raise ValueError(f"promote.limits: this run will not measure {name}. Use one of {', '.join(known)}.")
 
 

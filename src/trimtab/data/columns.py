@@ -11,7 +11,7 @@ _SIDES = ("response", "text", "answer", "output", "completion")
 
 # The names that common tools give each role, first choice first.
 NAMES = {
-    "prompt": ("prompt", "query", "question", "conversations", "messages", "input"),
+    "prompt": ("prompt", "query", "question", "conversations", "messages", "instruction", "input"),
     "chosen": ("chosen", "chosen_messages", "preferred_output"),
     "rejected": ("rejected", "rejected_messages", "non_preferred_output"),
     "responses": ("responses",),

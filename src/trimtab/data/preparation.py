@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 Report = dict[str, dict[str, Any]]
 
-COMPARISON_REMARKS = ("truncated", "duplicates", "contradictions")
+COMPARISON_REMARKS = ("truncated", "no_prompt", "duplicates", "contradictions")
 
 
 @dataclass
@@ -170,7 +170,9 @@ class Preparation:
             else:
                 cut = any(each.truncated for each, _ in fitted) and "truncated"
                 leaks = bool(trained_on) and prompt_id(prompt) in trained_on and "overlap"
-                tally.keep(row, preference._asdict(), max(map(len, sequences)), cut, leaks, repeats.note(preference))
+                bare = not (prompt or reader.has(row, "prompt")) and "no_prompt"
+                remarks = (cut, leaks, bare, repeats.note(preference))
+                tally.keep(row, preference._asdict(), max(map(len, sequences)), *remarks)
                 yield prompt, [{"shared": each.shared, "tails": each.tails, "best": best} for each, best in fitted]
 
     def _prompts_of(self, preferences: str) -> Iterator[tuple[Row, Content]]:

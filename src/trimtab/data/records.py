@@ -44,7 +44,7 @@ class Reader(Columns):
 
     def prompt(self, row: Row) -> Content:
         role = "text" if self.has(row, "text") and not self.has(row, "prompt") else "prompt"
-        prompt = self._content(row, self.need(row, role))
+        prompt = self._content(row, _with_input(row, self.need(row, role)))
         answered = not isinstance(prompt, str) and len(prompt) > 1 and prompt[-1]["role"] == "assistant"
         return prompt[:-1] if answered else prompt
 
@@ -53,7 +53,7 @@ class Reader(Columns):
         if self.has(row, "response") and "text" not in self.renamed:
             prompt, answer = self._given_prompt(row), self.get(row, "response")
         elif self.has(row, "text") or not self.has(row, "prompt"):
-            prompt, answer = "", self.need(row, "text")
+            prompt, answer = self._given_prompt(row) if "prompt" in self.renamed else "", self.need(row, "text")
         else:
             dialogue = self.get(row, "prompt")
             prompt, answer = None, dialogue if isinstance(dialogue, list) else self.need(row, "response")
@@ -70,7 +70,7 @@ class Reader(Columns):
 
     def _given_prompt(self, row: Row) -> Content | None:
         cell = self.need(row, "prompt") if "prompt" in self.renamed else self.get(row, "prompt")
-        return None if cell is None else self._content(row, cell)
+        return None if cell is None else self._content(row, _with_input(row, cell))
 
     def _content(self, row: Row, cell: Any) -> Content:
         if cell is None or isinstance(cell, str):
@@ -95,6 +95,13 @@ class Reader(Columns):
                 "it holds token ids that the model does not have. Use their own model, or write it as text."
             )
         return self.tokenizer.decode([ids[place] for place in known], clean_up_tokenization_spaces=False)
+
+
+def _with_input(row: Row, prompt: Any) -> Any:
+    """Alpaca's layout has the prompt in two columns."""
+    rest = row.plain.get("input")
+    is_first_half = isinstance(prompt, str) and prompt == row.plain.get("instruction")
+    return f"{prompt}\n{rest}" if is_first_half and isinstance(rest, str) and rest else prompt
 
 
 def _message(row: Row, turn: dict[str, Any]) -> dict[str, str]:

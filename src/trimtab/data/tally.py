@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 PLACES = 10
 REMARKS = {
     "truncated": "were cut to fit data.max_length",
+    "no_prompt": "have no prompt; if it is in a column of another name, set data.columns: {prompt: NAME}",
     "duplicates": "repeat an earlier comparison, and count twice",
     "contradictions": "contradict an earlier comparison of the same responses; both are kept",
     "overlap": "have a prompt that overlaps with training; they are kept, so accuracy may look better than it is",

@@ -14,7 +14,6 @@ from torch import Tensor
 from trimtab.methods.masked import next_values
 from trimtab.methods.settings import ILQLSettings
 from trimtab.models.batching import pad, spread
-from trimtab.models.hardware import autocast
 from trimtab.models.policy import Policy, Responses
 from trimtab.models.steering import Steering
 from trimtab.models.text import Prompt
@@ -87,7 +86,7 @@ class ILQL(Method[Episodes]):
         twins = (heads.q1, heads.q2)
         q_loss = torch.stack([(q.at(states, tokens) - q_target) ** 2 for q in twins]).sum(0)
         v_loss = expectile_loss(advantages, settings.tau)
-        with autocast(self.policy.device, self.policy.bf16):
+        with self.policy.autocast():
             cql = -torch.stack([token_logprobs(q, states, tokens, self.policy.vocabulary) for q in twins]).sum(0)
         weights = (settings.awac_beta * advantages.detach()).exp()
         lm_loss = -weights * self.policy.logprobs(states, tokens, temperature=1)

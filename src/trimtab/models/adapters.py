@@ -1,9 +1,11 @@
 """LoRA, through peft. Imported only when it is used, so that a published model does not need peft."""
 
+from typing import cast
+
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
-from torch import nn
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from trimtab.errors import InputError
@@ -29,9 +31,19 @@ def switch_off(backbone: nn.Module) -> None:
             layer.enable_adapters(False)
 
 
-def merge(backbone: nn.Module) -> None:
+def merge(backbone: nn.Module, bf16: bool) -> None:
+    rng = torch.Generator().manual_seed(0)
     for name, layer in list(backbone.named_modules()):
         if isinstance(layer, LoraLayer):
-            layer.float().merge()
-            backbone.set_submodule(name, layer.get_base_layer())
+            merged = cast(nn.Linear, layer.get_base_layer()).float()
+            layer.merge()
+            if bf16:
+                merged.weight.data = _rounded_without_bias(merged.weight.data, rng)
+            backbone.set_submodule(name, merged)
     del backbone.peft_config
+
+
+def _rounded_without_bias(weight: Tensor, rng: torch.Generator) -> Tensor:
+    """To bf16's digits, up or down by chance. The nearest value would often be the base's, erasing the update."""
+    noise = torch.randint(2**16, weight.shape, generator=rng, dtype=torch.int32).to(weight.device)
+    return ((weight.view(torch.int32) + noise) & -(2**16)).view(torch.float32)

@@ -32,7 +32,15 @@ def start_decoding(backbone: PreTrainedModel, prompts: list[list[int]], new_toke
     else:
         decoder = RereadingDecoder(backbone, unique)
     decoder.keep(torch.tensor([distinct[tuple(prompt)] for prompt in prompts], device=backbone.device))
-    return StaticDecoder(decoder) if static and isinstance(decoder, CachedDecoder) and can_pack(backbone) else decoder
+    return (
+        StaticDecoder(decoder) if static and isinstance(decoder, CachedDecoder) and _can_capture(backbone) else decoder
+    )
+
+
+def _can_capture(backbone: PreTrainedModel) -> bool:
+    """Two kinds of rotary embedding read the position on the host."""
+    rope = getattr(backbone.config, "rope_parameters", None) or {}
+    return can_pack(backbone) and rope.get("rope_type") not in ("dynamic", "longrope")
 
 
 def _cache_argument(backbone: PreTrainedModel) -> str | None:
@@ -160,8 +168,8 @@ class _PreallocatedLayer(DynamicLayer):
         self.buffers: list[Tensor] = []
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        if not self.buffers:
-            self.buffers = [new.new_zeros(*new.shape[:2], self.capacity, new.shape[3]) for new in (keys, values)]
+        if not self.buffers:  # in the values' dtype, since rotary embeddings widen the keys
+            self.buffers = [values.new_zeros(*new.shape[:2], self.capacity, new.shape[3]) for new in (keys, values)]
             self.is_initialized = True
         start, self.length = self.length, self.length + keys.shape[2]
         for buffer, new in zip(self.buffers, (keys, values), strict=True):
@@ -183,4 +191,6 @@ class _StaticLayer(DynamicLayer):
         self.buffers, self.column = buffers, column
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        return self.buffers[0].index_copy_(2, self.column, keys), self.buffers[1].index_copy_(2, self.column, values)
+        return self.buffers[0].index_copy_(2, self.column, keys.to(values.dtype)), self.buffers[1].index_copy_(
+            2, self.column, values
+        )

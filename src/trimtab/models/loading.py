@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoConfig, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.activations import NewGELUActivation
 from transformers.utils import logging
 
@@ -41,6 +41,12 @@ def load_model(
         )
     _fuse_activations(model)
     return model.eval()
+
+
+def load_skeleton(source: str | Path) -> PreTrainedModel:
+    """A language model's shapes, with no weights."""
+    with _loading(source), torch.device("meta"):
+        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(source, trust_remote_code=False))
 
 
 def load_tokenizer(source: str | Path) -> tuple[PreTrainedTokenizerBase, int]:

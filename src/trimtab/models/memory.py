@@ -4,10 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM
-
 from trimtab.models.hardware import linear_layers
+from trimtab.models.loading import load_skeleton
 from trimtab.models.settings import Footprint
 from trimtab.models.sharding import blocks_of
 from trimtab.models.vocabulary import CHUNK_LOGITS
@@ -29,9 +27,8 @@ class Size:
 
     @classmethod
     def of(cls, source: str | Path) -> Self:
-        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
-        with torch.device("meta"):
-            lm = AutoModelForCausalLM.from_config(config)
+        lm = load_skeleton(source)
+        config = lm.config.get_text_config()
         weights = [layer.weight for layer in linear_layers(lm.base_model).values()]
         vocabulary, width = lm.get_output_embeddings().weight.shape
         heads = getattr(config, "num_attention_heads", 1)

@@ -35,6 +35,10 @@ class Network(nn.Module):
     def device(self) -> torch.device:
         return self.transformer.device
 
+    def autocast(self) -> torch.autocast:
+        # Its cache would keep a whole copy of a sharded model.
+        return torch.autocast(self.device.type, torch.bfloat16, self.bf16, cache_enabled=not self.sharded)
+
     def prepare(self, footprint: Footprint, seed: int) -> Self:
         """Move it from the CPU to the device. One that will be sharded waits, since it may not fit there."""
         if rank := footprint.lora_rank:
@@ -78,7 +82,7 @@ class Network(nn.Module):
         if self.adapted:
             from trimtab.models import adapters
 
-            adapters.merge(self.backbone)
+            adapters.merge(self.backbone, self.bf16)
         self.fixed, self.adapted, self.sharded = [], False, False
 
     def _fix_frozen(self) -> None:

@@ -82,7 +82,7 @@ class Policy(Network):
         """The final hidden state before each response token: [tokens, width]."""
         pairs = zip(responses.prompts, responses.ids(), strict=True)
         branches = [Branch(prompt.ids, ids[:-1], len(ids)) for prompt, ids in pairs]
-        with autocast(self.device, self.bf16):
+        with self.autocast():
             return widened(final_states(self.backbone, branches))
 
     def logprobs(self, states: Tensor, tokens: Tensor, temperature: float) -> Tensor:
@@ -109,7 +109,7 @@ class Policy(Network):
         head = output_head(self.lm, self.bf16)
 
         def decode(rows: range) -> tuple[Tensor, ...]:
-            with autocast(self.device, self.bf16):
+            with self.autocast():
                 return self._decode(head, prompts[rows.start : rows.stop], uniform[rows.start : rows.stop])
 
         tokens, mask, finished, logp, values = ranks.gathered(decode, [1] * len(prompts), size)

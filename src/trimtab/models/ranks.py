@@ -36,7 +36,7 @@ def joined() -> Iterator[None]:
         yield
     finally:
         count, rank = 1, 0
-        dist.destroy_process_group()
+    dist.destroy_process_group()  # not after a fault, since NCCL would wait for the others
 
 
 def is_leader() -> bool:

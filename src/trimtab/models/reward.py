@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
 from trimtab.errors import InputError
 from trimtab.models.batching import READING_BUDGET, runs_within
-from trimtab.models.hardware import autocast, widened
+from trimtab.models.hardware import widened
 from trimtab.models.loading import load_model
 from trimtab.models.network import Network
 from trimtab.models.packing import Branch, final_states
@@ -71,7 +71,7 @@ class RewardModel(Network):
 
     def forward(self, branches: Sequence[Branch]) -> Tensor:
         """The raw score at each wanted token."""
-        with autocast(self.device, self.bf16):
+        with self.autocast():
             states = final_states(self.backbone, branches)
         return self.classifier.score(widened(states)).squeeze(-1)
 

@@ -20,8 +20,16 @@ def shard(backbone: nn.Module) -> None:
     warnings.filterwarnings("ignore", ".*returned a view tensor")  # it matters only to one who writes to the view
     mesh = init_device_mesh(best_device().type, (ranks.count,))
     for block in blocks_of(backbone):
+        _own_parameters(block)
         fully_shard(block, mesh=mesh, reshard_after_forward=True)
     fully_shard(backbone, mesh=mesh, ignored_params={each for each in backbone.parameters() if not is_sharded(each)})
+
+
+def _own_parameters(block: nn.Module) -> None:
+    """FSDP moves a parameter to the GPU in place, where a copy that shares it would keep it whole."""
+    for module in block.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            setattr(module, name, nn.Parameter(parameter.data, parameter.requires_grad))
 
 
 def is_sharded(tensor: Tensor) -> bool:

@@ -4,8 +4,9 @@ import time
 from collections.abc import Iterable, Iterator
 
 from trimtab.config.schema import Config
-from trimtab.orchestration.execution import Execution
+from trimtab.orchestration.execution import Execution, Record
 from trimtab.stages.catalog import STAGES
+from trimtab.stages.origin import ORIGIN
 from trimtab.store.artifacts import Artifact, Store
 from trimtab.tracking.registry import registered_tags
 
@@ -24,7 +25,7 @@ def garbage(config: Config, days: float) -> list[str]:
         if not ended or time.time() - ended < days * 86400:
             plan = execution.read("plan")
             needed |= set(plan.get("keys", {}).values())
-            needed |= set(_behind(pin.partition(" ")[2] for pin in plan.get("pins", {})))
+            needed |= set(_behind(_pinned(plan)))
     return sorted(folder for folder in stored if folder.rpartition("/")[2] not in needed)
 
 
@@ -51,5 +52,12 @@ def _behind(texts: Iterable[str]) -> Iterator[str]:
         seen.add(uri := waiting.pop())
         if len(parts := uri.rstrip("/").split("/")) > 3 and parts[-3] in STAGES:
             yield parts[-2]
-            artifact = Artifact.at(uri)
-            waiting |= set(artifact.manifest.inputs.values() if artifact else ()) - seen
+            if artifact := Artifact.at(uri):
+                waiting |= {
+                    *artifact.manifest.inputs.values(),
+                    *_pinned(artifact.read(ORIGIN).get("scorers", {})),
+                } - seen
+
+
+def _pinned(record: Record) -> list[str]:
+    return [pin.partition(" ")[2] for pin in record.get("pins", {})]

@@ -14,6 +14,7 @@ from trimtab.errors import InputError
 from trimtab.orchestration.parameter import as_parameter
 from trimtab.redaction import SECRETS, without_login
 from trimtab.stages.catalog import STAGES
+from trimtab.store.artifacts import Artifact
 from trimtab.store.hashing import digest
 from trimtab.store.sources import Sources, temporary_sources
 from trimtab.store.storage import storage_for
@@ -77,16 +78,21 @@ def cluster_parameter(config: Config, upload: bool) -> str:
         faults.append("tracking_uri is not an MLflow server, which pods need. Set tracking_uri: http://HOST:PORT.")
     for source in () if upload else dict.fromkeys(local):
         faults.append(f"{source} is a local path, which pods cannot read. Use an s3:// URI, or pass --upload.")
+    for source in dict.fromkeys(local):
+        if Path(source).is_dir() and (artifact := Artifact.at(source)) and artifact.manifest.stage == "normalize":
+            faults.append(f"{source} cannot be uploaded without its scorer. Make it again with an s3:// store.")
     if faults:
         raise InputError("\n".join(faults))
     if local:
         with temporary_sources(config.tracking_uri) as sources:
             values = config.written(lambda kind, source: _uploaded(kind, source, sources, config.store))
 
-    for section, key in ((values, "tracking_uri"), (values["platform"], "webhook")):
-        if section.get(key) and section[key] != without_login(section[key]):
-            log.warning("The login in %s is left out. Pods get theirs from platform.secret.", key)
-            section[key] = without_login(section[key])
+    if config.tracking_uri != without_login(config.tracking_uri):
+        log.warning("The login in tracking_uri is left out. Pods get theirs from platform.secret.")
+        values["tracking_uri"] = without_login(config.tracking_uri)
+    if (webhook := platform_of(config).webhook) and webhook != without_login(webhook):
+        log.warning("platform.webhook holds a secret, so it is left out. Put it in platform.secret as TRIMTAB_WEBHOOK.")
+        del values["platform"]["webhook"]
     if len(parameter := as_parameter(values)) > MAX_PARAMETER:
         raise InputError(f"The config is past {MAX_PARAMETER:,} characters, the limit on a cluster. Shorten it.")
     return parameter

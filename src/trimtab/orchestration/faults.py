@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
-from trimtab.errors import PassingFault, TrimtabError
+from trimtab.errors import EXPLAINED, PassingFault, Stopped, TrimtabError
 from trimtab.orchestration.execution import Execution
 from trimtab.redaction import redacted
 
@@ -16,14 +16,19 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+NEW_OUTAGE_SECONDS = 600  # a fault after this much work is not the last one going on
+
 
 def patiently(work: Callable[[], T]) -> T:
     """KFP cannot tell a passing fault by its exit status, so each step first retries such faults itself."""
     deadline, pause = None, 1.0
     while True:
+        began = time.monotonic()
         try:
             return work()
         except PassingFault as fault:
+            if time.monotonic() - began > NEW_OUTAGE_SECONDS:
+                deadline, pause = None, 1.0
             deadline = deadline or time.monotonic() + float(os.environ.get("TRIMTAB_RETRY_SECONDS", 60))
             if time.monotonic() >= deadline:
                 raise
@@ -37,8 +42,8 @@ def recording_failure(execution: Execution, step: str) -> Iterator[None]:
     try:
         with explaining_exhaustion():
             yield
-    except Exception as error:
-        message = str(error) if isinstance(error, TrimtabError) else repr(error)
+    except (Exception, Stopped) as error:
+        message = str(error) if isinstance(error, EXPLAINED) else repr(error)
         failure = {"step": step, "message": redacted(message), "exit_status": getattr(error, "exit_status", 1)}
         with suppress(TrimtabError, OSError):  # the store may be the very thing that failed
             execution.write("failure", failure)

@@ -7,10 +7,12 @@ import time
 import urllib.request
 from contextlib import suppress
 
+from trimtab.config.schema import Config
 from trimtab.errors import PassingFault, Stopped, TrimtabError
 from trimtab.orchestration.execution import Execution, Record
 from trimtab.orchestration.faults import patiently
 from trimtab.orchestration.mirror import history_of, mirror
+from trimtab.redaction import redacted
 from trimtab.reporting.report import render
 from trimtab.stages.catalog import STAGES
 from trimtab.tracking.run import Run
@@ -22,20 +24,20 @@ REPORT = "report.html"
 
 
 def finish(execution: Execution) -> Record:
+    config = execution.given
     try:
         # A server that took the start of the run is worth waiting for.
-        outcome = _conclude(execution, _outcome(execution), wait=bool(execution.read("mlflow")))
-    except TrimtabError:
+        outcome = patiently(lambda: _conclude(execution, _outcome(execution), wait=bool(execution.read("mlflow"))))
+    except TrimtabError as fault:
         # Without the store, all that is left to say is that it failed.
-        config = execution.given
         with suppress(TrimtabError), explained(config.tracking_uri):
             Run(config.tracking_uri, config.name, execution.name, time.time()).close("FAILED", time.time())
+        failure = {"status": "FAILED", "verdict": "Failed in finish", "reasons": [redacted(str(fault))], "stages": {}}
+        _notify(config, {"run_id": None, "execution": execution.name, "name": config.name} | failure)
         raise
     if outcome["run_id"]:
         _catch_up(execution)
-    platform = execution.given.platform
-    if webhook := (platform and platform.webhook) or os.environ.get("TRIMTAB_WEBHOOK"):
-        _notify(webhook, outcome)
+    _notify(config, outcome)
     return outcome
 
 
@@ -108,7 +110,9 @@ def _catch_up(execution: Execution) -> None:
             log.warning("The earlier run %s could not be closed. %s", other.name, fault)
 
 
-def _notify(webhook: str, outcome: Record) -> None:
+def _notify(config: Config, outcome: Record) -> None:
+    if not (webhook := (config.platform and config.platform.webhook) or os.environ.get("TRIMTAB_WEBHOOK")):
+        return
     body = json.dumps(outcome | {"text": f"{outcome['name']}: {outcome['verdict']}"}).encode()
 
     def post() -> None:

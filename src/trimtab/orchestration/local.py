@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from trimtab.errors import Stopped
 from trimtab.orchestration.graph import (
     RUN_ID,
     Graph,
@@ -41,7 +42,7 @@ class LocalRunner:
 
     def _dag(self, dag: Json, inputs: Values) -> None:
         outputs: dict[str, Values] = {}
-        failures: list[Exception] = []
+        failures: list[BaseException] = []
         for name, task in in_order(dag):
             if failures and not is_exit_handler(task):
                 continue
@@ -50,7 +51,7 @@ class LocalRunner:
                 continue
             try:
                 outputs[name] = self._component(self.graph.component(task), given)
-            except Exception as failure:
+            except (Exception, Stopped) as failure:
                 failures.append(failure)
         if failures:
             raise failures[0]  # the cause, even if the exit handler then failed too

@@ -28,11 +28,13 @@ def start(execution: Execution, until: str) -> bool:
     for name, upstream in plan["stages"].items():
         started, inputs = time.monotonic(), {stage: found[stage] for stage in upstream}
         artifact = reusable(execution, name, plan["keys"][name], inputs)
-        if not artifact or accuracy_fault(config, artifact):
+        if not artifact:
             _preflight(execution, plan, first=name)
             return True
         found[name] = artifact
         record_result(execution, artifact, cached=True, seconds=time.monotonic() - started)
+        if too_low := accuracy_fault(config, artifact):
+            raise too_low  # here, so that no GPU is woken to say so
     return False
 
 

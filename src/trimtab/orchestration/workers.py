@@ -4,13 +4,14 @@ import json
 import logging
 import os
 import signal
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from trimtab.errors import STOP_SIGNALS, InputError, PassingFault, Stopped, TrimtabError
+from trimtab.errors import EXPLAINED, STOP_SIGNALS, InputError, PassingFault, Stopped, TrimtabError
 from trimtab.orchestration.cluster import PodPlan
 from trimtab.orchestration.execution import Execution
 from trimtab.orchestration.faults import explaining_exhaustion
@@ -43,6 +44,8 @@ def launch(processes: int, task: dict[str, Any]) -> None:
         meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // processes)))
         os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(SECONDS_TO_STOP))
+        if sys.platform == "linux":
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # they share a host, whose name may not resolve
         try:
             torchrun(
                 [
@@ -69,8 +72,8 @@ def reporting_failure(folder: Path) -> Iterator[None]:
     try:
         with explaining_exhaustion():
             yield
-    except Exception as error:
-        explained = isinstance(error, TrimtabError)
+    except (Exception, Stopped) as error:
+        explained = isinstance(error, EXPLAINED)
         with suppress(FileExistsError), (folder / FAILURE).open("x") as file:
             json.dump([getattr(error, "exit_status", 1), str(error) if explained else repr(error)], file)
             if not explained:
@@ -78,7 +81,7 @@ def reporting_failure(folder: Path) -> Iterator[None]:
         raise SystemExit(1) from None
 
 
-def _failure(folder: Path) -> TrimtabError | None:
+def _failure(folder: Path) -> BaseException | None:
     if not (folder / FAILURE).exists():
         return None
     status, message = json.loads((folder / FAILURE).read_bytes())

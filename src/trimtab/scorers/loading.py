@@ -65,17 +65,22 @@ class Scorers:
     def trained(self, artifact: Artifact) -> Scorer:
         return neural.CausalScorer(reward.RewardModel.load(self.sources.artifact(artifact), self.precision))
 
-    def raw(self, normalize: Artifact) -> tuple[Scorer, Normalization]:
-        """The scorer that a `normalize` artifact was fitted to, and its gain and bias."""
+    def raw(self, normalize: Artifact, spec: ScorerSpec | None = None) -> tuple[Scorer, Normalization]:
+        """The scorer that a `normalize` artifact was fitted to, and its gain and bias.
+
+        A run gives its own `spec`, since the artifact may be from a run that had the same files elsewhere.
+        """
         saved = normalize.read(NORMALIZATION)
-        if saved["scorer"] is None:
+        if spec:
+            scorer = self.load(spec)
+        elif saved["scorer"] is None:
             scorer = self.trained(normalize.input("train-reward"))
         else:
             scorer = self.as_recorded(saved).load(_SPEC.validate_python(saved["scorer"]))
         return scorer, Normalization(saved["gain"], saved["bias"])
 
-    def normalized(self, normalize: Artifact) -> Scorer:
-        scorer, normalization = self.raw(normalize)
+    def normalized(self, normalize: Artifact, spec: ScorerSpec | None = None) -> Scorer:
+        scorer, normalization = self.raw(normalize, spec)
         return normalization.of(scorer)
 
     def record(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification, PreTrain
 
 from trimtab.errors import InputError
 from trimtab.models.batching import by_length, pad
-from trimtab.models.hardware import autocast, best_device, uses_bf16
+from trimtab.models.hardware import autocast, best_device, narrow, uses_bf16
 from trimtab.models.loading import load_model, load_tokenizer
 from trimtab.models.packing import Branch
 from trimtab.models.reward import RewardModel, scored_ids
@@ -50,6 +50,8 @@ class Classifier:
         self.tokenizer.truncation_side = "left"  # the response matters most
         self.limit = min(context, self.tokenizer.model_max_length)
         self.bf16 = uses_bf16(precision, model.device)
+        if self.bf16:
+            narrow(model.requires_grad_(False))
 
     def __call__(self, prompts: list[Content], responses: list[str]) -> list[float]:
         ids = self.tokenizer(_texts(self.template, prompts, responses), truncation=True, max_length=self.limit)

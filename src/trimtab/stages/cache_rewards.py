@@ -19,12 +19,13 @@ from trimtab.scorers.loading import NORMALIZATION
 from trimtab.scorers.prefixes import PrefixScorer, Text, differences
 from trimtab.stages.catalog import STAGES
 from trimtab.stages.job import Job, Results
-from trimtab.store.hashing import digest
+from trimtab.store.hashing import digest, file_digest
 from trimtab.store.score_cache import ScoreCache
 from trimtab.training.events import StepDone
 
 TABLE = "rewards.parquet"
 SHARD_ROWS = 256
+TOKENIZER_FILES = ("*token*.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "chat_template.*")
 
 Row = dict[str, Any]
 
@@ -60,12 +61,13 @@ class _Scored:
     def __init__(self, job: Job) -> None:
         config, normalize = job.config, job.inputs["normalize"]
         self.per_token, self.scored, self.offset = config.cache.per_token, 0, 0.0
-        scorer, self.normalization = job.scorers.raw(normalize)
-        self.codec = Codec.load(job.sources.model(config.model, weights=False), config.data.prompt_template)
+        scorer, self.normalization = job.scorers.raw(normalize, config.reward.scorer)
+        model = job.sources.model(config.model, weights=False)
+        self.codec = Codec.load(model, config.data.prompt_template)
         self.scorer = PrefixScorer(scorer, self.codec)
         key = [
             normalize.read(NORMALIZATION)["scorer_digest"],
-            job.sources.digest("model", config.model),  # for its tokenizer
+            sorted(file_digest(file) for pattern in TOKENIZER_FILES for file in model.glob(pattern)),
             config.data.prompt_template,
             config.precision,
             self.per_token,

@@ -14,6 +14,7 @@ from trimtab.store.sources import Sources
 
 _MODEL = ("model", "precision", "data.prompt_template")
 _SAMPLING = (*_MODEL, "generation", "seed")
+_SCORING = (*_SAMPLING, "reward.scorer")
 _READING = tuple(
     f"data.{key}" for key in ("prompt_template", "columns", "max_length", "validation_share", "max_dropped_share")
 )
@@ -57,15 +58,15 @@ STAGES = {
             part="comparisons",
             gpus="all",
         ),
-        Stage("normalize", "normalize", lambda c: c.has_reward, lambda c: ("normalize", "reward.scorer", *_SAMPLING)),
-        Stage("cache-rewards", "cache", lambda c: c.offline, lambda c: ("cache", *_MODEL), part=None),
-        Stage("tune-policy", "policy", lambda c: True, lambda c: ("policy", *_SAMPLING, *_judged(c)), gpus="all"),
-        Stage("evaluate", "evaluate", lambda c: True, lambda c: ("evaluate", "policy", *_SAMPLING)),
+        Stage("normalize", "normalize", lambda c: c.has_reward, lambda c: ("normalize", *_SCORING)),
+        Stage("cache-rewards", "cache", lambda c: c.offline, lambda c: ("cache", "reward.scorer", *_MODEL), part=None),
+        Stage("tune-policy", "policy", lambda c: True, lambda c: ("policy", *_SCORING, *_judged(c)), gpus="all"),
+        Stage("evaluate", "evaluate", lambda c: True, lambda c: ("evaluate", "policy", *_SCORING)),
         Stage(
             "promote",
             "promote",
             lambda c: c.promote,
-            lambda c: ("promote", "name", "tracking_uri", "evaluate.judge", "policy", "data.max_length", *_SAMPLING),
+            lambda c: ("promote", "name", "tracking_uri", "evaluate.judge", "policy", "data.max_length", *_SCORING),
         ),
     )
 }

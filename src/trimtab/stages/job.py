@@ -59,4 +59,5 @@ class Job:
 
     @cached_property
     def reward(self) -> Scorer | None:
-        return self.scorers.normalized(self.inputs["normalize"]) if "normalize" in self.inputs else None
+        normalize = self.inputs.get("normalize")
+        return self.scorers.normalized(normalize, self.config.reward.scorer) if normalize else None

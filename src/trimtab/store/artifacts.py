@@ -4,6 +4,7 @@ STORE/STAGE/KEY/ATTEMPT/...             the files, then a copy of the manifest; 
 STORE/STAGE/KEY/manifest.json           written last, and only if absent, so racing runs need no lock
 """
 
+import hashlib
 import logging
 import uuid
 from dataclasses import asdict, dataclass, field
@@ -66,7 +67,10 @@ class Artifact:
         if name not in self.manifest.files:
             return {}
         uri = f"{self.uri}/{name}"
-        return from_json(storage_for(uri).read(uri) or b"", uri)
+        stored = storage_for(uri).read(uri) or b""
+        if hashlib.sha256(stored).hexdigest() != self.manifest.files[name]["sha256"]:
+            raise self._damaged(name, "is not the file that was stored")
+        return from_json(stored, uri)
 
     def fetch(self, scratch: Path) -> Path:
         """A local folder with its files, each checked against the manifest."""

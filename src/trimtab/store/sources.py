@@ -91,9 +91,7 @@ class Sources:
             return folder
         if artifact := Artifact.at(source):
             return self.artifact(artifact)
-        if "://" not in source:
-            return Path(source)
-        folder = self.scratch / pin.digest
+        folder = self.scratch / pin.digest if "://" in source else Path(source)
         for uri, sha in pin.files.items():
             if weights or not uri.endswith((".safetensors", ".bin")):
                 self._file(uri, sha, folder / uri.removeprefix(source).lstrip("/"))
