@@ -85,6 +85,7 @@ def alone(work, *arguments):
 
 def main():
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the command sets it
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     bf16 = uses_bf16("auto", best_device())
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

@@ -1,3 +1,4 @@
+import gc
 import os
 import uuid
 
@@ -21,6 +22,12 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     TRIMTAB_RETRY_SECONDS="0",
 )
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """Each stage ends with a garbage collection, which would walk all that earlier tests imported."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

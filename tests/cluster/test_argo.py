@@ -102,7 +102,7 @@ def test_overrides_a_lost_pod_and_the_webhook(remote, monkeypatch):
     assert [outcome["verdict"] for outcome in heard] == ["Failed in evaluate", "Failed in start", "Failed in start"]
     assert heard[0]["stages"]["tune-policy"]["metrics"]["steps"] == 1
     assert "add or remove promote" in heard[1]["reasons"][0] and "platform is fixed" in heard[2]["reasons"][0]
-    assert [run.info.status for run in remote.runs()] == ["FAILED"] * 3
+    assert [run.info.status for run in remote.runs()] == ["FAILED"] * 4
 
 
 @pytest.mark.parametrize(

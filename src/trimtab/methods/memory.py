@@ -17,11 +17,13 @@ def policy_peak(
     memory, tokens = Memory(size, settings, bf16), _in_a_pass(settings, settings.batch_size, row_tokens)
     held = LIBRARIES + memory.trained() + (Memory(scorer, settings, bf16).frozen() if scorer else 0)
     if isinstance(settings, ILQLSettings):
-        held += 2 * (TRAINED + 4) * size.vocabulary * settings.head_width + 2 * memory.logits(tokens) / 4
+        held += 2 * (TRAINED + 4) * size.vocabulary * settings.head_width  # two Q heads, and their targets
+        predicted = tokens
     else:
         held += memory.copy() * (2 if isinstance(settings, DPGSettings) and settings.offline else 1)
+        predicted = min(tokens, settings.batch_size * generation.max_new_tokens)
     sampling = memory.cache(min(settings.batch_size, generation.batch_size) * row_tokens)
-    return held + max(sampling, memory.activations(tokens) + memory.logits(tokens))
+    return held + max(sampling, memory.activations(tokens) + memory.logits(predicted))
 
 
 def _in_a_pass(settings: Training, rows: int, row_tokens: int) -> int:

@@ -12,6 +12,7 @@ from trimtab.models.vocabulary import CHUNK_LOGITS
 
 LIBRARIES = 0.6e9
 TRAINED = 16  # bytes: the weight, its gradient and Adam's two moments
+SLACK = 1.5  # on activations, for their gradients and what the allocator cannot reuse
 LOGITS_HELD = 4  # chunks at once, in the backward pass
 
 
@@ -63,10 +64,10 @@ class Memory:
         return 0 if self.footprint.lora_rank else self.frozen()
 
     def activations(self, tokens: int) -> float:
-        size, kept = self.size, self._number * self.size.edges * 1.0
+        size, kept = self.size, self._number * self.size.edges
         if self.footprint.gradient_checkpointing:
             kept = 2 * kept / size.blocks + 4 * size.blocks * size.width
-        return 1.5 * tokens * kept
+        return SLACK * tokens * kept
 
     def logits(self, tokens: int) -> float:
         head = 4 * self.size.vocabulary * self.size.width * (self.bf16 + (not self.footprint.lora_rank))

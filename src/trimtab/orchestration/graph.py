@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from copy import deepcopy
+from functools import cache
 from graphlib import TopologicalSorter
 from importlib.resources import files
 from typing import Any
@@ -20,10 +22,14 @@ _PLACEHOLDER = re.compile(r"\{\{\$\.(inputs|outputs)\.(parameters|artifacts)\['(
 _CONDITION = re.compile(r"inputs\.parameter_values\['([\w-]+)'\] == true")
 
 
+@cache
+def _shipped_ir() -> Json:
+    return yaml.safe_load(files(__package__).joinpath("pipeline.yaml").read_bytes())
+
+
 class Graph:
     def __init__(self, ir: Json | None = None) -> None:
-        text = files(__package__).joinpath("pipeline.yaml").read_text("utf-8")
-        self.ir: Json = ir or yaml.safe_load(text)
+        self.ir: Json = ir or deepcopy(_shipped_ir())
 
     @classmethod
     def of(cls, config: Config, until: str = "") -> "Graph":

@@ -38,7 +38,8 @@ def run_stage(execution: Execution, name: str, upstream: Mapping[str, str], prog
             given = as_parameter(execution.given.written())
             workers.launch(processes, {"config": given, "name": execution.name, "stage": name, "upstream": upstream})
         artifact = found or execution.store.find(name, draft.key) or _make(execution, draft, inputs, sources, progress)
-    gc.collect()  # in a local run, the next stage shares this process
+    if not found:
+        gc.collect()  # in a local run, the next stage shares this process
     record_result(execution, artifact, cached=found is not None, seconds=time.monotonic() - started)
     if fault := accuracy_fault(config, artifact):
         raise fault

@@ -53,7 +53,7 @@ def curves(history: History, titles: dict[str, str]) -> Iterator[Chart]:
         if values:
             axes = _axes("step")
             axes.plot(steps, values, ".-" if len(steps) < 50 else "-", color=BLUE)
-            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
             yield _chart(title, axes)
 
 
@@ -76,7 +76,8 @@ def histograms(samples: list[dict[str, Any]]) -> Iterator[Chart]:
 
 
 def _axes(label: str) -> Axes:
-    axes = Figure(figsize=(3.9, 2.5), layout="constrained").subplots()
+    axes = Figure(figsize=(3.9, 2.5)).add_axes((0.16, 0.19, 0.8, 0.73))  # an automatic layout draws all twice
+    axes.locator_params(nbins=5)
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_xlabel(label)
     return axes
