@@ -37,7 +37,7 @@ def against_kl(policy: History) -> Iterator[Chart]:
             axes.plot(kl, values, "o-", color=colour)
             axes.vlines(kl, low, high, color=colour, alpha=0.4)
             for index, (step, *point) in enumerate(zip(steps, kl, values, strict=True)):
-                offset = (5, 7 if index % 2 else -13)  # late checks lie close together
+                offset = (-34, 6) if index % 2 else (5, -13)  # late checks lie close together
                 axes.annotate(f"step {step}", (point[0], point[1]), offset, textcoords="offset points", fontsize=8)
             axes.margins(0.16)
             yield _chart(title, axes)
