@@ -60,6 +60,12 @@ def test_the_summary_says_where_everything_is(finished):
     assert "Before" in summary and "After" in summary
 
 
+def test_text_that_the_terminal_cannot_show_is_escaped(project):
+    project.set(data__preferences=project.write("accents.jsonl", [row | {"prompt": "café"} for row in pairs(4)]))
+    result = ended(spawn("validate", project.file, environment={"PYTHONIOENCODING": "ascii"}))
+    assert result.status == 0 and r"caf\xe9" in result.out, result.err
+
+
 def test_score_agrees_with_plain_transformers_and_applies_gain_and_bias(finished):
     project, result = finished
     reward, normalize = (result["stages"][name] for name in ("train-reward", "normalize"))

@@ -1,5 +1,6 @@
 """The `trimtab` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
+import io
 import logging
 import os
 import signal
@@ -27,6 +28,8 @@ _ENVIRONMENT = {
 def main() -> None:
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a sample may hold what the terminal cannot show
     logger = logging.getLogger("trimtab")
     logger.handlers, logger.propagate = [WarningPrinter()], False
     for kind in STOP_SIGNALS:

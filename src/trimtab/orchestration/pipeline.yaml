@@ -26,7 +26,7 @@ components:
       parameters:
         uri:
           parameterType: STRING
-  comp-condition-2:
+  comp-condition-1:
     dag:
       tasks:
         cache-rewards:
@@ -229,7 +229,7 @@ components:
       parameters:
         pipelinechannel--config:
           parameterType: STRING
-        pipelinechannel--start-pending:
+        pipelinechannel--pending:
           parameterType: BOOLEAN
   comp-evaluate:
     executorLabel: exec-evaluate
@@ -258,24 +258,22 @@ components:
   comp-exit-handler-1:
     dag:
       tasks:
-        condition-2:
+        stages:
+          cachingOptions: {}
           componentRef:
-            name: comp-condition-2
+            name: comp-stages
           dependentTasks:
           - start
           inputs:
             parameters:
-              pipelinechannel--config:
+              config:
                 componentInputParameter: pipelinechannel--config
-              pipelinechannel--start-pending:
+              pending:
                 taskOutputParameter:
                   outputParameterKey: pending
                   producerTask: start
           taskInfo:
-            name: something is new
-          triggerPolicy:
-            condition: inputs.parameter_values['pipelinechannel--start-pending'] ==
-              true
+            name: stages
         start:
           cachingOptions: {}
           componentRef:
@@ -383,6 +381,28 @@ components:
       parameters:
         uri:
           parameterType: STRING
+  comp-stages:
+    dag:
+      tasks:
+        condition-1:
+          componentRef:
+            name: comp-condition-1
+          inputs:
+            parameters:
+              pipelinechannel--config:
+                componentInputParameter: config
+              pipelinechannel--pending:
+                componentInputParameter: pending
+          taskInfo:
+            name: something is new
+          triggerPolicy:
+            condition: inputs.parameter_values['pipelinechannel--pending'] == true
+    inputDefinitions:
+      parameters:
+        config:
+          parameterType: STRING
+        pending:
+          parameterType: BOOLEAN
   comp-start:
     executorLabel: exec-start
     inputDefinitions:

@@ -1,4 +1,4 @@
-# Teach distilgpt2 to write happier text. It takes about six minutes on two CPU cores.
+# Teach distilgpt2 to write happier text. It takes about six minutes on two recent CPU cores.
 # Every key is in docs/config.md. Relative paths start at this file's folder.
 name: happy-endings # the MLflow experiment
 model: distilbert/distilgpt2 # a hub id, a folder, or an s3:// or models:/ URI
