@@ -12,8 +12,10 @@ import torch
 
 from tests import servers
 from tests.project import SCORERS, ended, spawn
+from trimtab.errors import PassingFault
 from trimtab.methods.ppo import PPO
 from trimtab.redaction import without_login
+from trimtab.store.artifacts import Store
 from trimtab.store.storage import LocalStorage, storage_for
 
 OUTAGE_SECONDS = float(os.environ.get("TRIMTAB_OUTAGE_SECONDS", 3))
@@ -108,6 +110,21 @@ def test_outages_of_s3_and_then_mlflow_change_nothing(held, aws, tmp_path):
         result = ended(process).json
         assert held.mlflow.get_run(result["run_id"]).info.status == "FINISHED"
         assert logged_steps(held, result) == list(range(1, 21)) and weights(result) == undisturbed(held)
+
+
+def test_a_fault_in_publishing_does_not_repeat_the_work(project, monkeypatch):
+    folders, publish = [], Store.publish
+
+    def failing_once(store, folder, manifest):
+        folders.append(folder)
+        if len(folders) == 1:
+            raise PassingFault("The store does not answer.")
+        return publish(store, folder, manifest)
+
+    monkeypatch.setattr(Store, "publish", failing_once)
+    monkeypatch.setenv("TRIMTAB_RETRY_SECONDS", "5")
+    assert not project.stages("--until", "tokenize")["tokenize"]["cached"]
+    assert folders == [folders[0]] * 2
 
 
 @pytest.mark.slow

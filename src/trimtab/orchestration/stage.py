@@ -13,6 +13,7 @@ from trimtab.config.schema import Config
 from trimtab.errors import InputError
 from trimtab.orchestration import workers
 from trimtab.orchestration.execution import Execution
+from trimtab.orchestration.faults import patiently
 from trimtab.orchestration.graph import Graph
 from trimtab.orchestration.mirror import final_point
 from trimtab.orchestration.parameter import as_parameter
@@ -93,7 +94,7 @@ def _make(
         made = _compute(execution, draft, inputs, sources, broadcast(history, progress), checkpoints)
         history.points.append(final_point(history, made.metrics))
         history.save(folder)
-        artifact = store.publish(folder, made)
+        artifact = patiently(lambda: store.publish(folder, made))  # here, so that an outage costs no finished work
         checkpoints.clear()
     return artifact
 
