@@ -66,7 +66,7 @@ class Memory:
     def activations(self, tokens: int) -> float:
         size, kept = self.size, self._number * self.size.edges
         if self.footprint.gradient_checkpointing:
-            kept = 2 * kept / size.blocks + 4 * size.blocks * size.width
+            kept = 2 * kept // size.blocks + 4 * size.blocks * size.width
         return SLACK * tokens * kept
 
     def logits(self, tokens: int) -> float:
