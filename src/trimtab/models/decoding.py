@@ -32,9 +32,9 @@ def start_decoding(backbone: PreTrainedModel, prompts: list[list[int]], new_toke
     else:
         decoder = RereadingDecoder(backbone, unique)
     decoder.keep(torch.tensor([distinct[tuple(prompt)] for prompt in prompts], device=backbone.device))
-    return (
-        StaticDecoder(decoder) if static and isinstance(decoder, CachedDecoder) and _can_capture(backbone) else decoder
-    )
+    if static and isinstance(decoder, CachedDecoder) and _can_capture(backbone):
+        return StaticDecoder(decoder)
+    return decoder
 
 
 def _can_capture(backbone: PreTrainedModel) -> bool:
@@ -191,6 +191,7 @@ class _StaticLayer(DynamicLayer):
         self.buffers, self.column = buffers, column
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        return self.buffers[0].index_copy_(2, self.column, keys.to(values.dtype)), self.buffers[1].index_copy_(
-            2, self.column, values
-        )
+        all_keys, all_values = self.buffers
+        all_keys.index_copy_(2, self.column, keys.to(values.dtype))
+        all_values.index_copy_(2, self.column, values)
+        return all_keys, all_values

@@ -19,8 +19,8 @@ def uses_bf16(precision: Precision, device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
-def autocast(device: torch.device, bf16: bool) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, enabled=bf16)
+def autocast(device: torch.device, bf16: bool, cache: bool | None = None) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=bf16, cache_enabled=cache)
 
 
 def widened(values: Tensor) -> Tensor:

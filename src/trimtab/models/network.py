@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from trimtab.models import ranks, sharding
-from trimtab.models.hardware import best_device, narrow, uses_bf16
+from trimtab.models.hardware import autocast, best_device, narrow, uses_bf16
 from trimtab.models.settings import Footprint, Precision
 from trimtab.models.text import Codec
 
@@ -37,7 +37,7 @@ class Network(nn.Module):
 
     def autocast(self) -> torch.autocast:
         # Its cache would keep a whole copy of a sharded model.
-        return torch.autocast(self.device.type, torch.bfloat16, self.bf16, cache_enabled=not self.sharded)
+        return autocast(self.device, self.bf16, cache=not self.sharded)
 
     def prepare(self, footprint: Footprint, seed: int) -> Self:
         """Move it from the CPU to the device. One that will be sharded waits, since it may not fit there."""
