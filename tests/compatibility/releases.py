@@ -1,0 +1,92 @@
+"""The releases that the current code must stay compatible with, and a process that runs one of them.
+
+That process imports this module before it puts the release on its path, so trimtab must not be imported here.
+"""
+
+import contextlib
+import gc
+import io
+import multiprocessing
+import os
+import runpy
+import signal
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import patch
+
+
+class Release(NamedTuple):
+    commit: str
+    config_version: int
+    artifact_format: int
+
+
+RELEASES = [
+    Release("4615f4e", config_version=1, artifact_format=1)  # 0.1.0
+]
+
+
+class ReleaseProcess:
+    """One process that does all of a release's work, since importing torch takes many seconds."""
+
+    def __init__(self, tree):
+        self.tree = tree  # the release's files
+        spawn = multiprocessing.get_context("spawn")
+        self.executor = ProcessPoolExecutor(1, spawn, initializer=_put_first_on_path, initargs=[tree / "src"])
+
+    def call(self, function, *arguments):
+        """Call a function there, with this process's environment variables, and return its result."""
+        return self.executor.submit(_call, self.tree, dict(os.environ), function, arguments).result()
+
+    def trimtab(self, *words):
+        """Run the release's `trimtab` command."""
+        return self._command(_command, words)
+
+    def trimtab_until_stopped(self, *words, updates):
+        """Run that command, and send it SIGTERM after this many optimiser updates."""
+        return self._command(_stopped_command, words, updates)
+
+    def close(self):
+        self.executor.shutdown(cancel_futures=True)
+
+    def _command(self, function, words, *arguments):
+        from tests.project import Ended  # It imports the current trimtab.
+
+        return Ended(*self.call(function, [str(word) for word in words], *arguments))
+
+
+def _put_first_on_path(folder):
+    sys.path.insert(0, str(folder))
+
+
+def _call(tree, environment, function, arguments):
+    gc.freeze()  # Each stage ends with a garbage collection, which would walk all that was imported.
+    with patch.dict(os.environ, environment, clear=True):
+        result = function(*arguments)
+    files = [Path(module.__file__) for name, module in list(sys.modules.items()) if name.split(".")[0] == "trimtab"]
+    assert files and all(file.is_relative_to(tree) for file in files), f"This is not the release's code: {files}"
+    return result
+
+
+def _command(words):
+    out, err = io.StringIO(), io.StringIO()
+    with patch("sys.argv", ["trimtab", *words]), contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            runpy.run_module("trimtab", run_name="__main__")
+        except SystemExit as end:
+            return end.code, out.getvalue(), err.getvalue()
+
+
+def _stopped_command(words, updates):
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    def count_down(*_):
+        nonlocal updates
+        updates -= 1
+        if updates == 0:
+            signal.raise_signal(signal.SIGTERM)
+
+    with register_optimizer_step_post_hook(count_down):
+        return _command(words)
