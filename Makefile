@@ -28,11 +28,11 @@ pipeline: $(ENV)
 	$(BIN)/python docs/reference.py
 
 kills: $(ENV)
-	TRIMTAB_REQUIRE_SERVERS=1 TRIMTAB_KILLS=17 $(BIN)/pytest -n 2 --dist worksteal -rP tests/pipeline/test_kills.py
+	TRIMTAB_REQUIRE_SERVERS=1 TRIMTAB_KILLS=17 $(BIN)/pytest -n 2 --dist worksteal -rP tests/runtime/test_kills.py
 
 # It installs nothing, so that it runs on a bare GPU image.
 gpu-check:
-	$(PYTHON) -m pytest tests/core -m "not slow"
+	$(PYTHON) -m pytest tests/methods tests/training tests/models tests/distributed -m "not slow"
 	PYTHONPATH=src $(PYTHON) -m benchmarks.throughput
 
 # TRL 1.12 is the last release with PPO.
@@ -50,7 +50,7 @@ image:
 	docker build -f images/Dockerfile --target cpu -t $(IMAGE) $(BUILD_FLAGS) .
 
 container-check: $(ENV) image
-	TRIMTAB_REQUIRE_SERVERS=1 TRIMTAB_TEST_IMAGE=$(IMAGE) $(BIN)/pytest tests/cluster/test_containers.py
+	TRIMTAB_REQUIRE_SERVERS=1 TRIMTAB_TEST_IMAGE=$(IMAGE) $(BIN)/pytest tests/backends/test_containers.py
 
 $(ENV): pyproject.toml images/requirements.txt
 	$(PYTHON) -m venv .venv

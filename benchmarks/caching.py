@@ -8,9 +8,9 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from benchmarks.timing import side_by_side
-from trimtab.methods.scoring import Scorer
 from trimtab.models.reward import RewardModel
-from trimtab.scorers.neural import CausalScorer, classifier
+from trimtab.scorers.base import Scorer
+from trimtab.scorers.neural import CausalScorer, load_classifier
 from trimtab.scorers.prefixes import PrefixScorer, Text
 from trimtab.store import hub
 
@@ -38,7 +38,7 @@ def main() -> None:
     plain_model = deepcopy(reward.classifier)
     compare("Causal scorer", CausalScorer(reward), plain_model, codec.tokenizer)
     model = AutoModelForSequenceClassification.from_pretrained(sentiment).to(reward.classifier.device)
-    scorer = classifier(sentiment, 1, "{prompt}", "auto")
+    scorer = load_classifier(sentiment, 1, "{prompt}", "auto")
     compare("Bidirectional scorer", scorer, model, AutoTokenizer.from_pretrained(sentiment))
 
 

@@ -11,18 +11,17 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.versus.stopwatch import peak_bytes
-from tests.tiny import make_config, make_tokenizer
+from tests.tiny import learner_of, make_config, make_tokenizer
+from trimtab.config.core import Generation, RewardSettings
+from trimtab.data.content import Prompt
 from trimtab.methods.memory import policy_peak, reward_peak
-from trimtab.methods.online import Experience
+from trimtab.methods.online.learner import Experience
 from trimtab.methods.reward_modelling import Comparison, RewardModelling
-from trimtab.methods.rloo import RLOO
-from trimtab.methods.settings import RewardSettings, RLOOSettings
+from trimtab.methods.rloo import RLOOSettings
 from trimtab.models.hardware import best_device, uses_bf16
 from trimtab.models.memory import Size
 from trimtab.models.policy_files import base_policy
 from trimtab.models.reward import RewardModel
-from trimtab.models.settings import Generation
-from trimtab.models.text import Prompt
 from trimtab.training.loop import accumulate, train
 
 ROWS, PROMPT_TOKENS, GENERATION = 8, 120, Generation(max_new_tokens=8)
@@ -57,7 +56,7 @@ def training(folder, settings):
         method = RewardModelling(RewardModel.new(folder, "{prompt}", "auto", 0, settings), data, settings)
     else:
         policy = base_policy(folder, "{prompt}", GENERATION, "auto", settings)
-        method = RLOO(policy, [Prompt("", ids) for ids in rows], noise, settings)
+        method = learner_of(policy, [Prompt("", ids) for ids in rows], noise, settings)
     train(method, 0, lambda event: None)
     return peak_bytes()
 
@@ -73,7 +72,7 @@ def long_update(folder, plain):
     zeros, ones = torch.zeros_like(tokens).float(), tokens.new_ones(8).float()
     prompts = [Prompt("", row) for row in ids[:, :16].tolist()]
     batch = Experience(prompts, tokens, tokens >= 0, [""] * 8, ones, zeros, zeros, zeros, ones, ones)
-    accumulate(RLOO(policy, prompts, noise, RLOOSettings(micro_batch_tokens=ids.numel())), batch)
+    accumulate(learner_of(policy, prompts, noise, RLOOSettings(micro_batch_tokens=ids.numel())), batch)
     return peak_bytes()
 
 

@@ -1,12 +1,11 @@
 """The time and peak memory of `tokenize` and `cache-rewards` on some rows, and on ten times as many."""
 
 import json
-import os
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.memory import alone
+from benchmarks.versus.stopwatch import peak_bytes
 from tests.project import Project, pairs, texts
 from tests.tiny import save_model
 
@@ -24,10 +23,11 @@ def measure(stage: str, rows: int, model: Path) -> tuple[float, float]:
             project.set(data__preferences="rows.jsonl")
         else:
             project.set(data__texts="rows.jsonl", policy={"method": "ilql"})
-        command = [sys.executable, "-m", "trimtab", "run", project.file, "--json", "--until", stage]
-        process = subprocess.Popen(command, stdout=subprocess.PIPE)
-        result = json.load(process.stdout)
-        return result["stages"][stage]["seconds"], os.wait4(process.pid, 0)[2].ru_maxrss / 1024
+        return alone(run_until, project, stage)
+
+
+def run_until(project: Project, stage: str) -> tuple[float, float]:
+    return project.stages("--until", stage)[stage]["seconds"], peak_bytes() / 2**20
 
 
 def main() -> None:

@@ -6,13 +6,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.timing import side_by_side
-from tests.tiny import make_config, make_tokenizer
-from trimtab.methods.rloo import RLOO
-from trimtab.methods.settings import RLOOSettings
+from tests.tiny import learner_of, make_config, make_tokenizer
+from trimtab.config.core import Generation
+from trimtab.data.codec import Codec
+from trimtab.data.content import Prompt
+from trimtab.methods.rloo import RLOOSettings
 from trimtab.models.hardware import autocast, best_device
 from trimtab.models.policy import Policy
-from trimtab.models.settings import Generation
-from trimtab.models.text import Codec, Prompt
 from trimtab.training.loop import Step, accumulate
 
 PROMPTS, SAMPLES = 8, 4
@@ -31,7 +31,7 @@ def main() -> None:
     ids = torch.randint(vocabulary, (PROMPTS, prompt_tokens), device=device)
     settings = RLOOSettings(batch_size=PROMPTS * SAMPLES, micro_batch_tokens=2**14)
     prompts = [Prompt("", row) for row in ids.tolist()]
-    method = RLOO(policy, prompts, lambda _, texts: torch.rand(len(texts)).tolist(), settings)
+    method = learner_of(policy, prompts, lambda _, texts: torch.rand(len(texts)).tolist(), settings)
 
     def ours() -> None:
         for batch in method.batches(Step(1, 0, lambda _: None)):

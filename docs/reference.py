@@ -3,14 +3,14 @@
 import json
 from pathlib import Path
 
-from trimtab.config.schema import Config
+from trimtab.config.registry import METHODS
+from trimtab.config.schema import DEFAULT_METHOD, Config
 
 PAGE, MARK = Path(__file__).with_name("config.md"), "<!-- `make pipeline` writes the rest. -->\n"
 SCHEMA = Config.model_json_schema()
 SECTIONS = {"data": "Data", "label": "Label", "reward": "Reward", "normalize": "Normalize", "cache": "Cache"}
 SECTIONS |= {"generation": "Generation", "monitor": "MonitorSettings", "evaluate": "Evaluate", "promote": "Promote"}
 SECTIONS |= {"platform": "Platform", "policy.constraints": "ConstraintSpec"}
-METHODS = {"ppo": "PPOSettings", "rloo, grpo": "RLOOSettings", "ilql": "ILQLSettings", "dpg": "DPGConfig"}
 
 
 def table(title, section, without=()):
@@ -27,10 +27,10 @@ def table(title, section, without=()):
 def page():
     sections = SCHEMA["$defs"]
     tables = [table("Top level", SCHEMA), *(table(f"`{key}`", sections[name]) for key, name in SECTIONS.items())]
-    methods = {method: sections[name] for method, name in METHODS.items()}
+    methods = {method: sections[path.partition(":")[2]] for method, path in METHODS.items()}
     common = [
         row
-        for row in methods["ppo"]["properties"].items()
+        for row in methods[DEFAULT_METHOD]["properties"].items()
         if all(row in m["properties"].items() for m in methods.values())
     ]
     tables += [table("`policy`, with any method", {"properties": dict(common)})]

@@ -4,18 +4,8 @@ from pathlib import Path
 
 from kfp import compiler, dsl
 
-from components.cache_rewards.component import cache_rewards
-from components.evaluate.component import evaluate
-from components.finish.component import finish
-from components.label.component import label
-from components.normalize.component import normalize
-from components.promote.component import promote
-from components.start.component import start
-from components.tokenize.component import tokenize
-from components.train_reward.component import train_reward
-from components.tune_policy.component import tune_policy
-
-COMPONENTS = (start, label, tokenize, train_reward, normalize, cache_rewards, tune_policy, evaluate, promote, finish)
+from components import COMPONENTS, finish, identifier, start
+from trimtab.stages.catalog import STAGES
 
 
 def task(component, config, **inputs):
@@ -27,13 +17,10 @@ def task(component, config, **inputs):
 @dsl.pipeline
 def stages(config: str, pending: bool):
     with dsl.If(pending == True, name="something is new"):  # noqa: E712
-        tokens = task(tokenize, config, label=task(label, config).output).output
-        scorer = task(train_reward, config, tokenize=tokens).output
-        reward = task(normalize, config, tokenize=tokens, train_reward=scorer).output
-        both = {"tokenize": tokens, "normalize": reward}
-        policy = task(tune_policy, config, **both, cache_rewards=task(cache_rewards, config, **both).output).output
-        results = task(evaluate, config, **both, tune_policy=policy).output
-        task(promote, config, **both, train_reward=scorer, tune_policy=policy, evaluate=results)
+        uris = {}
+        for name, stage in STAGES.items():
+            upstream = {identifier(other): uris[other] for other in stage.upstream}
+            uris[name] = task(COMPONENTS[name], config, **upstream).output
 
 
 @dsl.pipeline(name="trimtab")
@@ -45,8 +32,8 @@ def pipeline(config: str, overrides: str = "", until: str = ""):
 
 
 def compile_all(root: Path) -> list[Path]:
-    targets = {Path("src/trimtab/orchestration/pipeline.yaml"): pipeline}
-    targets |= {Path("components", each.name.replace("-", "_"), "component.yaml"): each for each in COMPONENTS}
+    targets = {Path("src/trimtab/backends/pipeline.yaml"): pipeline}
+    targets |= {Path("components", identifier(name), "component.yaml"): each for name, each in COMPONENTS.items()}
     for path, source in targets.items():
         (root / path).parent.mkdir(parents=True, exist_ok=True)
         compiler.Compiler().compile(source, str(root / path))

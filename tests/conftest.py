@@ -101,3 +101,12 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("it reads sample data and schemas from ../shared, which is not there")
     return SHARED
+
+
+@pytest.fixture
+def remote(project, bucket, mlflow_server):
+    """A project that pods could run, once its files are uploaded."""
+    from tests.project import VOWELS
+
+    project.set(store=f"{bucket}/store", tracking_uri=mlflow_server.url, platform={"image": "trimtab:test"})
+    return project.learning(evaluate__judge=VOWELS, monitor__checks=0, promote={"samples": 64})

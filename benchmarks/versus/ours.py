@@ -4,16 +4,19 @@ from pathlib import Path
 
 from benchmarks.versus.stopwatch import Stopwatch
 from benchmarks.versus.task import KL_COEF, LEARNING_RATE, NEW_TOKENS, PAIRS, PROMPTS, SAMPLES, Task
-from trimtab.methods.choice import sampling_method
+from trimtab.config.core import Generation, RewardSettings
+from trimtab.methods import base
+from trimtab.methods.grpo import GRPOSettings
+from trimtab.methods.ppo import PPOSettings
 from trimtab.methods.reward_modelling import Comparison, RewardModelling
-from trimtab.methods.scoring import Normalization, score
-from trimtab.methods.settings import GRPOSettings, PPOSettings, RewardSettings, RLOOSettings
-from trimtab.models.policy import Policy
+from trimtab.methods.rloo import RLOOSettings
 from trimtab.models.policy_files import base_policy, save_policy
 from trimtab.models.reward import RewardModel
-from trimtab.models.settings import Generation
+from trimtab.sampling.builtin import BuiltinSampler
+from trimtab.sampling.sampler import sample
 from trimtab.scorers.neural import CausalScorer
-from trimtab.training.events import StepDone
+from trimtab.scorers.scoring import Normalization, score
+from trimtab.tracking.events import StepDone
 from trimtab.training.loop import train
 from trimtab.training.randomness import generator
 
@@ -33,12 +36,12 @@ def main():
         prompts = [network.codec.prompt(text) for text in task.rows]
         reward = CausalScorer(RewardModel.load(Path(task.reward_model), precision))
         if task.workload == "ppo":  # TRL's value model starts as the reward model, so it knows the reward's mean
-            reward = Normalization(bias=-score(reward, network.sample(prompts[:16], generator(0))).mean().item()).of(
+            reward = Normalization(bias=-score(reward, sample(network, prompts[:16], generator(0))).mean().item()).of(
                 reward
             )
         settings = METHODS[task.workload](steps=task.steps, batch_size=PROMPTS * SAMPLES, kl_coef=KL_COEF, **COMMON)
-        method, save = sampling_method(network, prompts, reward, settings, seed=0), save_policy
-    stopwatch.watch(network.transformer, Policy, "sample")
+        method, save = settings.build(base.Task(network, prompts, reward, seed=0)), save_policy
+    stopwatch.watch(network.transformer, BuiltinSampler, "sample")
     stopwatch.start()
     train(method, 0, lambda event: isinstance(event, StepDone) and stopwatch.lap())
     save(network, Path(task.output))

@@ -6,13 +6,13 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from benchmarks.versus.task import NEW_TOKENS, SAMPLES
+from trimtab.config.core import Generation
+from trimtab.data.codec import Codec
 from trimtab.methods.rollouts import Environment
 from trimtab.models.loading import load_model
 from trimtab.models.packing import Branch
 from trimtab.models.policy_files import base_policy
 from trimtab.models.reward import RewardModel
-from trimtab.models.settings import Generation
-from trimtab.models.text import Codec
 from trimtab.scorers.neural import CausalScorer
 from trimtab.training.randomness import generator
 

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from trimtab.errors import InputError, TrimtabError
-from trimtab.training.events import FreshSamples, Metrics, ProposalUpdated, StepDone
+from trimtab.tracking.events import FreshSamples, Metrics, ProposalUpdated, StepDone
 
 if TYPE_CHECKING:
     from trimtab.api import TunedModel, load, tune

@@ -2,29 +2,31 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
+from trimtab.config.core import Generation
 from trimtab.config.locations import path_or_hub_id, tracking_uri
 from trimtab.config.reading import checked
 from trimtab.config.schema import PolicyConfig, Template, default_tracking_uri
 from trimtab.config.scorers import ConstraintSpec, ScorerSpec
+from trimtab.data.content import Content
+from trimtab.data.sources import temporary_sources
 from trimtab.errors import InputError
-from trimtab.evaluation.measurement import draw_prompts
-from trimtab.methods.choice import sampling_method
-from trimtab.methods.scoring import Normalization, Scorer, score
-from trimtab.methods.settings import DPGSettings, ILQLSettings
-from trimtab.methods.target import Constraint, Feature
+from trimtab.methods.base import Task
+from trimtab.methods.rollouts import draw_prompts
 from trimtab.models.policy_files import base_policy
-from trimtab.models.settings import Content, Generation
+from trimtab.sampling.sampler import sample
+from trimtab.scorers.base import Scorer, TextFunction
+from trimtab.scorers.function import users_function
 from trimtab.scorers.loading import Scorers
-from trimtab.scorers.simple import users_function
-from trimtab.store.sources import temporary_sources
-from trimtab.training.events import Subscriber, broadcast
+from trimtab.scorers.scoring import Constraint, Feature, Normalization, score
+from trimtab.tracking.events import Subscriber, broadcast
 from trimtab.training.loop import train
 from trimtab.training.randomness import generator
 from trimtab.tuned import TunedModel
 
-Described = Scorer | Mapping[str, Any]  # a function, or a scorer as a config writes it
+Described = TextFunction | Mapping[str, Any]  # a function, or a scorer as a config writes it
 
 
 def tune(
@@ -45,10 +47,10 @@ def tune(
     settings: Any = checked(PolicyConfig, policy, "tune()")
     sampling = checked(Generation, generation or {}, "tune(), generation")
     template: str = checked(Template, prompt_template, "tune(), prompt_template")
-    if isinstance(settings, ILQLSettings):
-        raise InputError("ILQL tunes from cached rewards. Use `trimtab run`, then `trimtab.load`.")
-    if (constraints or features) and not isinstance(settings, DPGSettings):
-        raise InputError('constraints and features need method="dpg".')
+    if settings.learns_from == "texts":
+        raise InputError(f"{settings.method} tunes from cached rewards. Use `trimtab run`, then `trimtab.load`.")
+    if (constraints or features) and not hasattr(settings, "constraints"):
+        raise InputError(f"{settings.method} takes no constraints or features. Choose a method that does.")
     if not (contents := [prompts] if isinstance(prompts, str) else prompts) or not (reward or constraints):
         raise InputError("tune() needs at least one prompt, and a reward or constraints.")
 
@@ -57,14 +59,24 @@ def tune(
         scorer = _scorer(scorers, reward, "reward") if reward else None
         wanted = [_constraint(scorers, each, number) for number, each in enumerate(constraints, start=1)]
         watched = [Feature(name, _scorer(scorers, each, name)) for name, each in (features or {}).items()]
-        tuned = base_policy(sources.model(_located(model)), template, sampling, "auto", settings, seed)
+        tuned = base_policy(
+            sources.model(_located(model)),
+            template,
+            sampling,
+            "auto",
+            settings,
+            seed,
+            resolve_name(settings.policy_class),
+        )
 
     encoded = [tuned.codec.prompt(content) for content in contents]
     if scorer and normalize_samples:
-        samples = tuned.sample(draw_prompts(encoded, normalize_samples, seed), generator("normalize", seed))
+        samples = sample(tuned, draw_prompts(encoded, normalize_samples, seed), generator("normalize", seed))
         scorer = Normalization.fit(score(scorer, samples)).of(scorer)
-    method = sampling_method(tuned, encoded, scorer, settings, seed, wanted, watched)
-    train(method, seed, broadcast(*subscribers))
+    emit = broadcast(*subscribers)
+    learner = settings.build(Task(tuned, encoded, scorer, seed, wanted, watched, emit=emit))
+    train(learner, seed, emit)
+    learner.finish(learner.steps)
     tuned.make_plain()
     return TunedModel(tuned)
 

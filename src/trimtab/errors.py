@@ -1,6 +1,9 @@
 """The failures that trimtab can explain. Each carries the exit status that tells automation what to do."""
 
+import errno
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
@@ -15,10 +18,11 @@ class InputError(TrimtabError):
     exit_status = 2
 
 
-class PassingFault(TrimtabError):
+class TransientError(TrimtabError):
     """A server did not answer. Trying again may help."""
 
     exit_status = 75
+    was_retried = False  # set once a wait for it has run out, so that no outer loop waits again
 
 
 class Stopped(BaseException):
@@ -31,3 +35,25 @@ class Stopped(BaseException):
 
 
 EXPLAINED = (TrimtabError, Stopped)
+
+
+@contextmanager
+def explaining_exhaustion() -> Iterator[None]:
+    """torch and safetensors raise errors of their own for these, known only by their words."""
+    try:
+        yield
+    except TrimtabError:
+        raise
+    except Exception as error:
+        words = str(error).lower()
+        if isinstance(error, MemoryError) or "out of memory" in words or "can't allocate memory" in words:
+            raise TrimtabError(
+                "Out of memory. Lower micro_batch_tokens (under reward or policy), generation.batch_size or "
+                "data.max_length, set gradient_checkpointing or lora_rank, or give the stage more memory."
+            ) from error
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "no space left" in words:
+            raise TrimtabError(
+                "The disk is full. Free some space (`trimtab gc` finds old artifacts), or point TMPDIR "
+                "at a larger disk."
+            ) from error
+        raise

@@ -1,17 +1,20 @@
 """A tuned model, as Python users and MLflow see it."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+from trimtab.data.content import Content
 from trimtab.errors import InputError
-from trimtab.methods.samplers import best_of_n
-from trimtab.methods.scoring import Scorer
 from trimtab.models.policy import Policy
 from trimtab.models.policy_files import load_policy, save_policy
-from trimtab.models.settings import Content
+from trimtab.sampling.best_of_n import best_of_n
+from trimtab.sampling.sampler import sample
+from trimtab.scorers.base import TextFunction, from_function
+from trimtab.scorers.scoring import score
 from trimtab.training.randomness import generator
 
 
@@ -25,7 +28,7 @@ class TunedModel:
 
     @property
     def model(self) -> Any:
-        """The transformers model, without ILQL's steering."""
+        """The transformers model, without any steering heads."""
         return self._policy.lm
 
     @property
@@ -42,7 +45,7 @@ class TunedModel:
         temperature: float | None = None,
         beta: float | None = None,
         best_of: int = 1,
-        reward: Scorer | None = None,
+        reward: TextFunction | None = None,
     ) -> list[str]:
         """`samples` responses to each prompt in turn. What is not given is as it was in tuning."""
         if min(samples, best_of) < 1 or (best_of > 1 and not reward):
@@ -53,7 +56,9 @@ class TunedModel:
         if not encoded:
             return []
         with sampling_with(policy, max_new_tokens, temperature, beta):
-            return best_of_n(policy, encoded, reward, best_of, rng) if reward else policy.sample(encoded, rng).texts
+            if reward:
+                return best_of_n(policy, encoded, partial(score, from_function(reward)), best_of, rng)
+            return sample(policy, encoded, rng).texts
 
     def save(self, folder: str | Path) -> None:
         save_policy(self._policy, Path(folder))
@@ -63,21 +68,15 @@ class TunedModel:
 def sampling_with(
     policy: Policy, max_new_tokens: int | None, temperature: float | None, beta: float | None
 ) -> Iterator[None]:
-    generation, steering = policy.generation, policy.steering
-    if beta is not None and not steering:
-        raise InputError("beta steers a policy that was tuned with ILQL, and this one was not. Leave it out.")
+    generation = policy.generation
     longest = generation.max_new_tokens if max_new_tokens is None else max_new_tokens
     temperature = generation.temperature if temperature is None else temperature
     if longest < 1 or not temperature >= 0:
         raise InputError("max_new_tokens must be at least 1, and temperature at least 0.")
     stop_after = min(generation.stop_after, longest - 1)
     policy.generation = replace(generation, max_new_tokens=longest, temperature=temperature, stop_after=stop_after)
-    saved_beta = steering.beta if steering else 0.0
-    if steering and beta is not None:
-        steering.beta = beta
     try:
-        yield
+        with nullcontext() if beta is None else policy.steered(beta):
+            yield
     finally:
         policy.generation = generation
-        if steering:
-            steering.beta = saved_beta

@@ -32,10 +32,10 @@ def compile_(
     """Write the KFP IR, or the Argo resources. Without --upload, it contacts no server."""
     import yaml
 
+    from trimtab.backends.argo import compile_argo
+    from trimtab.backends.kubeflow import compile_kfp
     from trimtab.config.reading import read_config
-    from trimtab.orchestration.argo import compile_argo
-    from trimtab.orchestration.graph import Graph
-    from trimtab.orchestration.kubeflow import compile_kfp
+    from trimtab.stages.catalog import stages_of
 
     with answering(as_json, lambda _: say(f"Wrote {output}.")) as result:
         config = read_config(file, sets or ())
@@ -43,7 +43,7 @@ def compile_(
         output.parent.mkdir(parents=True, exist_ok=True)
         # Through JSON, so that shared parts are written out and not as YAML aliases.
         output.write_text(yaml.safe_dump_all(json.loads(json.dumps(documents)), sort_keys=False))
-        result.update(file=str(output.resolve()), target=target, stages=list(Graph.of(config).stages()))
+        result.update(file=str(output.resolve()), target=target, stages=list(stages_of(config)))
 
 
 @app.command(rich_help_panel=PANEL)
@@ -63,9 +63,9 @@ def submit(
     as_json: AsJson = False,
 ) -> None:
     """Start a KFP run or, with platform.schedule, create or replace the recurring run."""
+    from trimtab.backends.cluster import platform_of
+    from trimtab.backends.submit import Submission
     from trimtab.config.reading import read_config, read_override
-    from trimtab.orchestration.cluster import platform_of
-    from trimtab.orchestration.submit import Submission
 
     with answering(as_json, lambda result: show_table(("", ""), result.items())) as result:
         config = read_config(file, sets or ())

@@ -9,9 +9,9 @@ from typing import Annotated
 import typer
 
 from trimtab.cli.app import app
-from trimtab.cli.output import console, progress
+from trimtab.cli.output import progress, watch_stage
 from trimtab.errors import InputError
-from trimtab.training.events import broadcast
+from trimtab.tracking.events import broadcast
 
 steps = typer.Typer(help="One step of the pipeline, as its component runs it.", no_args_is_help=True)
 app.add_typer(steps, name="step", rich_help_panel="For orchestrators")
@@ -24,15 +24,9 @@ Output = Annotated[Path, typer.Option(help="The file to write this output to.")]
 @steps.command()
 def start(config: ConfigText, name: Name, pending: Output, overrides: str = "", until: str = "") -> None:
     """Pin the inputs, open the MLflow run, and say whether a stage has work to do."""
-    from trimtab.orchestration import start
-    from trimtab.orchestration.execution import Execution
-    from trimtab.orchestration.faults import patiently, recording_failure
-    from trimtab.orchestration.parameter import from_parameter, overridden
+    from trimtab.runtime.steps import start_step
 
-    execution = Execution(from_parameter(config), name)
-    with recording_failure(execution, "start"):
-        patiently(lambda: execution.begin(overridden(execution.given, overrides)))
-        _write(pending, json.dumps(patiently(lambda: start.start(execution, until))))
+    _write(pending, json.dumps(start_step(config, name, overrides, until)))
 
 
 @steps.command()
@@ -44,36 +38,28 @@ def stage(
     inputs: Annotated[list[str] | None, typer.Argument(metavar="[UPSTREAM URI]...")] = None,
 ) -> None:
     """Find or make one stage's artifact."""
-    from trimtab.orchestration.execution import Execution
-    from trimtab.orchestration.faults import patiently, recording_failure
-    from trimtab.orchestration.parameter import from_parameter
-    from trimtab.orchestration.stage import run_stage
+    from trimtab.runtime.steps import stage_step
 
     if len(words := inputs or []) % 2:
         raise InputError("Give each upstream stage's name, then its URI.")
-    execution, upstream = (Execution(from_parameter(config), name), dict(zip(words[::2], words[1::2], strict=True)))
-    with recording_failure(execution, stage), progress(stage) as subscriber:
-        _write(uri, patiently(lambda: run_stage(execution, stage, upstream, subscriber)).uri)
-    result = execution.read(stage)
-    console.print(f"{stage}: " + ("cached" if result["cached"] else f"done in {result['seconds']:.0f} s"))
+    _write(uri, stage_step(stage, config, name, dict(zip(words[::2], words[1::2], strict=True)), watch_stage))
 
 
 @steps.command(hidden=True)
 def worker(folder: Path) -> None:
     """One of a training stage's processes, as torchrun starts it."""
-    from trimtab.models import ranks
-    from trimtab.orchestration import workers
-    from trimtab.orchestration.execution import Execution
-    from trimtab.orchestration.parameter import from_parameter
-    from trimtab.orchestration.stage import work_on_stage
+    from trimtab.distributed import launch, ranks
+    from trimtab.runtime.execution import Execution
+    from trimtab.runtime.parameter import from_parameter
+    from trimtab.runtime.stage import work_on_stage
 
-    task = json.loads((folder / workers.TASK).read_bytes())
+    task = json.loads((folder / launch.TASK).read_bytes())
     execution = Execution(from_parameter(task["config"]), task["name"])
     with (
         redirect_stdout(sys.stderr),
-        ranks.joined(),
-        workers.reporting_failure(folder),
-        progress(task["stage"]) if ranks.is_leader() else nullcontext(broadcast()) as subscriber,
+        ranks.process_group(),
+        launch.reporting_failure(folder),
+        progress(task["stage"]) if ranks.is_rank_zero() else nullcontext(broadcast()) as subscriber,
     ):
         work_on_stage(execution, task["stage"], task["upstream"], subscriber)
 
@@ -81,14 +67,13 @@ def worker(folder: Path) -> None:
 @steps.command()
 def finish(config: ConfigText, name: Name, report: Output, metrics: Output, executor_output: Output) -> None:
     """Write the report and close the MLflow run, however the other steps ended."""
-    from trimtab.orchestration import finish
-    from trimtab.orchestration.execution import Execution
-    from trimtab.orchestration.parameter import from_parameter
+    from trimtab.runtime.finish import headline_metrics
+    from trimtab.runtime.steps import finish_step
+    from trimtab.store.storage import storage_for
 
-    execution = Execution(from_parameter(config), name)
-    outcome = finish.finish(execution)
-    _write(report, (execution.store.storage.read(outcome["report"]) or b"").decode())
-    _write(metrics, json.dumps(figures := finish.headline_metrics(outcome)))
+    outcome = finish_step(config, name)
+    _write(report, (storage_for(outcome["report"]).read(outcome["report"]) or b"").decode())
+    _write(metrics, json.dumps(figures := headline_metrics(outcome)))
     # KFP shows an artifact's metadata, which a container sets through this file.
     _write(executor_output, json.dumps({"artifacts": {"metrics": {"artifacts": [{"metadata": figures}]}}}))
 

@@ -2,10 +2,6 @@
 
 import json
 import shlex
-import time
-import uuid
-from contextlib import suppress
-from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated
@@ -13,8 +9,8 @@ from typing import Annotated
 import typer
 
 from trimtab.cli.app import AsJson, ConfigFile, Sets, app
-from trimtab.cli.output import Result, answering, say
-from trimtab.errors import InputError, Stopped, TrimtabError
+from trimtab.cli.output import Result, answering, say, watch_stage
+from trimtab.errors import InputError
 
 STARTER = ("trimtab.yaml", "prompts.txt")
 
@@ -37,18 +33,19 @@ def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> N
 def validate(file: ConfigFile, sets: Sets = None, as_json: AsJson = False) -> None:
     """Check the config and read all its data, without loading model weights."""
     from trimtab.config.reading import read_config
-    from trimtab.orchestration.graph import Graph
-    from trimtab.stages.catalog import Keys
-    from trimtab.store.sources import temporary_sources
+    from trimtab.data.sources import temporary_sources
+    from trimtab.stages.catalog import stages_of
+    from trimtab.stages.keys import Keys
 
     with answering(as_json, _show_validation) as result:
         config = read_config(file, sets or ())
         with temporary_sources(config.tracking_uri, config.allow_pickle) as sources:
+            stages = list(stages_of(config))
             Keys(config, sources)
             from trimtab.stages import preflight  # imports torch, which a missing file need not wait for
 
             preflight.check_models(config, sources)
-            result.update(data=preflight.check_data(config, sources), stages=list(Graph.of(config).stages()))
+            result.update(data=preflight.check_data(config, sources), stages=stages)
             result.update(memory_gb=preflight.estimate_memory(config, sources, result["data"]))
 
 
@@ -73,25 +70,10 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Run the pipeline on this computer."""
+    from trimtab.backends.local import run_here
     from trimtab.cli.summary import show_summary
     from trimtab.config.reading import read_config
-    from trimtab.orchestration.execution import Execution
-    from trimtab.orchestration.graph import Graph
-    from trimtab.orchestration.local import LocalRunner
-    from trimtab.orchestration.parameter import as_parameter
 
     with answering(as_json, lambda outcome: show_summary(config, outcome)) as result:
         config = read_config(file, sets or ())
-        graph = Graph.of(config, until)
-        execution = Execution(config, f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:8]}")
-        execution.begin(config, processes)
-        # In this process, since importing torch and transformers anew for each stage takes many seconds.
-        launch = partial(app, standalone_mode=False)
-        try:
-            runner = LocalRunner(graph, execution.name, lambda command: launch(command[1:]))
-            runner.run(config=as_parameter(config.written()), until=until)
-        except (Exception, Stopped):
-            with suppress(TrimtabError):
-                result.update(execution.read("outcome"))
-            raise
-        result.update(execution.read("outcome"))
+        run_here(config, until, processes, watch_stage, result)

@@ -19,8 +19,8 @@ def score(
     reward: Annotated[str, typer.Argument(metavar="REWARD", help="train-reward's URI, or normalize's.")], file: DataFile
 ) -> None:
     """Print each row (prompt, response) as JSON Lines, with its score added."""
+    from trimtab.data.sources import temporary_sources
     from trimtab.operations.inference import scored_rows
-    from trimtab.store.sources import temporary_sources
 
     with temporary_sources(_tracking_uri(None, None)) as sources:
         print_lines(scored_rows(sources, _located(reward), _located(file)))
@@ -43,8 +43,8 @@ def generate(
     config: TrackingConfig = None,
 ) -> None:
     """Print JSON Lines of prompt and response."""
+    from trimtab.data.sources import temporary_sources
     from trimtab.operations.inference import Sampling, generated_rows
-    from trimtab.store.sources import temporary_sources
 
     if reward and best_of == 1:
         raise InputError("--reward picks the best of several responses. Add --best-of N.")
@@ -90,8 +90,8 @@ def rollback(file: ConfigFile, sets: Sets = None, as_json: AsJson = False) -> No
     message = "The champion of {name} is version {champion} again, in place of version {rolled_back}."
     with answering(as_json, lambda result: say(message.format(**result))) as result:
         config = read_config(file, sets or ())
-        dethroned, restored = Registry(config.tracking_uri, config.name).roll_back()
-        result.update(name=config.name, champion=int(restored.number), rolled_back=int(dethroned.number))
+        withdrawn, restored = Registry(config.tracking_uri, config.name).roll_back()
+        result.update(name=config.name, champion=int(restored.number), rolled_back=int(withdrawn.number))
 
 
 def _located(source: str) -> str:

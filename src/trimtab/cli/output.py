@@ -15,7 +15,7 @@ from rich.table import Table
 
 from trimtab.errors import EXPLAINED
 from trimtab.redaction import redacted
-from trimtab.training.events import Event, Metrics, StepDone, Subscriber
+from trimtab.tracking.events import Event, Metrics, StepDone, Subscriber
 
 SECONDS_BETWEEN_LINES = 20
 SHOWN = ("reward", "kl", "loss")
@@ -95,3 +95,11 @@ def progress(stage: str) -> Iterator[Subscriber]:
                     printed = time.monotonic()
 
         yield subscriber
+
+
+@contextmanager
+def watch_stage(execution: Any, stage: str) -> Iterator[Subscriber]:
+    with progress(stage) as subscriber:
+        yield subscriber
+    result = execution.read(stage)
+    console.print(f"{stage}: " + ("cached" if result["cached"] else f"done in {result['seconds']:.0f} s"))

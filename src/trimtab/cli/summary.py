@@ -4,27 +4,20 @@ import shlex
 
 from trimtab.cli.output import Result, cell, say, show_table
 from trimtab.config.schema import Config
-from trimtab.orchestration.mirror import history_of
 from trimtab.redaction import without_login
+from trimtab.runtime.mirror import history_of
+from trimtab.stages.catalog import STAGES
 
 SAMPLES = 5
-HEADLINES = {
-    "label": ("comparisons",),
-    "tokenize": ("preferences/rows", "texts/rows", "prompts/rows"),
-    "train-reward": ("accuracy", "longer_wins_accuracy"),
-    "normalize": ("gain", "bias"),
-    "cache-rewards": ("rows", "scored_rows"),
-    "tune-policy": ("steps", "beta"),
-    "evaluate": ("kl", "win_rate"),
-    "promote": ("promoted", "version"),
-}
 COMPARED = {"reward": "Reward", "judge": "Judge's score", "judge_positive": "Share of positive samples"}
 
 
 def show_summary(config: Config, outcome: Result) -> None:
     stages, rows = outcome["stages"], []
     for stage, result in stages.items():
-        metrics = [f"{name} {cell(result['metrics'][name])}" for name in HEADLINES[stage] if name in result["metrics"]]
+        metrics = [
+            f"{name} {cell(result['metrics'][name])}" for name in STAGES[stage].headline if name in result["metrics"]
+        ]
         rows.append((stage, "cached" if result["cached"] else f"{result['seconds']:.0f} s", ", ".join(metrics)))
     show_table(("Stage", "Time", "Result"), rows)
     for warning in (warning for result in stages.values() if result["cached"] for warning in result["warnings"]):

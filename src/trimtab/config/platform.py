@@ -7,20 +7,8 @@ from zoneinfo import available_timezones
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from trimtab.config.cron import Cron
-from trimtab.config.scorers import Section
+from trimtab.config.section import Section
 
-Step = Literal[
-    "start",
-    "label",
-    "tokenize",
-    "train-reward",
-    "normalize",
-    "cache-rewards",
-    "tune-policy",
-    "evaluate",
-    "promote",
-    "finish",
-]
 Quantity = Annotated[
     str, Field(pattern=r"^\d+(\.\d+)?(m|[kMGT]|[KMGT]i)?$"), BeforeValidator(str, json_schema_input_type=str | float)
 ]
@@ -68,12 +56,12 @@ class Platform(Pod):
     gpus: int = Field(
         0, ge=0, description="For each training stage, one process each. Other stages with a model get one."
     )
-    stages: dict[Step, Pod] = Field({}, description="Any of the keys above, for one stage.")
+    stages: dict[str, Pod] = Field({}, description="Any of the keys above, for one stage.")
     gpu_resource: Label = Field("nvidia.com/gpu", description="The name that nodes offer GPUs under.")
     secret: ObjectName | None = Field(None, description="The Secret with the pods' credentials.")
     service_account: ObjectName = Field("trimtab", description="The pods run as this.")
     image_pull_secrets: list[ObjectName] = Field([], description="For a private registry.")
-    retries: int = Field(3, ge=0, description="New pods for a stage, after a lost pod or a passing fault.")
+    retries: int = Field(3, ge=0, description="New pods for a stage, after a lost pod or a transient error.")
     schedule: Annotated[str, AfterValidator(lambda line: str(Cron.parse(line)))] | None = Field(
         None, description="A cron line of five fields."
     )

@@ -1,47 +1,26 @@
 """Every key of the config. Settings that the training core takes are declared there, and extended here."""
 
 import os
-import re
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
-from typing import Annotated, Any, Literal, Self
+from dataclasses import dataclass, fields
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
+from trimtab.config.columns import COLUMN_NAMES
+from trimtab.config.core import Generation, MonitorSettings, Precision, RewardSettings
 from trimtab.config.locations import DataSource, Kind, ModelSource, StoreLocation, Text, TrackingLocation, dump
 from trimtab.config.platform import Platform
-from trimtab.config.scorers import ConstraintSpec, FeatureSpec, Name, ScorerSpec, Section
-from trimtab.methods.settings import (
-    DPGSettings,
-    GRPOSettings,
-    ILQLSettings,
-    MonitorSettings,
-    PPOSettings,
-    RewardSettings,
-    RLOOSettings,
-)
-from trimtab.models.settings import Generation, Precision
-from trimtab.setting import setting
+from trimtab.config.registry import METHODS
+from trimtab.config.scorers import ScorerSpec
+from trimtab.config.section import Section, one_of
+from trimtab.config.setting import setting
 
-Role = Literal[
-    "prompt",
-    "chosen",
-    "rejected",
-    "responses",
-    "best",
-    "ratings",
-    "ranks",
-    "ranking",
-    "first",
-    "second",
-    "winner",
-    "text",
-    "response",
-    "reward",
-]
-_REWARD_METRICS = ("accuracy", "calibration_error", "length_correlation", "validation_loss", "validation_rows")
-_NORMALIZE_METRICS = ("gain", "bias", "length_correlation")
-_TAKEN_NAMES = {"kl", "reward", "judge", "length", "finished", "repetition", "entropy", "loss", "z", "alarm"}
+if TYPE_CHECKING:
+    Role = str
+else:
+    Role = Literal[tuple(COLUMN_NAMES)]
 
 
 def _has_prompt(template: str) -> str:
@@ -59,7 +38,7 @@ class Data(Section):
     prompts: DataSource | None = Field(
         None, description="Default: the preferences' prompts, else the texts' openings, else one empty prompt."
     )
-    texts: DataSource | None = Field(None, description="The corpus for ILQL.")
+    texts: DataSource | None = Field(None, description="A corpus, for methods that learn from cached rewards.")
     prompt_template: Template = Field("{prompt}", description="Wraps every plain-text prompt, in every stage.")
     columns: dict[Role, Text] = Field({}, description="Your columns' names, by role.")
     max_length: int = Field(512, ge=4, description="Tokens of prompt and response, or the model's limit.")
@@ -92,38 +71,17 @@ class Cache(Section):
     per_token: bool = Field(True, description="Otherwise the last token earns the whole text's reward.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class DPGConfig(DPGSettings):
-    constraints: tuple[ConstraintSpec, ...] = setting((), "What the target distribution must satisfy.")
-    features: dict[Name, FeatureSpec] = field(
-        default_factory=dict, metadata={"description": "More to measure, by name."}
-    )
-
-    def __post_init__(self) -> None:
-        if self.divergence == "reverse_kl" and any(c.moment is None for c in self.constraints):
-            raise ValueError("reverse_kl is infinite under a pointwise constraint; choose another divergence")
-        names = [*self.constraint_names(), *self.features]
-        if len(set(names) - _TAKEN_NAMES) < len(names):
-            raise ValueError("each constraint and feature needs a name of its own, which no metric has")
-
-    def constraint_names(self) -> list[str]:
-        return [c.name or f"constraint_{number}" for number, c in enumerate(self.constraints, start=1)]
+DEFAULT_METHOD = next(iter(METHODS))
 
 
-def _method(value: Any) -> str:
-    return f"<{value.get('method', 'ppo') if isinstance(value, dict) else getattr(value, 'method', None)}>"
+def _method(value: Any) -> object:
+    return value.get("method", DEFAULT_METHOD) if isinstance(value, dict) else getattr(value, "method", None)
 
 
-PolicyConfig = Annotated[
-    Annotated[PPOSettings, Tag("<ppo>")]
-    | Annotated[RLOOSettings, Tag("<rloo>")]
-    | Annotated[GRPOSettings, Tag("<grpo>")]
-    | Annotated[ILQLSettings, Tag("<ilql>")]
-    | Annotated[DPGConfig, Tag("<dpg>")],
-    Discriminator(
-        _method, custom_error_type="method", custom_error_message="method must be ppo, rloo, grpo, ilql or dpg"
-    ),
-]
+if TYPE_CHECKING:
+    from trimtab.methods.base import Method as PolicyConfig
+else:
+    PolicyConfig = one_of(METHODS, _method, f"method must be one of {', '.join(METHODS)}")
 
 
 class Evaluate(Section):
@@ -162,7 +120,7 @@ class Config(Section):
     normalize: Normalize = Normalize()
     cache: Cache = Cache()
     generation: Generation = Generation()
-    policy: PolicyConfig = PPOSettings()
+    policy: PolicyConfig = Field(default_factory=resolve_name(METHODS[DEFAULT_METHOD]))
     monitor: MonitorSettings = MonitorSettings()
     evaluate: Evaluate = Evaluate()
     promote: Promote | None = None
@@ -177,12 +135,12 @@ class Config(Section):
         return self.trains_reward or self.reward.scorer is not None
 
     @property
-    def offline(self) -> bool:
-        return isinstance(self.policy, ILQLSettings)
+    def learns_from_texts(self) -> bool:
+        return self.policy.learns_from == "texts"
 
     @property
     def rewards_in_texts(self) -> bool:
-        return self.offline and not self.has_reward
+        return self.learns_from_texts and not self.has_reward
 
     @property
     def backbone(self) -> str:
@@ -204,7 +162,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
-        data, constrained = self.data, isinstance(self.policy, DPGConfig) and self.policy.constraints
+        data, constrained = self.data, self.policy.named_constraints()
         if self.label and data.preferences:
             raise ValueError("label and data.preferences both give comparisons. Keep one.")
         if self.label and self.reward.scorer:
@@ -213,31 +171,18 @@ class Config(Section):
             raise ValueError("reward.scorer replaces the reward model, so remove reward's other keys.")
         if data.validation and not (data.preferences or self.label):
             raise ValueError("data.validation tests a reward model, so it needs data.preferences or label.")
-        if self.offline and not data.texts:
-            raise ValueError("policy.method: ilql learns from a corpus. Set data.texts.")
-        if not (self.has_reward or constrained or self.offline):
+        if self.learns_from_texts and not data.texts:
+            raise ValueError(f"policy.method: {self.policy.method} learns from a corpus. Set data.texts.")
+        if not (self.has_reward or constrained or self.learns_from_texts):
             raise ValueError(
                 "there is nothing to learn from. Set data.preferences, label or reward.scorer, "
-                "or policy.constraints with policy.method: dpg."
+                "or choose a method that takes policy.constraints."
             )
         if self.promote and not (self.has_reward or constrained or self.evaluate.judge):
             raise ValueError("promote needs a scorer to compare models by. Set evaluate.judge.")
-        for name in self.promote.limits if self.promote else ():
-            self._check_metric(name)
         if self.monitor.stop_early and not (self.evaluate.judge and self.has_reward):
             raise ValueError("monitor.stop_early compares a reward with a judge. Set both.")
         return self
-
-    def _check_metric(self, name: str) -> None:
-        """A limit on a metric that `evaluate` will not report could never hold."""
-        known = ["kl", "kl_original", "length", "finished", "repetition", *(f"distinct_{n}" for n in (1, 2, 3))]
-        known += ["reward", "win_rate"] if self.has_reward else []
-        known += ["judge", "judge_positive", "judge_win_rate"] if self.evaluate.judge else []
-        known += self.policy.constraint_names() if isinstance(self.policy, DPGConfig) else []
-        known += [f"reward/{metric}" for metric in _REWARD_METRICS] if self.trains_reward else []
-        known += [f"normalize/{metric}" for metric in _NORMALIZE_METRICS] if self.has_reward else []
-        if re.sub(r"^evaluate/|(_base)?(_low|_high)?$", "", name) not in known:
-            raise ValueError(f"promote.limits: this run will not measure {name}. Use one of {', '.join(known)}.")
 
 
 def default_tracking_uri() -> str:

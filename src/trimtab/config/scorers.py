@@ -1,62 +1,22 @@
 """How a config names a scorer, and the features and constraints built on one."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag
+from pydantic import Field
 
-from trimtab.config.locations import FunctionSource, ModelSource, Text
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-
-class ClassifierSpec(Section):
-    classifier: ModelSource
-    label: Text | None = None
-
-
-class RewardModelSpec(Section):
-    reward_model: ModelSource
-
-
-class SimilaritySpec(Section):
-    similarity: ModelSource
-    review: Text
-
-
-class ContainsSpec(Section):
-    contains: Annotated[
-        list[Text],
-        Field(min_length=1),
-        BeforeValidator(lambda one: [one] if isinstance(one, str) else one, json_schema_input_type=list[str] | str),
-    ]
-
-
-class FunctionSpec(Section):
-    function: FunctionSource
-
-
-KINDS = ("classifier", "reward_model", "similarity", "contains", "function")
+from trimtab.config.registry import SCORERS
+from trimtab.config.section import Section, one_of
 
 
 def _kind(value: Any) -> str | None:
     keys = dict(value) if isinstance(value, dict | Section) else {}
-    return next((f"<{kind}>" for kind in KINDS if kind in keys), None)
+    return next((kind for kind in SCORERS if kind in keys), None)
 
 
-ScorerSpec = Annotated[
-    Annotated[ClassifierSpec, Tag("<classifier>")]
-    | Annotated[RewardModelSpec, Tag("<reward_model>")]
-    | Annotated[SimilaritySpec, Tag("<similarity>")]
-    | Annotated[ContainsSpec, Tag("<contains>")]
-    | Annotated[FunctionSpec, Tag("<function>")],
-    Discriminator(
-        _kind,
-        custom_error_type="scorer",
-        custom_error_message=f"a scorer is a mapping with one of the keys {', '.join(KINDS)}",
-    ),
-]
+if TYPE_CHECKING:
+    from trimtab.scorers.spec import Spec as ScorerSpec
+else:
+    ScorerSpec = one_of(SCORERS, _kind, f"a scorer is a mapping with one of the keys {', '.join(SCORERS)}")
 Name = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]*$")]
 
 
@@ -68,8 +28,7 @@ class FeatureSpec(Section):
 
     @property
     def cut(self) -> float | None:
-        is_class = isinstance(self.scorer, ClassifierSpec)
-        return 0.0 if self.threshold is None and is_class else self.threshold
+        return 0.0 if self.threshold is None and self.scorer.is_log_odds else self.threshold
 
 
 class ConstraintSpec(FeatureSpec):

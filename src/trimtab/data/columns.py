@@ -4,28 +4,9 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from trimtab.config.columns import COLUMN_NAMES
+from trimtab.data.sources import DataFile
 from trimtab.data.tables import Row, plain_name, read_rows
-from trimtab.store.sources import DataFile
-
-_SIDES = ("response", "text", "answer", "output", "completion")
-
-# The names that common tools give each role, first choice first.
-NAMES = {
-    "prompt": ("prompt", "query", "question", "conversations", "messages", "instruction", "input"),
-    "chosen": ("chosen", "chosen_messages", "preferred_output"),
-    "rejected": ("rejected", "rejected_messages", "non_preferred_output"),
-    "responses": ("responses",),
-    "best": ("best",),
-    "ratings": ("ratings", "scores"),
-    "ranks": ("ranks",),
-    "ranking": ("ranking",),
-    "first": tuple(side + mark for side in _SIDES for mark in ("_a", "_1", "1")),
-    "second": tuple(side + mark for side in _SIDES for mark in ("_b", "_2", "2")),
-    "winner": ("winner", "preferred_text", "preferred", "preference"),
-    "text": ("text",),
-    "response": ("response", "completion"),
-    "reward": ("reward", "rating"),
-}
 
 
 class Columns:
@@ -33,7 +14,9 @@ class Columns:
 
     def __init__(self, renamed: Mapping[Any, str]) -> None:
         self.renamed = renamed
-        self.names = NAMES | {role: (plain_name(name), *NAMES[role][:1]) for role, name in renamed.items()}
+        self.names = COLUMN_NAMES | {
+            role: (plain_name(name), *COLUMN_NAMES[role][:1]) for role, name in renamed.items()
+        }
 
     def rows(self, files: Iterable[DataFile]) -> Iterator[Row]:
         return read_rows(files, {name for names in self.names.values() for name in names})

@@ -10,18 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.config.schema import Data
+from trimtab.data.codec import Codec
+from trimtab.data.content import Content, as_text
 from trimtab.data.records import Preference, Reader, clean_spacing
 from trimtab.data.repeats import Repeats
+from trimtab.data.sources import DataFile, Sources
 from trimtab.data.split import is_held_out, opening, prompt_id
 from trimtab.data.tables import Row
 from trimtab.data.tally import Tally
 from trimtab.data.token_tables import COMPARISONS, PROMPTS, TEXTS, TableWriter
 from trimtab.data.truncation import Fitted, fit, fit_comparison
 from trimtab.errors import InputError
-from trimtab.models.reward import scored_ids
-from trimtab.models.settings import Content
-from trimtab.models.text import Codec, as_text
-from trimtab.store.sources import DataFile, Sources
 
 log = logging.getLogger(__name__)
 
@@ -158,7 +157,7 @@ class Preparation:
         for row, preference in reader.preferences(files):
             prompt = preference.prompt
             with _blaming(row):
-                sequences = [scored_ids(codec, prompt, response) for response in preference.responses]
+                sequences = [codec.scored_ids(prompt, response) for response in preference.responses]
             rounds = _rounds(sequences, preference)
             fitted = [(fit_comparison(codec, rivals, self.data.max_length), best) for rivals, best in rounds]
             if reader.has_blank_side(row):

@@ -7,10 +7,10 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from trimtab.data.columns import Columns, number
+from trimtab.data.content import Content, Messages
 from trimtab.data.judgements import graded, judged_rows
+from trimtab.data.sources import DataFile
 from trimtab.data.tables import Row
-from trimtab.models.settings import Content, Messages
-from trimtab.store.sources import DataFile
 
 SPEAKERS = {"human": "user", "gpt": "assistant"}
 

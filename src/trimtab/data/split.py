@@ -3,7 +3,7 @@
 import hashlib
 import json
 
-from trimtab.models.settings import Content
+from trimtab.data.content import Content
 
 
 def prompt_id(prompt: Content) -> int:

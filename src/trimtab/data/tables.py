@@ -18,8 +18,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from trimtab.config.locations import DATA_SUFFIXES, data_suffix
+from trimtab.data.sources import DataFile
 from trimtab.errors import InputError
-from trimtab.store.sources import DataFile
 
 MAX_ROW_CHARACTERS = 2**22
 HEADER_LINES = 20

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from trimtab.models.text import Prompt
+from trimtab.data.content import Prompt
 
 T = TypeVar("T")
 
@@ -69,6 +69,9 @@ class Records(Sequence[T], Generic[T]):
 
     def __getitem__(self, row: Any) -> Any:
         return self.record(**{name: self.table[name][row].as_py() for name in self.table.column_names})
+
+    def map(self, record: Callable[..., Any]) -> "Records[Any]":
+        return Records(self.table, record)
 
 
 class Prompts(NamedTuple):

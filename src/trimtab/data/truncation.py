@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from trimtab.models.text import Codec, shared_length
+from trimtab.data.codec import Codec, shared_length
 
 
 class Fitted(NamedTuple):

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trimtab.config.core import MonitorSettings
+from trimtab.data.content import Prompt
 from trimtab.evaluation.intervals import Resampling
-from trimtab.evaluation.measurement import Instruments, draw_prompts
-from trimtab.methods.settings import MonitorSettings
+from trimtab.evaluation.measurement import Evaluator
+from trimtab.methods.rollouts import draw_prompts
 from trimtab.models.policy import Policy
-from trimtab.models.text import Prompt
-from trimtab.training.events import Metrics
-from trimtab.training.loop import Method, Step
+from trimtab.tracking.events import Metrics
+from trimtab.training.loop import Learner, Step
 from trimtab.training.randomness import generator
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ def alarm(earlier: Mapping[str, Tensor], later: Mapping[str, Tensor], prompts: S
     return None
 
 
-class Monitored(Method[Any]):
+class MonitoredLearner(Learner[Any]):
     """Any method, paused now and then to consult the judge. Every check has the same prompts and dice."""
 
     readings: Tensor  # [checks, watched, samples]
@@ -46,17 +47,17 @@ class Monitored(Method[Any]):
 
     def __init__(
         self,
-        method: Method[Any],
+        method: Learner[Any],
         policy: Policy,
-        instruments: Instruments,
+        evaluator: Evaluator,
         prompts: Sequence[Prompt],
         settings: MonitorSettings,
         seed: int,
     ) -> None:
         super().__init__()
         self.method, self.settings, self.steps = method, method.settings, method.steps
-        self.policy, self.instruments, self.seed = policy, instruments, seed
-        self.reference = instruments.environment.base  # as a submodule, so that it is sharded too
+        self.policy, self.evaluator, self.seed = policy, evaluator, seed
+        self.reference = evaluator.environment.base  # as a submodule, so that it is sharded too
         self.prompts = draw_prompts(prompts, settings.samples, seed)
         self.due = sorted({-(-check * self.steps // settings.checks) for check in range(settings.checks + 1)})
         self.favourite = policy.frozen_copy() if settings.stop_early else None
@@ -96,7 +97,7 @@ class Monitored(Method[Any]):
         return metrics, None
 
     def _check(self, step: Step, number: int) -> None:
-        columns = self.instruments.measure(self.policy, self.prompts, generator("check", self.seed)).columns
+        columns = self.evaluator.measure(self.policy, self.prompts, generator("check", self.seed)).columns
         nothing = torch.zeros_like(columns["judge"])
         self.readings[self.taken] = torch.stack([columns.get(name, nothing) for name in WATCHED])
         self.taken += 1

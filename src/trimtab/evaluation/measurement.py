@@ -7,13 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from trimtab.data.content import Prompt
 from trimtab.evaluation.intervals import Estimate, Resampling
 from trimtab.methods.rollouts import Environment, Rollouts
-from trimtab.methods.sweep import repetition
-from trimtab.methods.target import Feature
 from trimtab.models.policy import Policy
-from trimtab.models.text import Prompt
-from trimtab.training.randomness import shuffled
+from trimtab.scorers.scoring import Feature, repetition
 
 
 class Measured(NamedTuple):
@@ -29,7 +27,7 @@ class Measured(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Instruments:
+class Evaluator:
     environment: Environment
     features: Sequence[Feature] = ()  # the judge and the constraints
 
@@ -44,11 +42,6 @@ class Instruments:
             "repetition": torch.tensor([repetition(text) for text in rollouts.texts]),
         }
         return Measured(rollouts, {name: values.double().cpu() for name, values in columns.items()})
-
-
-def draw_prompts(prompts: Sequence[Prompt], count: int, seed: int) -> list[Prompt]:
-    """No prompt comes twice until all have come once. Repeats lie together, so they are computed once."""
-    return [prompts[row] for row in sorted(shuffled(len(prompts), seed, 0, count))]
 
 
 def wins(ours: Tensor, theirs: Tensor) -> Tensor:

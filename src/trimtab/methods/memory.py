@@ -1,9 +1,8 @@
 """What each kind of training holds at its peak, in one process."""
 
-from trimtab.methods.settings import DPGSettings, ILQLSettings, PolicySettings, RewardSettings
-from trimtab.models.memory import LIBRARIES, TRAINED, Memory, Size
-from trimtab.models.settings import Generation
-from trimtab.training.settings import Training
+from trimtab.config.core import Generation, RewardSettings, Training
+from trimtab.methods.base import Method
+from trimtab.models.memory import LIBRARIES, Memory, Size
 
 
 def reward_peak(size: Size, settings: RewardSettings, row_tokens: int, bf16: bool) -> float:
@@ -12,16 +11,13 @@ def reward_peak(size: Size, settings: RewardSettings, row_tokens: int, bf16: boo
 
 
 def policy_peak(
-    size: Size, settings: PolicySettings, generation: Generation, row_tokens: int, bf16: bool, scorer: Size | None
+    size: Size, settings: Method, generation: Generation, row_tokens: int, bf16: bool, scorer: Size | None
 ) -> float:
     memory, tokens = Memory(size, settings, bf16), _in_a_pass(settings, settings.batch_size, row_tokens)
     held = LIBRARIES + memory.trained() + (Memory(scorer, settings, bf16).frozen() if scorer else 0)
-    if isinstance(settings, ILQLSettings):
-        held += 2 * (TRAINED + 4) * size.vocabulary * settings.head_width  # two Q heads, and their targets
-        predicted = tokens
-    else:
-        held += memory.copy() * (2 if isinstance(settings, DPGSettings) and settings.offline else 1)
-        predicted = min(tokens, settings.batch_size * generation.max_new_tokens)
+    held += settings.extra_bytes(memory)
+    sampled = settings.batch_size * generation.max_new_tokens
+    predicted = min(tokens, sampled) if settings.learns_from == "prompts" else tokens
     sampling = memory.cache(min(settings.batch_size, generation.batch_size) * row_tokens)
     return held + max(sampling, memory.activations(tokens) + memory.logits(predicted))
 

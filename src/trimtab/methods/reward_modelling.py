@@ -1,6 +1,6 @@
 """Fit a reward model to best-of-k comparisons (Ziegler et al. 2019).
 
-The paper scales the untrained model to unit spread on the base policy's samples. Here the comparisons' own
+The paper scales the untrained model to unit variance on the base policy's samples. Here the comparisons' own
 responses serve, so that this stage needs no policy.
 """
 
@@ -12,11 +12,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trimtab.methods.settings import RewardSettings
-from trimtab.models.batching import Batch, pad, spread
+from trimtab.config.core import RewardSettings
+from trimtab.data.batching import Batch, pad, pad_to_mask
 from trimtab.models.packing import Branch
 from trimtab.models.reward import RewardModel
-from trimtab.training.loop import Method, Step
+from trimtab.training.loop import Learner, Step
 from trimtab.training.randomness import shuffled
 
 SCALING_COMPARISONS = 16
@@ -42,7 +42,7 @@ class Comparisons(Batch):
         """One score a branch as [rows, most responses] with -inf in the gaps, and where the best lie."""
         marks = [[index in row.best for index in range(len(row.tails))] for row in self.rows]
         best, present = pad(marks, scores.device)
-        return spread(scores, present).masked_fill(~present, -torch.inf), best.bool()
+        return pad_to_mask(scores, present).masked_fill(~present, -torch.inf), best.bool()
 
 
 def comparison_loss(scores: Tensor, best: Tensor) -> Tensor:
@@ -56,7 +56,7 @@ def hits(scores: Tensor, best: Tensor) -> Tensor:
     return (top & best).sum(1) / top.sum(1)
 
 
-class RewardModelling(Method[Comparisons]):
+class RewardModelling(Learner[Comparisons]):
     settings: RewardSettings
 
     def __init__(self, model: RewardModel, data: Sequence[Comparison], settings: RewardSettings) -> None:
@@ -80,5 +80,5 @@ class RewardModelling(Method[Comparisons]):
 
     @torch.no_grad()
     def _scale_head(self, batch: Comparisons) -> None:
-        spread = self.model.read(batch.branches()).std(correction=0)
-        self.model.classifier.score.weight /= spread.clamp(min=1e-2)
+        std = self.model.read(batch.branches()).std(correction=0)
+        self.model.classifier.score.weight /= std.clamp(min=1e-2)

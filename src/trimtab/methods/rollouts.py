@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trimtab.config.core import Generation
+from trimtab.data.batching import INFERENCE_TOKENS
+from trimtab.data.content import Prompt
 from trimtab.errors import TrimtabError
-from trimtab.methods.scoring import Scorer, score
-from trimtab.models.batching import READING_BUDGET
-from trimtab.models.policy import Policy, Samples
-from trimtab.models.settings import Generation
-from trimtab.models.text import Prompt
+from trimtab.models.policy import Policy
+from trimtab.sampling.sampler import Samples, sample_for_ratios
+from trimtab.scorers.base import Scorer
+from trimtab.scorers.scoring import score
 from trimtab.training.loop import Step
 from trimtab.training.randomness import shuffled
 
@@ -49,10 +51,10 @@ class Environment:
 
     base: Policy
     reward: Scorer | None
-    budget: int = READING_BUDGET
+    budget: int = INFERENCE_TOKENS
 
     def roll_out(self, policy: Policy, prompts: Sequence[Prompt], rng: torch.Generator) -> Rollouts:
-        samples = policy.sample_for_ratios(prompts, rng, self.budget)
+        samples = sample_for_ratios(policy, prompts, rng, self.budget)
         base_logp = samples.logp if policy is self.base else self.base.read(samples, self.budget).logp
         rewards = samples.logp.new_zeros(len(prompts))
         if self.reward:
@@ -78,3 +80,8 @@ def sample_table(samples: Samples, **columns: Tensor) -> list[dict[str, Any]]:
         {"prompt": prompt.content, "response": text, **{name: measured[name][row] for name in measured}}
         for row, (prompt, text) in enumerate(zip(samples.prompts, samples.texts, strict=True))
     ]
+
+
+def draw_prompts(prompts: Sequence[Prompt], count: int, seed: int) -> list[Prompt]:
+    """No prompt comes twice until all have come once. Repeats lie together, so they are computed once."""
+    return [prompts[row] for row in sorted(shuffled(len(prompts), seed, 0, count))]

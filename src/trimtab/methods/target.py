@@ -5,30 +5,14 @@ log P(y) = log a(y) + log b(y) + coefficients . features(y) + reward(y) / beta
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from trimtab.errors import InputError
 from trimtab.methods.rollouts import Rollouts
-from trimtab.methods.scoring import Scorer, score
-from trimtab.models.policy import Samples
-
-
-class Feature(NamedTuple):
-    name: str
-    scorer: Scorer
-    threshold: float | None = None  # with one, the feature is 1 above it and 0 otherwise
-
-    def of(self, samples: Samples) -> Tensor:
-        scores = score(self.scorer, samples).cpu()
-        return scores if self.threshold is None else (scores > self.threshold).double()
-
-
-class Constraint(NamedTuple):
-    feature: Feature
-    moment: float  # the wanted mean; 1 or 0 on a binary feature makes it pointwise
+from trimtab.sampling.sampler import Samples
+from trimtab.scorers.scoring import Constraint
 
 
 class Target(nn.Module):
@@ -36,7 +20,7 @@ class Target(nn.Module):
     pointwise: Tensor
     moments: Tensor
 
-    def __init__(self, constraints: Sequence[Constraint], beta: float) -> None:
+    def __init__(self, constraints: Sequence[Constraint], beta: float = 1.0) -> None:
         super().__init__()
         self.constraints, self.beta = constraints, beta
         self.register_buffer("moments", torch.tensor([c.moment for c in constraints], dtype=torch.float64))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from trimtab.models.settings import Precision
+from trimtab.config.core import Precision
 
 
 def best_device() -> torch.device:
@@ -23,7 +23,7 @@ def autocast(device: torch.device, bf16: bool, cache: bool | None = None) -> tor
     return torch.autocast(device.type, torch.bfloat16, enabled=bf16, cache_enabled=cache)
 
 
-def widened(values: Tensor) -> Tensor:
+def at_least_fp32(values: Tensor) -> Tensor:
     """At least fp32, which softmaxes and losses need."""
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
@@ -32,7 +32,7 @@ def linear_layers(model: nn.Module) -> dict[str, nn.Linear | Conv1D]:
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D)}
 
 
-def narrow(model: nn.Module) -> None:
+def cast_frozen_to_bf16(model: nn.Module) -> None:
     """Keep frozen matrices in bf16. Autocast would round them the same way in each pass, so no result changes."""
     for layer in linear_layers(model).values():
         if not layer.weight.requires_grad:

@@ -1,17 +1,14 @@
 """Load Hugging Face models strictly. On its own, transformers warns and goes on with random weights."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from transformers.activations import NewGELUActivation
-from transformers.utils import logging
 
+from trimtab.data.tokenizer import explaining_load_errors
 from trimtab.errors import InputError
 
 
@@ -19,7 +16,7 @@ def load_model(
     auto_class: Any, source: str | Path, new_heads: tuple[str, ...] = (), **overrides: Any
 ) -> PreTrainedModel:
     """fp32 weights on the CPU, with dropout off. Only modules in `new_heads` may be absent."""
-    with _loading(source):
+    with explaining_load_errors(source):
         model, report = auto_class.from_pretrained(
             source,
             dtype=torch.float32,
@@ -45,35 +42,8 @@ def load_model(
 
 def load_skeleton(source: str | Path) -> PreTrainedModel:
     """A language model's shapes, with no weights."""
-    with _loading(source), torch.device("meta"):
+    with explaining_load_errors(source), torch.device("meta"):
         return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(source, trust_remote_code=False))
-
-
-def load_tokenizer(source: str | Path) -> tuple[PreTrainedTokenizerBase, int]:
-    """The tokenizer, and the most tokens that its model reads. Loads no weights."""
-    with _loading(source):
-        config = AutoConfig.from_pretrained(source, trust_remote_code=False).get_text_config()
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise InputError(f"{source} has no tokenizer files. Save the tokenizer beside the model.")
-    if len(tokenizer) > config.vocab_size:
-        raise InputError(
-            f"{source}: the tokenizer has {len(tokenizer)} tokens, but the model's vocabulary has only "
-            f"{config.vocab_size}. Use the tokenizer that the model was trained with."
-        )
-    return tokenizer, getattr(config, "max_position_embeddings", None) or tokenizer.model_max_length
-
-
-@contextmanager
-def _loading(source: str | Path) -> Iterator[None]:
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()  # its load report would call a new head a fault
-    try:
-        yield
-    except (OSError, ValueError, SafetensorError) as error:
-        raise InputError(f"{source} cannot be loaded: {str(error).splitlines()[0]}") from error
-    finally:
-        logging.set_verbosity(verbosity)
 
 
 def _fuse_activations(model: nn.Module) -> None:

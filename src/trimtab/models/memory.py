@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from trimtab.config.core import MemorySettings
+from trimtab.distributed.sharding import blocks_of
 from trimtab.models.hardware import linear_layers
 from trimtab.models.loading import load_skeleton
-from trimtab.models.settings import Footprint
-from trimtab.models.sharding import blocks_of
 from trimtab.models.vocabulary import CHUNK_LOGITS
 
 LIBRARIES = 0.6e9
@@ -49,28 +49,28 @@ class Memory:
     """Each part, in bytes."""
 
     size: Size
-    footprint: Footprint
+    memory_settings: MemorySettings
     bf16: bool
 
     def frozen(self) -> float:
         return 4 * self.size.parameters - 2 * self.size.matrices * self.bf16
 
     def trained(self) -> float:
-        if rank := self.footprint.lora_rank:
+        if rank := self.memory_settings.lora_rank:
             return self.frozen() + TRAINED * rank * self.size.edges
         return TRAINED * self.size.parameters + 2 * self.size.matrices * self.bf16
 
     def copy(self) -> float:
-        return 0 if self.footprint.lora_rank else self.frozen()
+        return 0 if self.memory_settings.lora_rank else self.frozen()
 
     def activations(self, tokens: int) -> float:
         size, kept = self.size, self._number * self.size.edges
-        if self.footprint.gradient_checkpointing:
+        if self.memory_settings.gradient_checkpointing:
             kept = 2 * kept // size.blocks + 4 * size.blocks * size.width
         return SLACK * tokens * kept
 
     def logits(self, tokens: int) -> float:
-        head = 4 * self.size.vocabulary * self.size.width * (self.bf16 + (not self.footprint.lora_rank))
+        head = 4 * self.size.vocabulary * self.size.width * (self.bf16 + (not self.memory_settings.lora_rank))
         return head + 4 * LOGITS_HELD * min(CHUNK_LOGITS, tokens * self.size.vocabulary)
 
     def cache(self, tokens: int) -> float:

@@ -10,10 +10,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from trimtab.models import ranks, sharding
-from trimtab.models.hardware import autocast, best_device, narrow, uses_bf16
-from trimtab.models.settings import Footprint, Precision
-from trimtab.models.text import Codec
+from trimtab.config.core import MemorySettings, Precision
+from trimtab.data.codec import Codec
+from trimtab.distributed import ranks, sharding
+from trimtab.models.hardware import autocast, best_device, cast_frozen_to_bf16, uses_bf16
 
 
 class Network(nn.Module):
@@ -39,27 +39,27 @@ class Network(nn.Module):
         # Its cache would keep a whole copy of a sharded model.
         return autocast(self.device, self.bf16, cache=not self.sharded)
 
-    def prepare(self, footprint: Footprint, seed: int) -> Self:
+    def prepare(self, memory_settings: MemorySettings, seed: int) -> Self:
         """Move it from the CPU to the device. One that will be sharded waits, since it may not fit there."""
-        if rank := footprint.lora_rank:
+        if rank := memory_settings.lora_rank:
             from trimtab.models import adapters
 
-            adapters.add(self.backbone, rank, footprint.lora_alpha or 2 * rank, seed)
+            adapters.add(self.backbone, rank, memory_settings.lora_alpha or 2 * rank, seed)
             if head := self.transformer.get_output_embeddings():
                 head.requires_grad_(False)
             self.adapted = True
             self._fix_frozen()
-        if footprint.gradient_checkpointing:
+        if memory_settings.gradient_checkpointing:
             # transformers' own switch works only in training mode, which would turn dropout on.
             for block in sharding.blocks_of(self.backbone):
                 block.forward = partial(_recomputing, block.forward)
-        self.sharded = footprint.fsdp and ranks.count > 1
+        self.sharded = memory_settings.fsdp and ranks.world_size > 1
         return self if self.sharded else self.to(best_device())
 
     def shard(self) -> None:
         """Once all copies are made, since a sharded model cannot be copied."""
         if self.sharded:
-            sharding.shard(self.backbone)
+            sharding.shard(self.backbone, best_device())
             self.to(best_device())
 
     def frozen_copy(self) -> Self:
@@ -88,7 +88,7 @@ class Network(nn.Module):
     def _fix_frozen(self) -> None:
         self.fixed = [name for name, parameter in self.named_parameters() if not parameter.requires_grad]
         if self.bf16:
-            narrow(self.backbone)
+            cast_frozen_to_bf16(self.backbone)
 
 
 def _recomputing(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from trimtab.models.batching import pad
+from trimtab.data.batching import pad
 
 # Tests show that each of these gives the same states packed as padded.
 PACKABLE = ("gpt2", "gpt_neox", "llama", "mistral", "olmo2", "phi", "qwen2", "qwen3")

@@ -2,17 +2,18 @@
 
 from dataclasses import asdict
 from pathlib import Path
+from pkgutil import resolve_name
 
 from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import AutoModelForCausalLM, GenerationConfig
 
+from trimtab.config.core import Generation, MemorySettings, Precision
+from trimtab.config.registry import POLICIES
+from trimtab.data.codec import Codec
 from trimtab.errors import InputError
 from trimtab.models.loading import load_model
 from trimtab.models.policy import Policy
-from trimtab.models.settings import Footprint, Generation, Precision
-from trimtab.models.steering import Steering
-from trimtab.models.text import Codec
 from trimtab.versions import from_json, to_json
 
 SETTINGS, HEADS = "trimtab-policy.json", "heads.safetensors"
@@ -23,12 +24,13 @@ def base_policy(
     template: str,
     generation: Generation,
     precision: Precision,
-    footprint: Footprint = Footprint(),
+    memory_settings: MemorySettings = MemorySettings(),
     seed: int = 0,
+    kind: type[Policy] = Policy,
 ) -> Policy:
     """The language model alone, with a new value head."""
     codec = Codec.load(source, template)
-    return Policy(load_model(AutoModelForCausalLM, source), codec, generation, precision).prepare(footprint, seed)
+    return kind(load_model(AutoModelForCausalLM, source), codec, generation, precision).prepare(memory_settings, seed)
 
 
 def load_policy(folder: Path, precision: Precision = "auto") -> Policy:
@@ -37,9 +39,9 @@ def load_policy(folder: Path, precision: Precision = "auto") -> Policy:
         return base_policy(folder, "{prompt}", Generation(), precision)
     saved = from_json((folder / SETTINGS).read_bytes(), folder / SETTINGS)
     generation = Generation(**saved["generation"] | {"stop": tuple(saved["generation"]["stop"])})
-    policy = base_policy(folder, saved["prompt_template"], generation, precision)
-    if saved["steering"]:
-        policy.steering = Steering(policy.width, policy.vocabulary, **saved["steering"]).to(policy.device)
+    kind = next((resolve_name(path) for key, path in POLICIES.items() if saved.get(key)), Policy)
+    policy = base_policy(folder, saved["prompt_template"], generation, precision, kind=kind)
+    policy.add_heads(saved)
     try:
         _heads(policy).load_state_dict(load_file(folder / HEADS))
     except (OSError, RuntimeError) as error:
@@ -48,7 +50,7 @@ def load_policy(folder: Path, precision: Precision = "auto") -> Policy:
 
 
 def save_policy(policy: Policy, folder: Path) -> None:
-    generation, steering = policy.generation, policy.steering
+    generation = policy.generation
     # Plain `generate` then samples the distribution that was tuned, not its own default of the top 50.
     policy.lm.generation_config = GenerationConfig(
         do_sample=True,
@@ -62,12 +64,8 @@ def save_policy(policy: Policy, folder: Path) -> None:
     policy.lm.save_pretrained(folder)
     policy.codec.tokenizer.save_pretrained(folder)
     save_file(_heads(policy).state_dict(), folder / HEADS)
-    settings = {
-        "prompt_template": policy.codec.template,
-        "generation": asdict(generation),
-        "steering": steering and {"hidden": steering.hidden, "beta": steering.beta, "top_k": steering.top_k},
-    }
-    (folder / SETTINGS).write_bytes(to_json(settings))
+    settings = {"prompt_template": policy.codec.template, "generation": asdict(generation)}
+    (folder / SETTINGS).write_bytes(to_json(settings | policy.extra_settings()))
 
 
 def _heads(policy: Policy) -> nn.Module:

@@ -8,31 +8,17 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
+from trimtab.config.core import MemorySettings, Precision
+from trimtab.data.batching import INFERENCE_TOKENS, split_by_budget
+from trimtab.data.codec import Codec
 from trimtab.errors import InputError
-from trimtab.models.batching import READING_BUDGET, runs_within
-from trimtab.models.hardware import widened
+from trimtab.models.hardware import at_least_fp32
 from trimtab.models.loading import load_model
 from trimtab.models.network import Network
 from trimtab.models.packing import Branch, final_states
-from trimtab.models.settings import Content, Footprint, Precision
-from trimtab.models.text import Codec
 from trimtab.versions import from_json, to_json
 
 SETTINGS = "trimtab-reward.json"
-
-
-def scored_ids(codec: Codec, prompt: Content, response: str) -> list[int]:
-    """The tokens up to the one where the score is read."""
-    ids = codec.encode(prompt, response) or [codec.start]
-    # transformers reads the last token that is not the padding token, even where a text really ends in it.
-    while len(ids) > 1 and ids[-1] == _padding(codec):
-        ids.pop()
-    return ids
-
-
-def _padding(codec: Codec) -> int:
-    tokenizer = codec.tokenizer
-    return tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
 
 class RewardModel(Network):
@@ -46,7 +32,12 @@ class RewardModel(Network):
 
     @classmethod
     def new(
-        cls, backbone: str | Path, template: str, precision: Precision, seed: int, footprint: Footprint = Footprint()
+        cls,
+        backbone: str | Path,
+        template: str,
+        precision: Precision,
+        seed: int,
+        memory_settings: MemorySettings = MemorySettings(),
     ) -> Self:
         classifier = load_model(AutoModelForSequenceClassification, backbone, ("score",), num_labels=1)
         if not hasattr(classifier, "score"):
@@ -54,7 +45,7 @@ class RewardModel(Network):
         weight = classifier.score.weight
         noise = torch.randn(weight.shape, generator=torch.Generator().manual_seed(seed))
         weight.data.copy_(noise / (weight.shape[1] + 1) ** 0.5)
-        return cls(classifier, Codec.load(backbone, template), precision).prepare(footprint, seed)
+        return cls(classifier, Codec.load(backbone, template), precision).prepare(memory_settings, seed)
 
     @classmethod
     def load(cls, folder: Path, precision: Precision = "auto") -> Self:
@@ -64,7 +55,7 @@ class RewardModel(Network):
 
     def save(self, folder: Path) -> None:
         # With a padding token, plain transformers can score batches.
-        self.classifier.config.pad_token_id = self.codec.tokenizer.pad_token_id = _padding(self.codec)
+        self.classifier.config.pad_token_id = self.codec.tokenizer.pad_token_id = self.codec.padding
         self.classifier.save_pretrained(folder)
         self.codec.tokenizer.save_pretrained(folder)
         (folder / SETTINGS).write_bytes(to_json({"prompt_template": self.codec.template}))
@@ -73,10 +64,10 @@ class RewardModel(Network):
         """The raw score at each wanted token."""
         with self.autocast():
             states = final_states(self.backbone, branches)
-        return self.classifier.score(widened(states)).squeeze(-1)
+        return self.classifier.score(at_least_fp32(states)).squeeze(-1)
 
     @torch.no_grad()
     def read(self, branches: Sequence[Branch]) -> Tensor:
         """`forward` without gradients, for any number of branches."""
-        runs = runs_within([len(branch.prefix) + len(branch.tail) for branch in branches], READING_BUDGET)
+        runs = split_by_budget([len(branch.prefix) + len(branch.tail) for branch in branches], INFERENCE_TOKENS)
         return torch.cat([self(branches[rows.start : rows.stop]) for rows in runs])

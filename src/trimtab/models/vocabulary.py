@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from trimtab.models.hardware import widened
+from trimtab.models.hardware import at_least_fp32
 
 CHUNK_LOGITS = 2**25  # 128 MB in fp32
 FEW_ROWS = 64
@@ -28,7 +28,7 @@ def output_head(lm: PreTrainedModel, bf16: bool) -> Head:
 
     def head(states: Tensor) -> Tensor:
         bias = None if layer.bias is None else layer.bias.to(weight.dtype)
-        logits = widened(_linear(states.to(weight.dtype), weight, bias))
+        logits = at_least_fp32(_linear(states.to(weight.dtype), weight, bias))
         logits = logits if scale == 1 else logits * scale
         return cap * torch.tanh(logits / cap) if cap else logits
 
@@ -45,7 +45,7 @@ def token_logprobs(head: Head, states: Tensor, tokens: Tensor, size: int, temper
     """log softmax(head(states) / temperature) at `tokens`, for a vocabulary of `size`: [tokens]."""
 
     def chunk_logprobs(states: Tensor, tokens: Tensor) -> Tensor:
-        logits = widened(head(states))
+        logits = at_least_fp32(head(states))
         return -F.cross_entropy(logits if temperature == 1 else logits / temperature, tokens, reduction="none")
 
     rows = max(1, CHUNK_LOGITS // size)

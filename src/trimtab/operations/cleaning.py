@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable, Iterator
 
 from trimtab.config.schema import Config
-from trimtab.orchestration.execution import Execution, Record
+from trimtab.runtime.execution import Execution, Record
 from trimtab.stages.catalog import STAGES
 from trimtab.stages.origin import ORIGIN
 from trimtab.store.artifacts import Artifact, Store

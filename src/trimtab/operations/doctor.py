@@ -4,10 +4,10 @@ import uuid
 from typing import Any
 
 from trimtab.config.schema import Config
+from trimtab.data.sources import temporary_sources
 from trimtab.errors import InputError, TrimtabError
 from trimtab.redaction import redacted
-from trimtab.stages.catalog import Keys
-from trimtab.store.sources import temporary_sources
+from trimtab.stages.keys import Keys
 from trimtab.store.storage import storage_for
 from trimtab.tracking.server import connect, explained
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,19 +10,23 @@ from typing import Any, TypeVar
 import torch
 
 from trimtab.config.reading import checked
-from trimtab.config.scorers import ConstraintSpec, RewardModelSpec
+from trimtab.config.scorers import ConstraintSpec
 from trimtab.data.records import Reader
+from trimtab.data.sources import Sources
 from trimtab.errors import InputError
+from trimtab.methods.quasi_rejection import QuasiRejection
 from trimtab.methods.rollouts import Environment
-from trimtab.methods.samplers import QuasiRejection, best_of_n
-from trimtab.methods.scoring import Scorer
-from trimtab.methods.target import Constraint, Target
+from trimtab.methods.target import Target
 from trimtab.models.policy import Policy
 from trimtab.models.policy_files import base_policy, load_policy
+from trimtab.sampling.best_of_n import best_of_n
+from trimtab.sampling.sampler import sample
+from trimtab.scorers.base import Completions, Scorer
 from trimtab.scorers.loading import Scorers
+from trimtab.scorers.reward_model import RewardModelSpec
+from trimtab.scorers.scoring import Constraint, score
 from trimtab.stages.origin import Origin
 from trimtab.store.artifacts import Artifact
-from trimtab.store.sources import Sources
 from trimtab.training.randomness import generator
 from trimtab.tuned import sampling_with
 
@@ -38,8 +43,8 @@ def scored_rows(sources: Sources, reward: str, file: str) -> Iterator[dict[str, 
     scorer = Scorers(sources, precision="fp32").load(RewardModelSpec(reward_model=reward))
     for rows in _chunks(reader.rows(files)):
         prompts, responses = zip(*map(reader.exchange, rows), strict=True)
-        for row, score in zip(rows, scorer(list(prompts), list(responses)), strict=True):
-            yield row.cells | {"score": score}
+        for row, value in zip(rows, scorer(Completions(list(prompts), list(responses))).values, strict=True):
+            yield row.cells | {"score": value}
 
 
 @dataclass(frozen=True)
@@ -76,9 +81,9 @@ def generated_rows(sources: Sources, source: str, file: str, how: Sampling) -> I
             if rejection and how.acceptance:
                 texts = [text for prompt in chunk for text in rejection.sample(prompt, how.samples, how.acceptance)]
             elif reward:
-                texts = best_of_n(policy, prompts, reward, how.best_of, rng)
+                texts = best_of_n(policy, prompts, partial(score, reward), how.best_of, rng)
             else:
-                texts = policy.sample(prompts, rng).texts
+                texts = sample(policy, prompts, rng).texts
             yield from ({"prompt": p.content, "response": text} for p, text in zip(prompts, texts, strict=True))
 
 
@@ -93,9 +98,11 @@ def _reward(sources: Sources, given: str | None, policy: Artifact | None, origin
 def _rejection(
     sources: Sources, policy: Policy, origin: Origin | None, reward: Scorer | None, rng: torch.Generator
 ) -> QuasiRejection:
-    """DPG stores its target. The other methods' is the base model tilted by exp(reward / kl_coef)."""
+    """Rebuild the target distribution that the policy's method recorded."""
     if not (origin and origin.target):
-        raise InputError("--qrs needs a target distribution. Use a policy from DPG, or one with a KL penalty.")
+        raise InputError(
+            "--qrs needs a target distribution. Use a policy that was tuned to constraints, or with a KL penalty."
+        )
     scorers, saved = Scorers(sources).as_recorded(origin.scorers), origin.target
     specs = [checked(ConstraintSpec, spec, "the policy's target") for spec in saved["constraints"]]
     target = Target([Constraint(scorers.feature(spec.name, spec), spec.wanted) for spec in specs], saved["beta"])

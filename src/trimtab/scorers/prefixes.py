@@ -7,11 +7,10 @@ from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
-from trimtab.methods.scoring import Scorer
+from trimtab.data.codec import Codec
+from trimtab.data.content import Content, fill_template
 from trimtab.models.packing import Branch
-from trimtab.models.reward import scored_ids
-from trimtab.models.settings import Content
-from trimtab.models.text import Codec, fill_template
+from trimtab.scorers.base import Completions, Scorer
 from trimtab.scorers.neural import CausalScorer
 
 Query = tuple[Content, str]
@@ -67,7 +66,7 @@ class PrefixScorer:
         assert isinstance(self.scorer, CausalScorer)
         codec = self.scorer.model.codec
         before = codec.encode(text.prompt)
-        ids = scored_ids(codec, text.prompt, text.response)
+        ids = codec.scored_ids(text.prompt, text.response)
         if ids != before + text.ids or len(ids) > codec.context or (self.has_prompt(text) and not before):
             return None
         return Branch(before, text.ids, len(text.ids) + self.has_prompt(text))
@@ -91,7 +90,8 @@ class PrefixScorer:
         scores: dict[str, float] = {}
         for start in range(0, len(distinct), 4096):
             names, batch = zip(*distinct[start : start + 4096], strict=True)
-            scores.update(zip(names, self.scorer([p for p, _ in batch], [r for _, r in batch]), strict=True))
+            completions = Completions([prompt for prompt, _ in batch], [response for _, response in batch])
+            scores.update(zip(names, self.scorer(completions).values, strict=True))
         return [scores[repr(query)] for query in queries]
 
 

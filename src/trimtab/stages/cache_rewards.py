@@ -11,17 +11,17 @@ from typing import Any
 import pyarrow.parquet as pq
 import torch
 
+from trimtab.data.codec import Codec
 from trimtab.data.tables import parquet_rows
 from trimtab.data.token_tables import REWARDS, TableWriter
-from trimtab.methods.scoring import Normalization
-from trimtab.models.text import Codec
 from trimtab.scorers.loading import NORMALIZATION
 from trimtab.scorers.prefixes import PrefixScorer, Text, differences
+from trimtab.scorers.scoring import Normalization
 from trimtab.stages.catalog import STAGES
 from trimtab.stages.job import Job, Results
 from trimtab.store.hashing import digest, file_digest
 from trimtab.store.score_cache import ScoreCache
-from trimtab.training.events import StepDone
+from trimtab.tracking.events import StepDone
 
 TABLE = "rewards.parquet"
 SHARD_ROWS = 256

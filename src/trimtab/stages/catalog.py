@@ -1,16 +1,16 @@
-"""What each stage depends on. Its key hashes exactly that, and it can see nothing else. Imports no torch."""
+"""Every stage, declared once. The graph, the keys, pruning and `promote.limits` all follow from this list.
 
+The work of a stage is the function `run` in the module of the same name. This module imports no torch.
+"""
+
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
-from typing import Any
+from typing import Literal
 
-from trimtab.config.locations import dump
+from trimtab.config.platform import Platform
 from trimtab.config.schema import Config
-from trimtab.redaction import without_login
-from trimtab.store.artifacts import Manifest
-from trimtab.store.hashing import digest
-from trimtab.store.sources import Sources
+from trimtab.errors import InputError
 
 _MODEL = ("model", "precision", "data.prompt_template")
 _SAMPLING = (*_MODEL, "generation", "seed")
@@ -32,84 +32,138 @@ def _judged(config: Config) -> tuple[str, ...]:
     return ("monitor", "evaluate.judge") if config.monitor.checks else ("monitor.checks",)
 
 
+def _evaluated(config: Config) -> list[str]:
+    names = ["kl", "kl_original", "length", "finished", "repetition", "distinct_1", "distinct_2", "distinct_3"]
+    names += ["reward", "win_rate"] if config.has_reward else []
+    names += ["judge", "judge_positive", "judge_win_rate"] if config.evaluate.judge else []
+    return [*names, *config.policy.named_constraints()]
+
+
 @dataclass(frozen=True)
 class Stage:
     name: str
+    description: str
     prefix: str  # of its metrics in MLflow
-    is_needed: Callable[[Config], object]
-    reads: Callable[[Config], Sequence[str]]  # dotted paths into the config
+    reads: Callable[[Config], Sequence[str]]  # dotted paths into the config; its key hashes their values
+    upstream: tuple[str, ...] = ()  # the stages whose artifacts it takes, where the config needs them
+    is_needed: Callable[[Config], object] = lambda config: True
+    headline: tuple[str, ...] = ()  # the metrics that a run's summary shows
+    metrics: Callable[[Config], Sequence[str]] = lambda config: ()  # those that `promote.limits` may bound
     part: str | None = "prompts"  # the part of `tokenize` that it reads; None for all
-    gpus: str = "one"  # "none", "one" or "all"
+    parts: Callable[[Config], Mapping[str, Sequence[str]]] = lambda config: {}  # its own parts, and what each reads
+    gpus: Literal["none", "one", "all"] = "one"
     version: int = 1  # raise it when the same inputs would give another result
 
 
-STAGES = {
-    stage.name: stage
-    for stage in (
-        Stage("label", "label", lambda c: c.label, lambda c: ("label", *_SAMPLING, *_prompts(c))),
-        Stage(
-            "tokenize", "data", lambda c: True, lambda c: ("data", "model", "backbone", "rewards_in_texts"), gpus="none"
-        ),
-        Stage(
-            "train-reward",
-            "reward",
-            lambda c: c.trains_reward,
-            lambda c: ("reward_training", "backbone", "precision", "seed", "data.prompt_template"),
-            part="comparisons",
-            gpus="all",
-        ),
-        Stage("normalize", "normalize", lambda c: c.has_reward, lambda c: ("normalize", *_SCORING)),
-        Stage("cache-rewards", "cache", lambda c: c.offline, lambda c: ("cache", "reward.scorer", *_MODEL), part=None),
-        Stage("tune-policy", "policy", lambda c: True, lambda c: ("policy", *_SCORING, *_judged(c)), gpus="all"),
-        Stage("evaluate", "evaluate", lambda c: True, lambda c: ("evaluate", "policy", *_SCORING)),
-        Stage(
-            "promote",
-            "promote",
-            lambda c: c.promote,
-            lambda c: ("promote", "name", "tracking_uri", "evaluate.judge", "policy", "data.max_length", *_SCORING),
-        ),
-    )
-}
+_IN_ORDER = (
+    Stage(
+        "label",
+        "Make model-labelled comparisons: sample the base model, and let a scorer pick the best of k.",
+        prefix="label",
+        reads=lambda c: ("label", *_SAMPLING, *_prompts(c)),
+        is_needed=lambda c: c.label,
+        headline=("comparisons",),
+    ),
+    Stage(
+        "tokenize",
+        "Read, check, split and tokenise the data into Parquet.",
+        prefix="data",
+        reads=lambda c: ("data", "model", "backbone", "rewards_in_texts"),
+        upstream=("label",),
+        headline=("preferences/rows", "texts/rows", "prompts/rows"),
+        parts=lambda c: {"comparisons": _COMPARISONS, "prompts": _prompts(c)},
+        gpus="none",
+    ),
+    Stage(
+        "train-reward",
+        "Fit a scalar reward model to the comparisons.",
+        prefix="reward",
+        reads=lambda c: ("reward_training", "backbone", "precision", "seed", "data.prompt_template"),
+        upstream=("tokenize",),
+        is_needed=lambda c: c.trains_reward,
+        headline=("accuracy", "longer_wins_accuracy"),
+        metrics=lambda c: ("accuracy", "calibration_error", "length_correlation", "validation_loss", "validation_rows"),
+        part="comparisons",
+        gpus="all",
+    ),
+    Stage(
+        "normalize",
+        "Fit the reward's gain and bias on the base model's samples.",
+        prefix="normalize",
+        reads=lambda c: ("normalize", *_SCORING),
+        upstream=("tokenize", "train-reward"),
+        is_needed=lambda c: c.has_reward,
+        headline=("gain", "bias"),
+        metrics=lambda c: ("gain", "bias", "length_correlation"),
+    ),
+    Stage(
+        "cache-rewards",
+        "Store per-token rewards for the corpus.",
+        prefix="cache",
+        reads=lambda c: ("cache", "reward.scorer", *_MODEL),
+        upstream=("tokenize", "normalize"),
+        is_needed=lambda c: c.learns_from_texts,
+        headline=("rows", "scored_rows"),
+        part=None,
+    ),
+    Stage(
+        "tune-policy",
+        "Tune the policy by the config's method.",
+        prefix="policy",
+        reads=lambda c: ("policy", *_SCORING, *_judged(c)),
+        upstream=("tokenize", "normalize", "cache-rewards"),
+        headline=("steps", "beta"),
+        gpus="all",
+    ),
+    Stage(
+        "evaluate",
+        "Compare the tuned policy with the base model on held-out prompts.",
+        prefix="evaluate",
+        reads=lambda c: ("evaluate", "policy", *_SCORING),
+        upstream=("tokenize", "normalize", "tune-policy"),
+        headline=("kl", "win_rate"),
+        metrics=_evaluated,
+    ),
+    Stage(
+        "promote",
+        "Register the policy, and make it the champion if it passes the gate.",
+        prefix="promote",
+        reads=lambda c: ("promote", "name", "tracking_uri", "evaluate.judge", "policy", "data.max_length", *_SCORING),
+        upstream=("tokenize", "train-reward", "normalize", "tune-policy", "evaluate"),
+        is_needed=lambda c: c.promote,
+        headline=("promoted", "version"),
+    ),
+)
+STAGES = {stage.name: stage for stage in _IN_ORDER}
 
 
-class Keys:
-    """Making one pins every file and model that the config names to its content."""
-
-    def __init__(self, config: Config, sources: Sources) -> None:
-        self.config = config
-        values = dump(config, sources.digest, exclude={"platform"})
-        self.values: Any = values | {
-            "backbone": values["reward"]["model"] or values["model"],
-            "rewards_in_texts": config.rewards_in_texts,
-            "reward_training": {name: values["reward"][name] for name in vars(config.reward_training)},
-            "tracking_uri": without_login(config.tracking_uri),
-        }
-
-    def manifest(self, stage: Stage, upstream: Mapping[str, Manifest]) -> Manifest:
-        """The start of the manifest that the stage would write."""
-        keys = {name: made.narrow_keys.get(stage.part or "", made.key) for name, made in upstream.items()}
-        narrow = {}
-        if stage.name == "tokenize":
-            narrow["comparisons"] = self._key(stage, _COMPARISONS, keys)
-            narrow["prompts"] = self._key(stage, _prompts(self.config), {})
-        key = self._key(stage, stage.reads(self.config), keys)
-        return Manifest(stage.name, key, narrow_keys=narrow)
-
-    def _key(self, stage: Stage, paths: Sequence[str], upstream: Mapping[str, str]) -> str:
-        values = {path: reduce(lambda inner, key: inner[key], path.split("."), self.values) for path in paths}
-        return digest([stage.name, stage.version, values, upstream])[:32]
+def stages_of(config: Config, until: str = "") -> dict[str, list[str]]:
+    """Return the stages that a config needs, in order, each with the stages whose artifacts it takes."""
+    order = list(STAGES)
+    if until and until not in order:
+        raise InputError(f"--until {until}: the stages are {', '.join(order)}.")
+    needed = [name for name in order if STAGES[name].is_needed(config)]
+    _check_names(config, needed)
+    if not (wanted := [name for name in needed if not until or order.index(name) <= order.index(until)]):
+        raise InputError(f"--until {until}: this config does not need that stage. Name a later one.")
+    return {name: [other for other in STAGES[name].upstream if other in wanted] for name in wanted}
 
 
-class View:
-    """The config as a stage sees it. A value outside the stage's key would make its cache lie."""
+def gpus_of(step: str, platform: Platform) -> int:
+    """Return how many GPUs a step's pod gets."""
+    if step in platform.stages and (own := platform.stages[step].gpus) is not None:
+        return own
+    return {"none": 0, "one": min(1, platform.gpus), "all": platform.gpus}[STAGES[step].gpus] if step in STAGES else 0
 
-    def __init__(self, section: Any, paths: Sequence[str]) -> None:
-        self._section, self._paths = section, paths
 
-    def __getattr__(self, name: str) -> Any:
-        value = getattr(self._section, name)
-        if below := [path.removeprefix(f"{name}.") for path in self._paths if path.startswith(f"{name}.")]:
-            return View(value, below)
-        if name not in self._paths and value is not None:
-            raise AttributeError(f"{name} is not in this stage's key")
-        return value
+def _check_names(config: Config, needed: Sequence[str]) -> None:
+    """Refuse a config that names a stage or a metric that does not exist."""
+    steps = ["start", *STAGES, "finish"]
+    for name in config.platform.stages if config.platform else ():
+        if name not in steps:
+            raise InputError(f"platform.stages: {name} is no step. Use one of {', '.join(steps)}.")
+    known = [f"{STAGES[stage].prefix}/{name}" for stage in needed for name in STAGES[stage].metrics(config)]
+    known = [name.removeprefix("evaluate/") for name in known]
+    for name in config.promote.limits if config.promote else ():
+        if re.sub(r"^evaluate/|(_base)?(_low|_high)?$", "", name) not in known:
+            raise InputError(f"promote.limits: this run will not measure {name}. Use one of {', '.join(known)}.")

@@ -5,21 +5,17 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-from trimtab.config.schema import DPGConfig
-from trimtab.config.scorers import ClassifierSpec
 from trimtab.errors import InputError
 from trimtab.evaluation.alarm import alarm
 from trimtab.evaluation.intervals import Estimate, Resampling
-from trimtab.evaluation.measurement import Instruments, Measured, draw_prompts, wins
-from trimtab.methods.rollouts import Environment, Rollouts, sample_table
-from trimtab.methods.settings import ILQLSettings
-from trimtab.methods.sweep import as_metrics, sweep
-from trimtab.methods.target import Feature
-from trimtab.models.policy import Policy
-from trimtab.models.policy_files import base_policy, load_policy
+from trimtab.evaluation.measurement import Evaluator, Measured, wins
+from trimtab.methods.base import Task
+from trimtab.methods.rollouts import Environment, Rollouts, draw_prompts, sample_table
+from trimtab.models.policy_files import base_policy
+from trimtab.scorers.scoring import Feature
 from trimtab.stages.job import Job, Results
 from trimtab.stages.origin import Origin
-from trimtab.training.events import FreshSamples
+from trimtab.tracking.events import FreshSamples
 from trimtab.training.randomness import generator
 
 log = logging.getLogger(__name__)
@@ -27,17 +23,18 @@ log = logging.getLogger(__name__)
 
 def run(job: Job) -> Results:
     config, settings = job.config, job.config.policy
-    base, policy = job.base_policy().freeze(), load_policy(job.input("tune-policy"), config.precision)
-    constraints = job.scorers.constraints(settings) if isinstance(settings, DPGConfig) else []
+    base, policy = job.base_policy().freeze(), job.load_policy(job.input("tune-policy"))
+    constraints = job.scorers.constraints(settings.named_constraints())
     judge = [Feature("judge", job.scorers.load(config.evaluate.judge))] if config.evaluate.judge else []
-    instruments = Instruments(Environment(base, job.reward), judge + [c.feature for c in constraints])
+    evaluator = Evaluator(Environment(base, job.reward), judge + [c.feature for c in constraints])
     prompts = draw_prompts(job.prompts.evaluation, config.evaluate.samples, config.seed)
     if not job.prompts.held_out:
         log.warning("No prompts were held out, so these figures are from fresh samples on the tuning prompts.")
 
-    before = instruments.measure(base, prompts, generator("evaluate base", config.seed))
-    after = instruments.measure(policy, prompts, generator("evaluate", config.seed))
-    if isinstance(config.evaluate.judge, ClassifierSpec):
+    before = evaluator.measure(base, prompts, generator("evaluate base", config.seed))
+    after = evaluator.measure(policy, prompts, generator("evaluate", config.seed))
+    if config.evaluate.judge and config.evaluate.judge.is_log_odds:
+        judge.append(Feature("judge_positive", judge[0].scorer, threshold=0))
         for measured in (before, after):
             measured.columns["judge_positive"] = (measured.columns["judge"] > 0).double()
     _keep_samples(job, before, after)
@@ -47,8 +44,7 @@ def run(job: Job) -> Results:
     for name, estimate in (_compared(before, after, resampling) | _drift(job, after.rollouts, resampling)).items():
         results |= estimate.as_metrics(name)
     results |= {f"{constraint.feature.name}_target": constraint.moment for constraint in constraints}
-    if isinstance(settings, ILQLSettings):
-        results |= _swept(job, policy, settings, judge)
+    results |= settings.evaluate(Task(policy, prompts, job.reward, config.seed, features=judge, emit=job.emit))
 
     if reason := alarm(before.columns, after.columns, prompts):
         log.warning("Alarm. %s", reason)
@@ -78,14 +74,6 @@ def _drift(job: Job, rollouts: Rollouts, resampling: Resampling) -> dict[str, Es
         log.warning("kl_original is left out, since the original base model cannot be loaded: %s", error)
         return {}
     return {"kl_original": resampling.mean((rollouts.logp - original.read(rollouts).logp).sum(1))}
-
-
-def _swept(job: Job, policy: Policy, settings: ILQLSettings, judge: list[Feature]) -> Results:
-    config = job.config
-    prompts = draw_prompts(job.prompts.evaluation, config.evaluate.samples, config.seed)
-    if isinstance(config.evaluate.judge, ClassifierSpec):
-        judge = [*judge, Feature("judge_positive", judge[0].scorer, threshold=0)]
-    return as_metrics(sweep(policy, prompts, job.reward, settings.betas, config.seed, job.emit, features=judge))
 
 
 def _keep_samples(job: Job, before: Measured, after: Measured) -> None:

@@ -1,23 +1,23 @@
 """What a stage is given to work with."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from trimtab.config.core import MemorySettings
 from trimtab.config.schema import Config
+from trimtab.data.sources import Sources
 from trimtab.data.token_tables import Prompts
-from trimtab.methods.scoring import Scorer
 from trimtab.models.policy import Policy
-from trimtab.models.policy_files import base_policy
-from trimtab.models.settings import Footprint
+from trimtab.models.policy_files import base_policy, load_policy
+from trimtab.scorers.base import Scorer
 from trimtab.scorers.loading import Scorers
 from trimtab.store.artifacts import Artifact, Store
-from trimtab.store.sources import Sources
+from trimtab.tracking.events import Subscriber
 from trimtab.tracking.run import Run
 from trimtab.training.checkpoints import Checkpoints
-from trimtab.training.events import Subscriber
 from trimtab.versions import to_json
 
 Results = dict[str, Any]  # a stage's metrics
@@ -42,12 +42,17 @@ class Job:
     def write(self, name: str, record: dict[str, Any]) -> None:
         (self.folder / name).write_bytes(to_json(record))
 
-    def base_policy(self, footprint: Footprint = Footprint()) -> Policy:
-        config = self.config
-        folder = self.sources.model(config.model)
+    def base_policy(self, memory: MemorySettings = MemorySettings(), kind: type[Policy] = Policy) -> Policy:
+        config, folder = self.config, self.sources.model(self.config.model)
         return base_policy(
-            folder, config.data.prompt_template, config.generation, config.precision, footprint, config.seed
+            folder, config.data.prompt_template, config.generation, config.precision, memory, config.seed, kind
         )
+
+    def load_policy(self, folder: Path) -> Policy:
+        """Load a tuned policy. It samples as it was tuned to, but within this run's memory settings."""
+        policy, now = load_policy(folder, self.config.precision), self.config.generation
+        policy.generation = replace(policy.generation, batch_size=now.batch_size, static=now.static, engine=now.engine)
+        return policy
 
     @cached_property
     def scorers(self) -> Scorers:

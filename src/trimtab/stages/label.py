@@ -5,9 +5,10 @@ import logging
 
 from trimtab.data.preparation import Preparation
 from trimtab.errors import InputError
-from trimtab.methods.scoring import score
+from trimtab.sampling.sampler import sample
+from trimtab.scorers.scoring import score
 from trimtab.stages.job import Job, Results
-from trimtab.training.events import FreshSamples, StepDone
+from trimtab.tracking.events import FreshSamples, StepDone
 from trimtab.training.randomness import generator, shuffled
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ def run(job: Job) -> Results:
             stop = min(start + COMPARISONS_A_ROUND, total)
             chosen = shuffled(len(contents), config.seed, start, stop)
             prompts = [policy.codec.prompt(contents[row], config.data.max_length) for row in chosen]
-            samples = policy.sample([prompt for prompt in prompts for _ in range(k)], rng)
+            samples = sample(policy, [prompt for prompt in prompts for _ in range(k)], rng)
             rows = [
                 {
                     "prompt": prompts[index].content,

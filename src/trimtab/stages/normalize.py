@@ -2,13 +2,13 @@
 
 from trimtab.config.locations import dump
 from trimtab.evaluation.diagnostics import correlation
-from trimtab.evaluation.measurement import draw_prompts
-from trimtab.methods.rollouts import sample_table
-from trimtab.methods.scoring import Normalization, score
+from trimtab.methods.rollouts import draw_prompts, sample_table
+from trimtab.sampling.sampler import sample
 from trimtab.scorers.loading import NORMALIZATION
+from trimtab.scorers.scoring import Normalization, score
 from trimtab.stages.job import Job, Results
 from trimtab.store.hashing import digest
-from trimtab.training.events import FreshSamples
+from trimtab.tracking.events import FreshSamples
 from trimtab.training.randomness import generator
 
 
@@ -20,7 +20,7 @@ def run(job: Job) -> Results:
         scorer, identity = job.scorers.trained(job.inputs["train-reward"]), job.inputs["train-reward"].digest
 
     prompts = draw_prompts(job.prompts.tuning, config.normalize.samples, config.seed)
-    samples = job.base_policy().sample(prompts, generator("normalize", config.seed))
+    samples = sample(job.base_policy(), prompts, generator("normalize", config.seed))
     raw = score(scorer, samples)
     gain, bias = Normalization.fit(raw, config.normalize.mean, config.normalize.std)
 

@@ -6,12 +6,9 @@ from typing import Any, Self
 
 import pyarrow.parquet as pq
 
-from trimtab.config.schema import DPGConfig
 from trimtab.data.split import prompt_id
-from trimtab.methods.dpg import DPG
-from trimtab.methods.online import OnlineMethod
 from trimtab.stages.job import Job
-from trimtab.training.loop import Method
+from trimtab.training.loop import Learner
 from trimtab.versions import from_json
 
 ORIGIN = "_origin.json"  # it holds paths, which the underscore keeps out of the policy's digest
@@ -32,7 +29,7 @@ class Origin:
         return cls(**from_json(path.read_bytes(), path)) if path.exists() else None
 
 
-def record_origin(job: Job, method: Method[Any]) -> None:
+def record_origin(job: Job, learner: Learner[Any]) -> None:
     config = job.config
     parent = Origin.read(job.sources.model(config.model))
     itself = {"model": config.model, "pin": asdict(job.sources.pin("model", config.model))}
@@ -41,7 +38,7 @@ def record_origin(job: Job, method: Method[Any]) -> None:
         original=parent.original if parent else itself,
         trained_prompts=sorted(_trained_prompts(job) | set(parent.trained_prompts if parent else ())),
         normalize=job.inputs["normalize"].uri if "normalize" in job.inputs else None,
-        target=_target(method),
+        target=_target(job, learner),
         scorers=job.scorers.record(),
     )
     job.write(ORIGIN, vars(origin))
@@ -54,15 +51,6 @@ def _trained_prompts(job: Job) -> set[int]:
     return set(table["opening_id"].to_pylist())
 
 
-def _target(method: Method[Any]) -> dict[str, Any] | None:
-    if isinstance(method, OnlineMethod) and method.kl_coef:
-        return {"constraints": [], "beta": float(method.kl_coef), "coefficients": [], "pointwise": []}
-    if not (isinstance(method, DPG) and isinstance(settings := method.settings, DPGConfig)):
-        return None
-    pairs = zip(settings.constraint_names(), settings.constraints, strict=True)
-    return {
-        "constraints": [constraint.model_dump() | {"name": name} for name, constraint in pairs],
-        "beta": settings.beta,
-        "coefficients": method.target.coefficients.tolist(),
-        "pointwise": method.target.pointwise.tolist(),
-    }
+def _target(job: Job, learner: Learner[Any]) -> dict[str, Any] | None:
+    constraints = [spec.model_dump() | {"name": name} for name, spec in job.config.policy.named_constraints().items()]
+    return (target := learner.describe_target()) and {"constraints": constraints, **target}

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from trimtab.config.schema import Config, DPGConfig
+from trimtab.config.schema import Config
 from trimtab.config.scorers import ScorerSpec
+from trimtab.data.codec import Codec
 from trimtab.data.preparation import Report
+from trimtab.data.sources import Sources
 from trimtab.methods.memory import policy_peak, reward_peak
 from trimtab.models.hardware import best_device, uses_bf16
 from trimtab.models.memory import Size
-from trimtab.models.text import Codec
 from trimtab.scorers.loading import Scorers
 from trimtab.stages.tokenize import prepare
-from trimtab.store.sources import Sources
 
 
 def check_models(config: Config, sources: Sources) -> None:
@@ -24,7 +24,7 @@ def check_models(config: Config, sources: Sources) -> None:
     for ending in config.generation.stop:
         codec.tokens_ending_in(ending)
     for spec in filter(None, _scorers(config)):
-        Scorers(sources).check(spec)
+        spec.check(Scorers(sources))
 
 
 def check_data(config: Config, sources: Sources) -> Report:
@@ -42,7 +42,10 @@ def estimate_memory(config: Config, sources: Sources, report: Report) -> dict[st
         scorer = Size.of(sources.model(config.backbone, weights=False))
         comparison = config.label.samples * response if config.label else 2 * tokens["preferences"]
         peaks["train-reward"] = reward_peak(scorer, config.reward_training, comparison, bf16)
-    size, row = Size.of(sources.model(config.model, weights=False)), tokens["texts"] if config.offline else response
+    size, row = (
+        Size.of(sources.model(config.model, weights=False)),
+        tokens["texts"] if config.learns_from_texts else response,
+    )
     peaks["tune-policy"] = policy_peak(size, config.policy, generation, row, bf16, scorer)
     return {stage: round(peak / 1e9, 1) for stage, peak in peaks.items()}
 
@@ -59,5 +62,4 @@ def quietly() -> Iterator[None]:
 
 def _scorers(config: Config) -> Iterator[ScorerSpec | None]:
     yield from (config.label.scorer if config.label else None, config.reward.scorer, config.evaluate.judge)
-    if isinstance(config.policy, DPGConfig):
-        yield from (each.scorer for each in (*config.policy.constraints, *config.policy.features.values()))
+    yield from (each.scorer for each in (config.policy.named_constraints() | config.policy.named_features()).values())

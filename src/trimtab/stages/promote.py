@@ -4,18 +4,17 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from trimtab.config.schema import DPGConfig, Limit, Promote
+from trimtab.config.schema import Limit, Promote
+from trimtab.data.content import Prompt
 from trimtab.data.split import prompt_id
-from trimtab.errors import PassingFault
+from trimtab.errors import TransientError
 from trimtab.evaluation.gate import broken_limit, is_beyond_noise, lead_in_distance, lead_in_score
 from trimtab.evaluation.intervals import Estimate
-from trimtab.evaluation.measurement import draw_prompts
-from trimtab.methods.rollouts import rewards_of
-from trimtab.methods.scoring import score
+from trimtab.methods.rollouts import draw_prompts, rewards_of
 from trimtab.methods.target import Target
 from trimtab.models.policy import Policy
-from trimtab.models.policy_files import load_policy
-from trimtab.models.text import Prompt
+from trimtab.sampling.sampler import sample
+from trimtab.scorers.scoring import score
 from trimtab.serving import package
 from trimtab.stages.catalog import STAGES
 from trimtab.stages.job import Job, Results
@@ -34,11 +33,11 @@ def run(job: Job) -> Results:
     version = registry.holding(tuned.digest) or _register(job, registry)
     if not (verdict := version.verdict(job.key)):
         champion = registry.champion()
-        verdict = _judge(job, config.promote, registry, version, champion)
+        verdict = _decide(job, config.promote, registry, version, champion)
         if verdict["promoted"] and version != champion:
             if registry.champion() != champion:
-                raise PassingFault("Another run changed the champion during the comparison. Run again.")
-            registry.crown(version, champion)
+                raise TransientError("Another run changed the champion during the comparison. Run again.")
+            registry.set_champion(version, champion)
         registry.record_verdict(version, job.key, verdict)
     job.reasons += verdict["reasons"]
     return {"promoted": verdict["promoted"], "version": int(version.number), **verdict["figures"]}
@@ -58,7 +57,7 @@ def _register(job: Job, registry: Registry) -> Version:
         shutil.rmtree(model)
 
 
-def _judge(job: Job, gate: Promote, registry: Registry, version: Version, champion: Version | None) -> Verdict:
+def _decide(job: Job, gate: Promote, registry: Registry, version: Version, champion: Version | None) -> Verdict:
     faults = [f"An alarm stands. {reason}" for reason in job.inputs["evaluate"].manifest.reasons]
     faults += _broken_limits(job, gate)
     if version.was_rolled_back:
@@ -66,7 +65,7 @@ def _judge(job: Job, gate: Promote, registry: Registry, version: Version, champi
     if version == champion:
         return {"promoted": not faults, "reasons": faults or ["It is the champion already."], "figures": {}}
 
-    config, challenger = job.config, job.input("tune-policy")
+    challenger = job.input("tune-policy")
     rival = registry.download(champion.number, job.sources.scratch / "champion") if champion else None
     name = f"the champion, version {champion.number}" if champion else "the base model"
     if not (prompts := _unseen_prompts(job, gate, [challenger, rival])):
@@ -76,10 +75,7 @@ def _judge(job: Job, gate: Promote, registry: Registry, version: Version, champi
         )
         return {"promoted": False, "reasons": faults, "figures": {}}
 
-    policies = (
-        load_policy(challenger, config.precision),
-        (load_policy(rival, config.precision) if rival else job.base_policy()),
-    )
+    policies = job.load_policy(challenger), job.load_policy(rival) if rival else job.base_policy()
     measure, lead = _lead(job, policies, prompts)
     figures = lead.as_metrics("lead") | {"champion_version": int(champion.number) if champion else 0}
     if not is_beyond_noise(lead):
@@ -109,14 +105,15 @@ def _lead(job: Job, policies: tuple[Policy, Policy], prompts: list[Prompt]) -> t
     """Both models are sampled now, with the same random numbers, and measured by the same scorer."""
     config = job.config
     ours, theirs = (
-        policy.sample(
+        sample(
+            policy,
             [policy.codec.prompt(prompt.content, config.data.max_length) for prompt in prompts],
             generator("promote", config.seed),
         )
         for policy in policies
     )
-    if isinstance(config.policy, DPGConfig) and not job.reward:
-        target = Target(job.scorers.constraints(config.policy), config.policy.beta)
+    if (constraints := config.policy.named_constraints()) and not job.reward:
+        target = Target(job.scorers.constraints(constraints))
         lead = lead_in_distance(target.features(ours), target.features(theirs), target.moments, prompts)
         return "closeness to the constraints' targets", lead
     if config.evaluate.judge:

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from trimtab.config.schema import Config
+from trimtab.data.codec import Codec
 from trimtab.data.preparation import Preparation, Report
-from trimtab.models.text import Codec
+from trimtab.data.sources import DataFile, Sources
 from trimtab.stages.job import Job, Results
 from trimtab.stages.label import COMPARISONS
-from trimtab.store.sources import DataFile, Sources
 
 REPORT = "report.json"
 

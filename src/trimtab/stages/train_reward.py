@@ -6,12 +6,12 @@ import time
 import pyarrow.parquet as pq
 
 from trimtab.data.token_tables import Records
+from trimtab.distributed import ranks
 from trimtab.evaluation.diagnostics import diagnose
 from trimtab.methods.reward_modelling import Comparison, RewardModelling
-from trimtab.models import ranks
 from trimtab.models.reward import RewardModel
 from trimtab.stages.job import Job, Results
-from trimtab.training.events import FreshSamples
+from trimtab.tracking.events import FreshSamples
 from trimtab.training.loop import train
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ def run(job: Job) -> Results:
 
     metrics, calibration = diagnose(model, validation or training)
     model.make_plain()
-    if ranks.is_leader():
+    if ranks.is_rank_zero():
         model.save(job.folder)
     job.emit(FreshSamples(0, calibration, table="calibration"))
     if metrics["accuracy"] <= metrics["longer_wins_accuracy"]:

@@ -26,7 +26,7 @@ class Manifest:
     stage: str
     key: str
     attempt: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
-    narrow_keys: dict[str, str] = field(default_factory=dict)  # for stages that read only a part of it
+    narrow_keys: dict[str, str] = field(default_factory=dict)  # a key for each part, for stages that read only one
     inputs: dict[str, str] = field(default_factory=dict)  # upstream artifacts' URIs, by stage
     files: dict[str, dict[str, Any]] = field(default_factory=dict)  # `size` and `sha256`, by name
     metrics: dict[str, Any] = field(default_factory=dict)

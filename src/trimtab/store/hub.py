@@ -7,7 +7,7 @@ from pathlib import Path
 from huggingface_hub import HfApi, hf_hub_download, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 
-from trimtab.errors import InputError, PassingFault
+from trimtab.errors import InputError, TransientError
 
 _DESCRIPTION = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 _OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*", "original/*", "consolidated*"]
@@ -44,7 +44,7 @@ def _explained(name: str) -> Iterator[None]:
             ) from error
         if isinstance(error, OSError) and error.errno:  # the local disk, not the hub
             raise
-        raise PassingFault(
+        raise TransientError(
             f"{name} is no file or folder here, and the Hugging Face hub could not be asked for it "
             f"({type(error).__name__}). Check the name and the network."
         ) from error

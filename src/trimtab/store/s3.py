@@ -13,11 +13,11 @@ from botocore import exceptions
 from botocore.config import Config
 from fsspec.utils import glob_translate
 
-from trimtab.errors import InputError, PassingFault
+from trimtab.errors import InputError, TransientError
 
 ATTEMPTS = 10  # with boto3's backoff, about a minute of outage
-_PASSING_CODES = ("RequestTimeout", "SlowDown", "ConditionalRequestConflict", "IncompleteBody")
-_PASSING_ERRORS = (
+_TRANSIENT_CODES = ("RequestTimeout", "SlowDown", "ConditionalRequestConflict", "IncompleteBody")
+_TRANSIENT_ERRORS = (
     exceptions.ConnectionError,
     exceptions.HTTPClientError,
     exceptions.IncompleteReadError,
@@ -104,13 +104,13 @@ def _address(uri: str) -> dict[str, Any]:
 def _explained(uri: str) -> Iterator[None]:
     try:
         yield
-    except _PASSING_ERRORS as error:
-        raise PassingFault(f"S3 did not answer for {uri}: {error}. Try again later.") from error
+    except _TRANSIENT_ERRORS as error:
+        raise TransientError(f"S3 did not answer for {uri}: {error}. Try again later.") from error
     except (exceptions.ClientError, S3UploadFailedError) as error:
         response = getattr(error, "response", None) or getattr(error.__context__, "response", {})
         code, status = response["Error"]["Code"], response["ResponseMetadata"]["HTTPStatusCode"]
-        if status >= 500 or status == 429 or code in _PASSING_CODES:
-            raise PassingFault(f"S3 failed on {uri} with {code}. Try again later.") from error
+        if status >= 500 or status == 429 or code in _TRANSIENT_CODES:
+            raise TransientError(f"S3 failed on {uri} with {code}. Try again later.") from error
         remedy = "Check the bucket and the path." if status == 404 else "Check the AWS credentials and rights."
         raise InputError(f"S3 refused {uri} with {code}. {remedy}") from error
     except exceptions.BotoCoreError as error:

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trimtab.training.events import Event, FreshSamples, Metrics
+from trimtab.tracking.events import Event, FreshSamples, Metrics
 from trimtab.versions import from_json, to_json
 
 HISTORY = ".history.json"

@@ -17,7 +17,7 @@ from trimtab.tracking.server import import_mlflow
 
 log = logging.getLogger(__name__)
 
-SECONDS_BETWEEN = 5.0
+SECONDS_BETWEEN_UPLOADS = 5.0
 SECONDS_TO_FLUSH = 5.0
 
 
@@ -38,7 +38,7 @@ def _follow(history: History, prefix: str, open_run: Callable[[], Run], done: th
     run, sent, warned, last_round = None, 0, False, False
     psutil.cpu_percent()  # it measures from the previous call
     while not last_round:
-        last_round = done.wait(SECONDS_BETWEEN)
+        last_round = done.wait(SECONDS_BETWEEN_UPLOADS)
         try:
             run = run or open_run()
             points = history.points[sent:]

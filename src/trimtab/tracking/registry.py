@@ -93,7 +93,7 @@ class Registry:
     def record_verdict(self, version: Version, gate: str, verdict: dict[str, Any]) -> None:
         self._tag(version, _VERDICT + gate[:16], to_json(verdict).decode())
 
-    def crown(self, version: Version, previous: Version | None) -> None:
+    def set_champion(self, version: Version, previous: Version | None) -> None:
         self._tag(version, _PREVIOUS, previous.number if previous else "none")
         self._move_alias(version)
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trimtab.errors import InputError, PassingFault, TrimtabError
+from trimtab.errors import InputError, TransientError, TrimtabError
 from trimtab.redaction import redacted
 
 # By default the client retries for minutes. trimtab retries where it can afford to.
@@ -55,4 +55,4 @@ def explained(uri: str) -> Iterator[None]:
         detail = redacted(f"MLflow at {uri}"), redacted(str(error))[:300]
         if 400 <= status < 500 and status != 429:
             raise InputError("{} refused: {} Check tracking_uri and its login.".format(*detail)) from None
-        raise PassingFault("{} did not answer: {}".format(*detail)) from None
+        raise TransientError("{} did not answer: {}".format(*detail)) from None

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from trimtab.models import ranks
-from trimtab.models.sharding import laid_out_like, whole
+from trimtab.distributed import ranks
+from trimtab.distributed.sharding import full_tensor, sharded_like
 
 STATE = "state.safetensors"
 
@@ -24,13 +24,13 @@ class Checkpoints(Protocol):
         """Return once the last one saved is safely stored."""
 
 
-def whole_state(changing: Mapping[str, Tensor], optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+def full_state(changing: Mapping[str, Tensor], optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
     """The same for any number of processes, sharded or not. All must call it, and the leader gets it."""
     tensors = {f"value/{name}": tensor for name, tensor in changing.items()}
     for name, tensor in changing.items():
         tensors |= {f"{kind}/{name}": moment for kind, moment in sorted(optimizer.state.get(tensor, {}).items())}
-    gathered = ((name, whole(tensor.detach())) for name, tensor in tensors.items())
-    return {name: tensor.cpu().contiguous() for name, tensor in gathered if ranks.is_leader()}
+    gathered = ((name, full_tensor(tensor.detach())) for name, tensor in tensors.items())
+    return {name: tensor.cpu().contiguous() for name, tensor in gathered if ranks.is_rank_zero()}
 
 
 def write_state(state: dict[str, Tensor], folder: Path) -> None:
@@ -41,11 +41,11 @@ def write_state(state: dict[str, Tensor], folder: Path) -> None:
 def read_state(folder: Path, changing: Mapping[str, Tensor], optimizer: torch.optim.Optimizer) -> None:
     stored = load_file(folder / STATE)
     for name, tensor in changing.items():
-        tensor.copy_(laid_out_like(tensor, stored.pop(f"value/{name}")))
+        tensor.copy_(sharded_like(tensor, stored.pop(f"value/{name}")))
     for key, moment in stored.items():
         kind, name = key.split("/")
         tensor = changing[name]
         is_count = kind == "step"
         optimizer.state[tensor][kind] = (
-            moment.to(tensor.device, copy=True) if is_count else laid_out_like(tensor, moment)
+            moment.to(tensor.device, copy=True) if is_count else sharded_like(tensor, moment)
         )

@@ -13,16 +13,16 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
+from trimtab.config.core import Training
+from trimtab.data.batching import Batch
+from trimtab.distributed import ranks
+from trimtab.distributed.sharding import full_tensor
 from trimtab.errors import STOP_SIGNALS, Stopped, TrimtabError
-from trimtab.models import ranks
-from trimtab.models.batching import Batch
 from trimtab.models.network import Network
-from trimtab.models.sharding import whole
-from trimtab.training.checkpoints import Checkpoints, read_state, whole_state, write_state
-from trimtab.training.events import Metrics, StepDone, Subscriber
+from trimtab.tracking.events import Metrics, StepDone, Subscriber
+from trimtab.training.checkpoints import Checkpoints, full_state, read_state, write_state
 from trimtab.training.optimizer import make_optimizer, rate_factor, update
 from trimtab.training.randomness import generator
-from trimtab.training.settings import Training
 
 CHECKPOINT_SECONDS = 900
 
@@ -45,7 +45,7 @@ class Step:
             self.logged[name].append(float(value))
 
 
-class Method(nn.Module, Generic[B]):
+class Learner(nn.Module, Generic[B]):
     """What to learn from, and the loss. All its state lies in parameters and buffers."""
 
     settings: Training
@@ -70,6 +70,14 @@ class Method(nn.Module, Generic[B]):
         """True ends training before the last step."""
         return False
 
+    def finish(self, step: int) -> dict[str, float]:
+        """Do what is left after the last step, and return metrics for the stage."""
+        return {}
+
+    def describe_target(self) -> dict[str, Any] | None:
+        """Return the distribution that tuning aims at, if it has a closed form, for `generate --qrs`."""
+        return None
+
     def networks(self) -> list[Network]:
         return [module for module in self.modules() if isinstance(module, Network)]
 
@@ -80,66 +88,68 @@ class Method(nn.Module, Generic[B]):
         return {name: tensor for name, tensor in tensors if id(tensor) not in fixed}
 
 
-def train(method: Method[Any], seed: int, emit: Subscriber, checkpoints: Checkpoints | None = None) -> int:
+def train(learner: Learner[Any], seed: int, emit: Subscriber, checkpoints: Checkpoints | None = None) -> int:
     """Train to the last step. Returns the step that it resumed from: 0 for a fresh start."""
-    settings = method.settings
-    for network in method.networks():
+    settings = learner.settings
+    for network in learner.networks():
         network.shard()
-    optimizer = make_optimizer(method.parameter_groups(), settings)
+    optimizer = make_optimizer(learner.parameter_groups(), settings)
     peak_rates = [group["lr"] for group in optimizer.param_groups]
     resumed_from = 0
-    if checkpoints and (latest := ranks.by_leader(checkpoints.latest)):
+    if checkpoints and (latest := ranks.on_rank_zero(checkpoints.latest)):
         resumed_from, folder = latest
-        read_state(folder, method.changing(), optimizer)
+        read_state(folder, learner.changing(), optimizer)
 
     saved_at = time.monotonic()
     with _noting_signals(enabled=checkpoints is not None) as told_to_stop:
-        for number in range(resumed_from + 1, method.steps + 1):
-            if method.is_done():
+        for number in range(resumed_from + 1, learner.steps + 1):
+            if learner.is_done():
                 break
             for group, peak in zip(optimizer.param_groups, peak_rates, strict=True):
-                group["lr"] = peak * rate_factor(settings, number, method.steps)
-            _take_step(method, optimizer, Step(number, seed, emit))
+                group["lr"] = peak * rate_factor(settings, number, learner.steps)
+            _take_step(learner, optimizer, Step(number, seed, emit))
 
             by_steps = settings.checkpoint_every and number % settings.checkpoint_every == 0
-            due = number < method.steps and (by_steps or time.monotonic() - saved_at > CHECKPOINT_SECONDS)
-            due, stopping = map(any, zip(*ranks.from_each((due, told_to_stop.is_set())), strict=True))
+            due = number < learner.steps and (by_steps or time.monotonic() - saved_at > CHECKPOINT_SECONDS)
+            due, stopping = map(any, zip(*ranks.all_gather((due, told_to_stop.is_set())), strict=True))
             if checkpoints and (due or stopping):
-                _save(checkpoints, number, whole_state(method.changing(), optimizer))
+                _save(checkpoints, number, full_state(learner.changing(), optimizer))
                 saved_at = time.monotonic()
             if checkpoints and stopping:
-                ranks.by_leader(checkpoints.wait)
+                ranks.on_rank_zero(checkpoints.wait)
                 raise Stopped(f"Stopped after step {number}. Run the same command to go on from there.")
-    if not all(whole(parameter).isfinite().all() for parameter in method.parameters() if parameter.requires_grad):
+    if not all(
+        full_tensor(parameter).isfinite().all() for parameter in learner.parameters() if parameter.requires_grad
+    ):
         raise TrimtabError("Training ended with weights that are not finite. Lower learning_rate.")
     return resumed_from
 
 
-def accumulate(method: Method[B], batch: B) -> dict[str, float]:
+def accumulate(learner: Learner[B], batch: B) -> dict[str, float]:
     """Add this process's part of the gradient, one micro-batch at a time. Returns the whole batch's means."""
     means: dict[str, Tensor] = {}
-    for turn in ranks.turns(batch.lengths(), method.settings.micro_batch_tokens):
+    for turn in ranks.micro_batches(batch.lengths(), learner.settings.micro_batch_tokens):
         part = batch.take(turn.rows)
-        share = turn.counts * method.count(part) / method.count(batch)
-        terms = method.loss(part)
-        (terms["loss"] * share * ranks.count).backward()  # the processes' gradients are then averaged
+        share = turn.counts * learner.count(part) / learner.count(batch)
+        terms = learner.loss(part)
+        (terms["loss"] * share * ranks.world_size).backward()  # the processes' gradients are then averaged
         means = {name: means.get(name, 0) + term.detach() * share for name, term in terms.items()}
-    shares = ranks.from_each({name: float(mean) for name, mean in means.items()})
+    shares = ranks.all_gather({name: float(mean) for name, mean in means.items()})
     return {name: sum(share[name] for share in shares) for name in means}
 
 
-def _take_step(method: Method[Any], optimizer: torch.optim.Optimizer, step: Step) -> None:
+def _take_step(learner: Learner[Any], optimizer: torch.optim.Optimizer, step: Step) -> None:
     started = time.monotonic()
-    for batch in method.batches(step):
-        step.log(**accumulate(method, batch))
-        step.log(grad_norm=update(optimizer, method.settings, step.number))
+    for batch in learner.batches(step):
+        step.log(**accumulate(learner, batch))
+        step.log(grad_norm=update(optimizer, learner.settings, step.number))
     step.log(learning_rate=optimizer.param_groups[0]["lr"], step_seconds=time.monotonic() - started)
     step.emit(Metrics(step.number, {name: fmean(values) for name, values in step.logged.items()}))
-    step.emit(StepDone(step.number, method.steps))
+    step.emit(StepDone(step.number, learner.steps))
 
 
 def _save(checkpoints: Checkpoints, step: int, state: dict[str, Tensor]) -> None:
-    if ranks.is_leader():
+    if ranks.is_rank_zero():
         checkpoints.save(step, lambda folder: write_state(state, folder))
 
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
+from trimtab.config.core import Training
+from trimtab.distributed import ranks
+from trimtab.distributed.sharding import full_tensor, is_sharded
 from trimtab.errors import TrimtabError
-from trimtab.models import ranks
-from trimtab.models.sharding import is_sharded, whole
-from trimtab.training.settings import Training
 
 
 def make_optimizer(groups: list[dict[str, Any]], settings: Training) -> torch.optim.Optimizer:
@@ -40,7 +40,7 @@ def update(optimizer: torch.optim.Optimizer, settings: Training, step: int) -> T
     groups = [group["params"] for group in optimizer.param_groups]
     ranks.average_gradients([each for group in groups for each in group if not is_sharded(each)])  # FSDP did its own
     gradients = filter(None, ([each.grad for each in group if each.grad is not None] for group in groups))
-    norm = torch.stack([whole(get_total_norm(group)) for group in gradients]).norm()
+    norm = torch.stack([full_tensor(get_total_norm(group)) for group in gradients]).norm()
     if not norm.isfinite():
         raise TrimtabError(f"The gradient at step {step} is not finite. Lower learning_rate, or set precision: fp32.")
     if settings.max_grad_norm and norm > settings.max_grad_norm:

@@ -1,0 +1,1 @@
+"""One graph, run on this computer, on Kubeflow Pipelines or on Argo."""

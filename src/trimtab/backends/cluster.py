@@ -1,0 +1,115 @@
+"""What Kubeflow Pipelines and Argo share: a config that can work on a cluster, and each step's pod."""
+
+import logging
+import re
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trimtab.config.locations import Kind
+from trimtab.config.platform import Platform, Pod
+from trimtab.config.schema import Config
+from trimtab.data.sources import Sources, temporary_sources
+from trimtab.errors import InputError
+from trimtab.redaction import SECRETS, without_login
+from trimtab.runtime.parameter import as_parameter
+from trimtab.stages.catalog import gpus_of
+from trimtab.store.artifacts import Artifact
+from trimtab.store.hashing import digest
+from trimtab.store.storage import storage_for
+
+log = logging.getLogger(__name__)
+
+USER = 10001  # the image's
+SCRATCH = "/tmp"  # all that a step writes lies below it, the model cache too
+MAX_PARAMETER = 100_000  # Linux allows 128 kB in one argument
+SECRET_KEYS = (*SECRETS, "AWS_DEFAULT_REGION", "AWS_ENDPOINT_URL", "MLFLOW_S3_ENDPOINT_URL", "MLFLOW_TRACKING_USERNAME")
+
+
+@dataclass(frozen=True)
+class PodPlan:
+    image: str
+    gpus: int
+    cpu: str | None = None
+    memory: str | None = None
+    shared_memory: str = "2Gi"
+    timeout: int = 86400
+    node_selector: dict[str, str] = field(default_factory=dict)
+    tolerations: list[dict[str, str]] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, platform: Platform, step: str) -> "PodPlan":
+        own = platform.stages.get(step, Pod())
+        gpus = gpus_of(step, platform)
+        shared: dict[str, Any] = platform.model_dump(include=set(Pod.model_fields), exclude_none=True)
+        if platform.gpus and not gpus:  # these lead to GPU nodes, which a step without one must not wake
+            shared |= {"node_selector": {}, "tolerations": []}
+        shared.update(own.model_dump(exclude_none=True), gpus=gpus)
+        return cls(**shared)
+
+
+def platform_of(config: Config) -> Platform:
+    if not config.platform:
+        raise InputError("To run on a cluster, the config needs a platform section: platform: {image: IMAGE}.")
+    return config.platform
+
+
+def resource_name(config: Config) -> str:
+    """A Kubernetes name, short enough for a CronWorkflow, and different for different configs' names."""
+    plain = re.sub(r"[^a-z0-9]+", "-", config.name.lower())[:40].strip("-")
+    return plain if plain == config.name else f"{plain or 'trimtab'}-{digest(config.name)[:6]}"
+
+
+def cluster_parameter(config: Config, upload: bool) -> str:
+    """The config as pods get it. With `upload`, its local files are copied into the store first."""
+    faults, local = [], []
+
+    def note_local(kind: Kind, source: str) -> str:
+        if source.startswith("/"):
+            local.append(source)
+        return source
+
+    values = config.written(note_local)
+    if not config.store.startswith("s3://"):
+        faults.append("store is a local folder, and pods share no disk. Set store: s3://BUCKET/PREFIX.")
+    if not config.tracking_uri.startswith(("http://", "https://")):
+        faults.append("tracking_uri is not an MLflow server, which pods need. Set tracking_uri: http://HOST:PORT.")
+    for source in () if upload else dict.fromkeys(local):
+        faults.append(f"{source} is a local path, which pods cannot read. Use an s3:// URI, or pass --upload.")
+    for source in dict.fromkeys(local):
+        if Path(source).is_dir() and (artifact := Artifact.at(source)) and artifact.manifest.stage == "normalize":
+            faults.append(f"{source} cannot be uploaded without its scorer. Make it again with an s3:// store.")
+    if faults:
+        raise InputError("\n".join(faults))
+    if local:
+        with temporary_sources(config.tracking_uri) as sources:
+            values = config.written(lambda kind, source: _uploaded(kind, source, sources, config.store))
+
+    if config.tracking_uri != without_login(config.tracking_uri):
+        log.warning("The login in tracking_uri is left out. Pods get theirs from platform.secret.")
+        values["tracking_uri"] = without_login(config.tracking_uri)
+    if (webhook := platform_of(config).webhook) and webhook != without_login(webhook):
+        log.warning("platform.webhook holds a secret, so it is left out. Put it in platform.secret as TRIMTAB_WEBHOOK.")
+        del values["platform"]["webhook"]
+    if len(parameter := as_parameter(values)) > MAX_PARAMETER:
+        raise InputError(f"The config is past {MAX_PARAMETER:,} characters, the limit on a cluster. Shorten it.")
+    return parameter
+
+
+def _uploaded(kind: Kind, source: str, sources: Sources, store: str) -> str:
+    if not source.startswith("/"):
+        return source
+    pin = sources.pin(kind, source)
+    folder = f"{store}/inputs/{pin.digest[:32]}"
+    if kind == "model":
+        files = [path for path in Path(source).rglob("*") if path.is_file() and "/." not in str(path)[len(source) :]]
+        names = {str(path): path.relative_to(source).as_posix() for path in files}
+    else:  # numbered, to keep their order
+        names = {path: f"{number:06}-{Path(path).name}" for number, path in enumerate(pin.files)}
+    storage = storage_for(store)
+    present = storage.files(folder)
+    for path, name in names.items():
+        if f"{folder}/{name}" not in present:
+            storage.upload(Path(shutil.copyfile(path, sources.scratch / "copy")), f"{folder}/{name}")
+    return f"{folder}/{next(iter(names.values()))}:{source.rpartition(':')[2]}" if kind == "code" else folder

@@ -1,0 +1,65 @@
+"""The pipeline for Kubeflow Pipelines: the IR with this config's image, resources and Secret filled in."""
+
+from typing import Any
+
+from trimtab.backends.cluster import SCRATCH, SECRET_KEYS, USER, PodPlan, cluster_parameter, platform_of, resource_name
+from trimtab.backends.graph import Graph, Json, parameters
+from trimtab.config.platform import Platform
+from trimtab.config.schema import Config
+
+LONGEST_BACKOFF = 3600
+
+
+def compile_kfp(config: Config, upload: bool = False) -> list[Json]:
+    """Two YAML documents: the pipeline, and its pods' Kubernetes settings."""
+    platform, graph, executors = platform_of(config), Graph.of(config), {}
+    graph.ir["pipelineInfo"]["name"] = resource_name(config)
+    parameters(graph.ir["root"])["config"] |= {"defaultValue": cluster_parameter(config, upload), "isOptional": True}
+    for _, name, task in graph.containers():
+        pod, component = PodPlan.of(platform, name), graph.component(task)
+        graph.container(component).update(
+            image=pod.image, env=[{"name": "TRIMTAB_IMAGE", "value": pod.image}], resources=_resources(pod, platform)
+        )
+        task["retryPolicy"] = {
+            "maxRetryCount": platform.retries,
+            "backoffDuration": "30s",
+            "backoffFactor": 2.0,
+            # It counts from the first attempt, and is also a retry's deadline. The default is an hour.
+            "backoffMaxDuration": f"{(platform.retries + 1) * (pod.timeout + LONGEST_BACKOFF)}s",
+        }
+        executors[component["executorLabel"]] = _kubernetes(pod, platform)
+    return [graph.ir, {"platforms": {"kubernetes": {"deploymentSpec": {"executors": executors}}}}]
+
+
+def _resources(pod: PodPlan, platform: Platform) -> Json:
+    gpus = {"resourceType": platform.gpu_resource, "resourceCount": str(pod.gpus)}
+    return _given(
+        resourceCpuRequest=pod.cpu,
+        resourceMemoryRequest=pod.memory,
+        resourceMemoryLimit=pod.memory,
+        accelerator=pod.gpus and gpus | {"type": platform.gpu_resource, "count": str(pod.gpus)},
+    )
+
+
+def _kubernetes(pod: PodPlan, platform: Platform) -> Json:
+    keys = [{"secretKey": key, "envVar": key} for key in SECRET_KEYS]
+    return _given(
+        activeDeadlineSeconds=str(pod.timeout),
+        emptyDirMounts=[
+            {"volumeName": "shm", "mountPath": "/dev/shm", "medium": "Memory", "sizeLimit": pod.shared_memory},
+            {"volumeName": "scratch", "mountPath": SCRATCH},
+        ],
+        securityContext={"runAsNonRoot": True, "runAsUser": str(USER), "runAsGroup": str(USER)},
+        nodeSelector=pod.node_selector and {"labels": pod.node_selector},
+        tolerations=pod.tolerations,
+        imagePullSecret=[_secret(name) for name in platform.image_pull_secrets],
+        secretAsEnv=platform.secret and [_secret(platform.secret) | {"keyToEnv": keys, "optional": True}],
+    )
+
+
+def _secret(name: str) -> Json:
+    return {"secretName": name, "secretNameParameter": {"runtimeValue": {"constant": name}}}
+
+
+def _given(**fields: Any) -> Json:
+    return {name: value for name, value in fields.items() if value}

@@ -1,0 +1,99 @@
+"""Start a run on Kubeflow Pipelines, or set its schedule there."""
+
+import json
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import kfp
+import yaml
+from kfp_server_api import ApiException
+from urllib3.exceptions import HTTPError
+
+from trimtab.backends.cluster import platform_of, resource_name
+from trimtab.backends.kubeflow import compile_kfp
+from trimtab.config.schema import Config
+from trimtab.errors import InputError, TransientError
+from trimtab.redaction import redacted
+from trimtab.runtime.parameter import as_parameter, overridden
+
+FOREVER = 10**8  # seconds
+
+
+@dataclass(frozen=True)
+class Submission:
+    config: Config
+    host: str
+    namespace: str | None = None
+    token: str | None = None
+    upload: bool = False
+
+    def run(self, overrides: dict[str, Any], wait: bool) -> dict[str, Any]:
+        arguments = {"overrides": as_parameter(overrides)} if overrides else {}
+        overridden(self.config, arguments.get("overrides", ""))  # refused here, not in a pod
+        with self._connected() as (client, common):
+            run = client.run_pipeline(job_name=self.config.name, params=arguments, **common)
+            if wait:
+                run = client.wait_for_run_completion(run.run_id, FOREVER)
+        return {"kfp_run_id": run.run_id, "state": run.state}
+
+    def schedule(self, controller_timezone: str) -> dict[str, Any]:
+        platform, name = platform_of(self.config), resource_name(self.config)
+        if platform.timezone != controller_timezone:
+            raise InputError(
+                f"platform.timezone is {platform.timezone}, but KFP reads every schedule in its controller's zone, "
+                f"taken to be {controller_timezone}. Write the schedule in that zone, or set CRON_SCHEDULE_TIMEZONE "
+                f"on ml-pipeline-scheduledworkflow and pass --controller-timezone {platform.timezone}."
+            )
+        cron = f"0 {platform.schedule}"  # KFP's first field is the second
+        named = json.dumps({"predicates": [{"key": "display_name", "operation": "EQUALS", "string_value": name}]})
+        with self._connected() as (client, common):
+            old = client.list_recurring_runs(page_size=100, experiment_id=common["experiment_id"], filter=named)
+            # KFP cannot edit one. The new one comes first, so that a failure never leaves no schedule.
+            new = client.create_recurring_run(
+                job_name=name, cron_expression=cron, max_concurrency=1, no_catchup=True, **common
+            )
+            replaced = [run.recurring_run_id for run in old.recurring_runs or [] if run.display_name == name]
+            for identity in replaced:
+                client.delete_recurring_run(identity)
+        return {"recurring_run_id": new.recurring_run_id, "cron": cron, "replaced": replaced}
+
+    @contextmanager
+    def _connected(self) -> Iterator[tuple[Any, dict[str, Any]]]:
+        """The client, and the arguments that a run and a recurring run share."""
+        platform, documents = platform_of(self.config), compile_kfp(self.config, self.upload)
+        with tempfile.TemporaryDirectory() as folder, _explained(self.host), warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            package = Path(folder) / "pipeline.yaml"
+            package.write_text(yaml.safe_dump_all(documents))
+            client = kfp.Client(self.host, existing_token=self.token, namespace=self.namespace or "kubeflow")
+            experiment = client.create_experiment(self.config.name, namespace=self.namespace)
+            own_account = "service_account" in platform.model_fields_set  # else KFP's own runner's
+            yield (
+                client,
+                {
+                    "experiment_id": experiment.experiment_id,
+                    "pipeline_package_path": str(package),
+                    "service_account": platform.service_account if own_account else None,
+                },
+            )
+
+
+@contextmanager
+def _explained(host: str) -> Iterator[None]:
+    where = redacted(f"Kubeflow Pipelines at {host}")
+    try:
+        yield
+    except ApiException as error:
+        if 400 <= (error.status or 500) < 500 and error.status != 429:
+            raise InputError(
+                f"{where} refused with {error.status}: {redacted(str(error.body))[:300]} "
+                "Check --host, --namespace and the token."
+            ) from None
+        raise TransientError(f"{where} failed with {error.status}. Try again later.") from None
+    except (HTTPError, TimeoutError) as error:
+        raise TransientError(f"{where} did not answer ({type(error).__name__}). Check --host.") from None

@@ -1,0 +1,22 @@
+"""The methods, scorers and samplers that a config can name. To add one, add its line: see docs/extending.md.
+
+Each is named by a string, as an entry point is, so that this package imports nothing above itself.
+"""
+
+METHODS = {  # the first is the default
+    "ppo": "trimtab.methods.ppo:PPOSettings",
+    "rloo": "trimtab.methods.rloo:RLOOSettings",
+    "grpo": "trimtab.methods.grpo:GRPOSettings",
+    "ilql": "trimtab.methods.ilql:ILQLSettings",
+    "dpg": "trimtab.methods.dpg.config:DPGConfig",
+}
+SCORERS = {
+    "classifier": "trimtab.scorers.classifier:ClassifierSpec",
+    "reward_model": "trimtab.scorers.reward_model:RewardModelSpec",
+    "similarity": "trimtab.scorers.similarity:SimilaritySpec",
+    "contains": "trimtab.scorers.contains:ContainsSpec",
+    "function": "trimtab.scorers.function:FunctionSpec",
+}
+SAMPLERS = {"builtin": "trimtab.sampling.builtin:BuiltinSampler"}
+# A saved policy whose settings hold one of these keys is loaded as that class.
+POLICIES = {"steering": "trimtab.methods.ilql.steering:SteeredPolicy"}

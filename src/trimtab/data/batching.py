@@ -1,0 +1,66 @@
+"""Split work into batches that fit a budget of tokens."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+INFERENCE_TOKENS = 4096  # tokens in one pass without gradients
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A record whose fields, lists or tensors, all have one entry a row."""
+
+    def lengths(self) -> list[int]:
+        """The tokens that the model reads for each row."""
+        raise NotImplementedError
+
+    def take(self, rows: Sequence[int]) -> Self:
+        columns = {field.name: getattr(self, field.name) for field in fields(self)}
+        taken = {
+            name: column[list(rows)] if isinstance(column, Tensor) else [column[row] for row in rows]
+            for name, column in columns.items()
+        }
+        return replace(self, **taken)
+
+
+def split_by_budget(lengths: Sequence[int], budget: int) -> Iterator[range]:
+    """Consecutive rows whose lengths fit the budget. A longer row goes alone."""
+    start = used = 0
+    for row, length in enumerate(lengths):
+        if used + length > budget and row > start:
+            yield range(start, row)
+            start, used = row, 0
+        used += length
+    if lengths:
+        yield range(start, len(lengths))
+
+
+def by_length(compute: Callable[[list[list[int]]], Tensor], sequences: list[list[int]]) -> Tensor:
+    """Apply `compute` to batches of similar length, so that little is padding. Keeps the order."""
+    order = sorted(range(len(sequences)), key=lambda row: len(sequences[row]))
+    batches: list[list[list[int]]] = []
+    for sequence in (sequences[row] for row in order):
+        if not batches or (len(batches[-1]) + 1) * len(sequence) > INFERENCE_TOKENS // 4:
+            batches.append([])
+        batches[-1].append(sequence)
+    return torch.cat([compute(batch).cpu() for batch in batches])[torch.tensor(order).argsort()]
+
+
+def pad(
+    rows: Sequence[Sequence[int]], device: torch.device, *, value: int = 0, left: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The rows as one tensor, and the mask that is true at their own entries. Both [rows, longest]."""
+    lengths = torch.tensor([len(row) for row in rows])
+    mask = torch.arange(int(lengths.max())) < lengths[:, None]
+    mask = mask.flip(1) if left else mask
+    entries = torch.tensor([entry for row in rows for entry in row], dtype=torch.long)
+    return torch.full(mask.shape, value).masked_scatter(mask, entries).to(device), mask.to(device)
+
+
+def pad_to_mask(values: Tensor, mask: Tensor) -> Tensor:
+    """One value a real token [tokens] to [rows, longest], with zeros at the padding."""
+    return values.new_zeros(mask.shape).masked_scatter(mask, values)

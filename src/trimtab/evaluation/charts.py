@@ -1,0 +1,83 @@
+"""The report's charts, each as an image that needs no other file."""
+
+import base64
+import io
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from trimtab.tracking.history import History
+
+BLUE, ORANGE, GREY = "#2563eb", "#d97706", "#9ca3af"
+CURVES = {"reward": "Reward", "kl": "KL from the base model (nats)", "entropy": "Entropy of a response (nats)"}
+
+
+class Chart(NamedTuple):
+    title: str
+    source: str  # a data URI
+
+
+def against_kl(policy: History) -> Iterator[Chart]:
+    steps, kl = policy.curve("check/kl")
+    for name, title, colour in (("reward", "Reward against KL", BLUE), ("judge", "Judge against KL", ORANGE)):
+        values, low, high = (policy.curve(f"check/{name}{end}")[1] for end in ("", "_low", "_high"))
+        if values:
+            axes = _axes("KL from the base model (nats)")
+            axes.plot(kl, values, "o-", color=colour)
+            axes.vlines(kl, low, high, color=colour, alpha=0.4)
+            for index, (step, *point) in enumerate(zip(steps, kl, values, strict=True)):
+                offset = (-34, 6) if index % 2 else (5, -13)  # late checks lie close together
+                axes.annotate(f"step {step}", (point[0], point[1]), offset, textcoords="offset points", fontsize=8)
+            axes.margins(0.16)
+            yield _chart(title, axes)
+    if not steps and (reward := policy.curve("reward")[1]):
+        axes = _axes("KL from the base model (nats)")
+        axes.plot(policy.curve("kl")[1], reward, ".", color=BLUE)
+        yield _chart("Reward against KL, one point a step", axes)
+
+
+def curves(history: History, titles: dict[str, str]) -> Iterator[Chart]:
+    for name, title in titles.items():
+        steps, values = history.curve(name)
+        if values:
+            axes = _axes("step")
+            axes.plot(steps, values, ".-" if len(steps) < 50 else "-", color=BLUE)
+            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+            yield _chart(title, axes)
+
+
+def calibration(bins: list[dict[str, Any]]) -> Iterator[Chart]:
+    if bins:
+        axes = _axes("confidence in the top response")
+        axes.plot([0, 1], [0, 1], "--", color=GREY)
+        confidence, accuracy, rows = ([band[key] for band in bins] for key in ("confidence", "accuracy", "rows"))
+        axes.scatter(confidence, accuracy, [10 + 200 * count / sum(rows) for count in rows], color=BLUE)
+        axes.set_ylabel("accuracy")
+        yield _chart("Calibration (area: rows)", axes)
+
+
+def histograms(samples: list[dict[str, Any]]) -> Iterator[Chart]:
+    for name, title in (("raw", "Base samples' scores, raw"), ("reward", "The same, normalised")):
+        if samples:
+            axes = _axes("score")
+            axes.hist([row[name] for row in samples], bins=20, color=BLUE)
+            yield _chart(title, axes)
+
+
+def _axes(label: str) -> Axes:
+    axes = Figure(figsize=(3.9, 2.5)).add_axes((0.16, 0.19, 0.8, 0.73))  # an automatic layout draws all twice
+    axes.locator_params(nbins=5)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel(label)
+    return axes
+
+
+def _chart(title: str, axes: Axes) -> Chart:
+    image = io.BytesIO()
+    figure = axes.get_figure(root=True)
+    assert figure
+    figure.savefig(image, format="svg")
+    return Chart(title, "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode())

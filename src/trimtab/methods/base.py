@@ -1,0 +1,73 @@
+"""How a method of tuning is declared.
+
+A declaration is the method's settings, with hooks that say what it learns from and how to build it. Reading a config
+must stay quick, so a declaration imports torch only inside those hooks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from trimtab.config.core import Training
+from trimtab.config.setting import setting
+from trimtab.data.content import Prompt
+from trimtab.scorers.base import Scorer
+from trimtab.tracking.events import Subscriber
+
+if TYPE_CHECKING:
+    from trimtab.config.scorers import ConstraintSpec, FeatureSpec
+    from trimtab.data.token_tables import Records
+    from trimtab.models.memory import Memory
+    from trimtab.models.policy import Policy
+    from trimtab.scorers.scoring import Constraint, Feature
+    from trimtab.training.loop import Learner
+
+
+@dataclass(frozen=True)
+class Task:
+    """All that a method is given to work with."""
+
+    policy: Policy
+    prompts: Sequence[Prompt]
+    reward: Scorer | None
+    seed: int
+    constraints: Sequence[Constraint] = ()
+    features: Sequence[Feature] = ()  # measured, but not tuned to
+    held_out_prompts: Sequence[Prompt] = ()
+    rows: Records[Any] | None = None  # the table that the method learns from, if it samples nothing
+    emit: Subscriber = lambda event: None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method(Training):
+    learns_from: ClassVar[str] = "prompts"  # which it samples responses to; or "texts", with cached rewards
+    policy_class: ClassVar[str] = "trimtab.models.policy:Policy"
+    curves: ClassVar[dict[str, str]] = {}  # the titles of its own metrics that the report draws
+
+    method: str
+    batch_size: int = setting(32, "Responses a step.", ge=1)
+
+    def build(self, task: Task) -> Learner[Any]:
+        raise NotImplementedError
+
+    def extra_bytes(self, memory: Memory) -> float:
+        """Return the memory that it holds beside the policy. Most methods hold a frozen reference."""
+        return memory.copy()
+
+    def named_constraints(self) -> dict[str, ConstraintSpec]:
+        return {}
+
+    def named_features(self) -> dict[str, FeatureSpec]:
+        return {}
+
+    def evaluate(self, task: Task) -> dict[str, float]:
+        """Return more metrics for the `evaluate` stage, from the tuned policy and held-out prompts."""
+        return {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingMethod(Method):
+    steps: int = setting(40, "Steps of tuning.", ge=1)
+    max_token_kl: float = setting(10.0, "A KL above this, in nats a token, ends the run.", gt=0)

@@ -1,0 +1,158 @@
+"""f-divergence distributional policy gradients (Go et al. 2023): move a policy toward a target distribution.
+
+p is the normalised target, pi the policy, and q the proposal that draws the samples: pi itself when online,
+a frozen copy when offline. JS has its usual factor of 1/2, and the baseline is the last step's mean.
+"""
+
+import logging
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trimtab.errors import InputError
+from trimtab.methods.base import Task
+from trimtab.methods.dpg import Divergence, DPGSettings
+from trimtab.methods.dpg.estimators import DIVERGENCES, RunningZ, effective_sample_size, moment
+from trimtab.methods.rollouts import Environment, Rollouts, prompt_rows, sample_table
+from trimtab.methods.target import Target
+from trimtab.models.policy import Responses
+from trimtab.tracking.events import FreshSamples, ProposalUpdated
+from trimtab.training.loop import Learner, Step
+from trimtab.training.randomness import shuffled
+
+log = logging.getLogger(__name__)
+
+FEWEST_FOR_Z = 64
+
+
+@dataclass(frozen=True)
+class Weighted(Responses):
+    weights: Tensor  # [rows], on each response's log-probability
+
+
+def weighted_pseudo_rewards(divergence: Divergence, log_p: Tensor, log_pi: Tensor, log_q: Tensor) -> Tensor:
+    """(pi / q) * g, where -g is the derivative of the divergence's f at pi / p."""
+    gap, importance = log_pi - log_p, (log_pi - log_q).exp()
+    match divergence:
+        case "forward_kl":
+            return (log_p - log_q).exp()
+        case "reverse_kl":
+            return importance * -(gap + 1)
+        case "tv":
+            return importance * -gap.sign() / 2
+        case "js":
+            return importance * (F.softplus(-gap) - math.log(2)) / 2
+
+
+class DPG(Learner[Weighted]):
+    settings: DPGSettings
+    baseline: Tensor
+    lead: Tensor  # how much closer to the target than the proposal the policy has been since it was copied
+    proposal_updates: Tensor
+
+    def __init__(self, task: Task, settings: DPGSettings) -> None:
+        super().__init__()
+        self.policy, self.settings, self.steps, self.features = task.policy, settings, settings.steps, task.features
+        if (count := len(task.prompts)) > settings.max_prompts:
+            log.warning("DPG tunes on %d of the %d prompts: policy.max_prompts.", settings.max_prompts, count)
+        self.prompts = [task.prompts[row] for row in shuffled(count, task.seed, 0, min(count, settings.max_prompts))]
+        self.reference = task.policy.reference()
+        self.environment = Environment(self.reference, task.reward, settings.micro_batch_tokens)
+        self.proposal = task.policy.frozen_copy() if settings.offline else task.policy
+        self.target = Target(task.constraints, settings.beta)
+        self.z = RunningZ(len(self.prompts))
+        for name in ("baseline", "lead", "proposal_updates"):
+            self.register_buffer(name, torch.zeros((), dtype=torch.float64))
+
+    def batches(self, step: Step) -> Iterator[Weighted]:
+        settings = self.settings
+        if step.number == 1:
+            self._calibrate(step)
+        rows = torch.tensor(prompt_rows(len(self.prompts), step, settings.batch_size, settings.samples_per_prompt))
+        rollouts = self.environment.roll_out(self.proposal, [self.prompts[row] for row in rows.tolist()], step.rng)
+        rollouts.check_kl(settings.max_token_kl)
+        features = self.target.features(rollouts)
+        log_score, log_q = self.target.log_score(rollouts, features), _total(rollouts.logp)
+        self.z.add(rows, log_score - log_q)
+
+        usable = self.z.log_z[rows] > -math.inf  # a prompt has no target until a sample meets it
+        step.log(skipped=(~usable).sum(), z=self.z.log_z.exp().mean())
+        if not usable.any():
+            return
+        log_p, log_q = (log_score - self.z.log_z[rows])[usable], log_q[usable]
+        rollouts, features = rollouts.take(usable.nonzero().flatten().tolist()), features[usable]
+        log_pi = _total(self.policy.read(rollouts, self.environment.budget).logp) if settings.offline else log_q
+        self._measure(step, rollouts, features, log_p, log_pi, log_q)
+
+        pseudo_rewards = weighted_pseudo_rewards(settings.divergence, log_p, log_pi, log_q)
+        weights = pseudo_rewards - (log_pi - log_q).exp() * self.baseline
+        if settings.baseline:
+            self.baseline = pseudo_rewards.mean()
+        # Samples of zero weight have no gradient, so they are spared the backward pass.
+        if moving := weights.nonzero().flatten().tolist():
+            weights = (weights * len(moving) / len(weights)).to(rollouts.logp)
+            yield Weighted(rollouts.prompts, rollouts.tokens, rollouts.mask, weights).take(moving)
+
+        if settings.offline:
+            distance = DIVERGENCES[settings.proposal_metric]
+            self._review_proposal(step, (distance(log_p, log_q, log_q) - distance(log_p, log_pi, log_q)).mean())
+
+    def loss(self, batch: Weighted) -> dict[str, Tensor]:
+        return {"loss": -(batch.weights * self.policy(batch).logp.sum(1)).mean()}
+
+    def describe_target(self) -> dict[str, Any]:
+        fitted = {"coefficients": self.target.coefficients.tolist(), "pointwise": self.target.pointwise.tolist()}
+        return {"beta": self.settings.beta, **fitted}
+
+    def _calibrate(self, step: Step) -> None:
+        """Fit the target and start each Z on the base model's samples, before anything relies on them."""
+        count, environment = len(self.prompts), self.environment
+        each = max(FEWEST_FOR_Z, self.settings.calibration_samples // count)
+        drawn = [environment.roll_out(environment.base, [prompt] * each, step.rng) for prompt in self.prompts]
+        features = torch.stack([self.target.features(rollouts) for rollouts in drawn])
+        rewards = torch.stack([rollouts.rewards for rollouts in drawn])
+        self.target.fit(features, rewards)
+        if self.settings.divergence == "reverse_kl" and self.target.pointwise.any():
+            raise InputError("Reverse KL is infinite under a pointwise constraint. Choose another divergence.")
+        self.z.add(torch.arange(count).repeat_interleave(each), self.target.log_tilt(features, rewards).flatten())
+
+    def _review_proposal(self, step: Step, lead: Tensor) -> None:
+        self.lead += lead
+        if step.number % self.settings.proposal_every == 0:
+            if self.lead > 0:
+                self.proposal.load_state_dict(self.policy.state_dict())
+                self.proposal_updates += 1
+                step.emit(ProposalUpdated(step.number))
+            self.lead.zero_()
+        step.log(proposal_updates=self.proposal_updates)
+
+    def _measure(
+        self, step: Step, rollouts: Rollouts, features: Tensor, log_p: Tensor, log_pi: Tensor, log_q: Tensor
+    ) -> None:
+        """Everything is estimated on samples that have not been trained on yet."""
+        log_base = _total(rollouts.base_logp)
+        terms = {"kl": DIVERGENCES["kl"](log_pi, log_base, log_q)}
+        for name, divergence in DIVERGENCES.items():
+            terms[f"target_{name}"] = divergence(log_p, log_pi, log_q)
+            terms[f"proposal/target_{name}"] = divergence(log_p, log_q, log_q)
+            if self.settings.track_base:
+                terms[f"base_{name}"] = divergence(log_pi, log_base, log_q)
+
+        measured = {c.feature.name: features[:, index] for index, c in enumerate(self.target.constraints)}
+        measured |= {feature.name: feature.of(rollouts) for feature in self.features}
+        if self.environment.reward:
+            measured["reward"] = rollouts.rewards.cpu()
+        for name, values in measured.items():
+            terms[name], terms[f"proposal/{name}"] = moment(values, log_pi, log_q), values
+        step.log(**rollouts.summary() | {name: term.mean() for name, term in terms.items()})
+        step.log(effective_samples=effective_sample_size(log_p - log_q))
+        step.emit(FreshSamples(step.number, sample_table(rollouts, **measured)))
+
+
+def _total(logp: Tensor) -> Tensor:
+    return logp.double().sum(1).cpu()

@@ -1,0 +1,36 @@
+"""Group relative policy optimisation (Shao et al. 2024), averaged over all tokens of the batch.
+
+The KL is a term of the loss, not of the reward, so GRPO does not converge to the optimum of the KL-penalised reward.
+"""
+
+from torch import Tensor
+
+from trimtab.methods.masked import masked_mean
+from trimtab.methods.online.learner import Experience, OnlineLearner, clipped_loss
+from trimtab.methods.rollouts import Rollouts
+
+
+def group_advantages(rewards: Tensor) -> Tensor:
+    """Rewards standardised within each group: [groups, k]."""
+    return (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
+
+
+def k3(logp: Tensor, base_logp: Tensor) -> Tensor:
+    """exp(u) - u - 1. Past u = 10 the exponential goes on as its tangent, so nothing overflows."""
+    u = base_logp - logp
+    bounded = u.clamp(max=10)
+    return bounded.exp() * (1 + u - bounded) - u - 1
+
+
+class GRPO(OnlineLearner):
+    def experience(self, rollouts: Rollouts) -> Experience:
+        advantages = group_advantages(rollouts.rewards.view(-1, self.settings.samples_per_prompt))
+        return Experience(**vars(rollouts), advantages=advantages.flatten())
+
+    def loss(self, batch: Experience) -> dict[str, Tensor]:
+        logp = self.policy(batch).logp
+        actor = clipped_loss(logp - batch.logp, batch.advantages[:, None], self.settings.clip)
+        return {"loss": masked_mean(actor + float(self.kl_coef) * k3(logp, batch.base_logp), batch.mask)}
+
+    def count(self, batch: Experience) -> int:
+        return int(batch.mask.sum())

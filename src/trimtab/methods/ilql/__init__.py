@@ -1,0 +1,48 @@
+"""ILQL: the settings. The method itself is in learner.py."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from trimtab.config.setting import setting
+from trimtab.methods.base import Method, Task
+
+
+@dataclass(frozen=True, kw_only=True)
+class ILQLSettings(Method):
+    learns_from = "texts"
+    policy_class = "trimtab.methods.ilql.steering:SteeredPolicy"
+    curves: ClassVar = {"q_loss": "Q loss", "lm_loss": "Language-model loss"}
+
+    method: Literal["ilql"] = "ilql"
+    steps: int = setting(120, "Steps of tuning.", ge=1)
+    batch_size: int = setting(16, "Texts a step.", ge=1)
+    learning_rate: float = setting(1e-4, "The language model's rate at the end of the warm-up.", gt=0)
+    head_learning_rate: float = setting(1e-3, "The same for the Q and V heads.", gt=0)
+    head_width: int = setting(256, "The hidden width of those heads.", ge=1)
+    gamma: float = setting(0.99, "The discount.", gt=0, le=1)
+    tau: float = setting(0.7, "The expectile of Q that V learns.", gt=0, lt=1)
+    cql_coef: float = setting(0.1, "The weight of the conservative term.", ge=0)
+    lm_coef: float = setting(1.0, "The weight of the language-model term.", ge=0)
+    awac_beta: float = setting(0.0, "Weights that term by exp(this * advantage).", ge=0)
+    alpha: float = setting(0.3, "How far the target heads move toward the Q heads.", gt=0, le=1)
+    target_every: int = setting(5, "Steps between those moves.", ge=1)
+    top_k: int = setting(20, "Sampling keeps this many tokens, after steering.", ge=1)
+    betas: tuple[float, ...] = setting((0.0, 1.0, 2.0, 4.0), "Steering strengths to sweep.", min_length=1)
+    beta: float | None = setting(None, "The strength to save. Default: the sweep's best.", ge=0)
+    max_repetition: float = setting(0.1, "A beta that repeats more than this cannot be best.", ge=0, le=1)
+    sweep_every: int = setting(60, "Steps between sweeps. The last step has one too.", ge=1)
+    sweep_samples: int = setting(64, "Responses for each beta in those sweeps.", ge=1)
+
+    def extra_bytes(self, memory: Any) -> float:
+        # Two Q heads at 16 bytes a weight, with their gradients and Adam's moments, and their targets at 4.
+        return 2 * (16 + 4) * memory.size.vocabulary * self.head_width
+
+    def evaluate(self, task: Task) -> dict[str, float]:
+        from trimtab.methods.ilql.sweep import as_metrics, sweep
+
+        return as_metrics(sweep(task, task.prompts, self.betas, task.seed))
+
+    def build(self, task: Task) -> Any:
+        from trimtab.methods.ilql.learner import ILQL
+
+        return ILQL(task, self)

@@ -1,0 +1,125 @@
+"""Implicit language Q-learning (Snell et al. 2022): learn offline from texts with per-token rewards.
+
+One trunk feeds the language-model head and the heads of steering.py. Those are narrower than the
+paper's, start at zero and have their own learning rate, since they are all that starts untrained.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from trimtab.data.batching import pad, pad_to_mask
+from trimtab.data.content import Prompt
+from trimtab.methods.base import Task
+from trimtab.methods.ilql import ILQLSettings
+from trimtab.methods.ilql.steering import SteeredPolicy
+from trimtab.methods.ilql.sweep import Sweep, as_metrics, best_beta, sweep
+from trimtab.methods.masked import next_values
+from trimtab.methods.rollouts import draw_prompts
+from trimtab.models.policy import Responses
+from trimtab.models.vocabulary import token_logprobs
+from trimtab.tracking.events import Metrics
+from trimtab.training.loop import Learner, Step
+from trimtab.training.randomness import shuffled
+
+
+class Episode(NamedTuple):
+    prompt: list[int]
+    tokens: list[int]
+    rewards: list[float]  # one for each of `tokens`
+
+
+@dataclass(frozen=True)
+class Episodes(Responses):
+    rewards: Tensor  # [rows, longest]
+
+
+def expectile_loss(gap: Tensor, tau: float) -> Tensor:
+    return torch.where(gap >= 0, tau, 1 - tau) * gap**2
+
+
+class ILQL(Learner[Episodes]):
+    settings: ILQLSettings
+
+    def __init__(self, task: Task, settings: ILQLSettings) -> None:
+        super().__init__()
+        assert isinstance(task.policy, SteeredPolicy) and task.rows is not None
+        self.task, self.policy, self.settings, self.steps = task, task.policy, settings, settings.steps
+        self.episodes = task.rows.map(self._episode)
+        beta = max(settings.betas) if settings.beta is None else settings.beta  # until the sweep chooses
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(task.seed)
+            self.policy.add_heads({"steering": {"hidden": settings.head_width, "beta": beta, "top_k": settings.top_k}})
+        assert self.policy.steering
+        self.heads = self.policy.steering
+
+    def batches(self, step: Step) -> Iterator[Episodes]:
+        settings, size = self.settings, self.settings.batch_size
+        rows = shuffled(len(self.episodes), step.seed, (step.number - 1) * size, step.number * size)
+        episodes = [self.episodes[row] for row in rows]
+        tokens, mask = pad([episode.tokens for episode in episodes], self.policy.device)
+        rewards = torch.tensor([reward for episode in episodes for reward in episode.rewards])
+        prompts = [Prompt("", episode.prompt) for episode in episodes]
+        yield Episodes(prompts, tokens, mask, pad_to_mask(rewards.to(mask.device), mask))
+
+        last = step.number == self.steps
+        if step.number % settings.target_every == 0 or last:
+            self.heads.update_targets(settings.alpha)
+        if step.number % settings.sweep_every == 0 and not last:  # the final sweep follows training
+            self._sweep(step.number)
+
+    def loss(self, batch: Episodes) -> dict[str, Tensor]:
+        settings, heads, mask = self.settings, self.heads, batch.mask
+        states, tokens = self.policy.states(batch), batch.tokens[mask]
+        values = heads.v(states).squeeze(-1)
+        q_target = (batch.rewards + settings.gamma * next_values(pad_to_mask(values.detach(), mask)))[mask]
+        with torch.no_grad():
+            q_bar = torch.minimum(heads.target1.at(states, tokens), heads.target2.at(states, tokens))
+        advantages = q_bar - values
+
+        twins = (heads.q1, heads.q2)
+        q_loss = torch.stack([(q.at(states, tokens) - q_target) ** 2 for q in twins]).sum(0)
+        v_loss = expectile_loss(advantages, settings.tau)
+        with self.policy.autocast():
+            cql = -torch.stack([token_logprobs(q, states, tokens, self.policy.vocabulary) for q in twins]).sum(0)
+        weights = (settings.awac_beta * advantages.detach()).exp()
+        lm_loss = -weights * self.policy.logprobs(states, tokens, temperature=1)
+
+        loss = q_loss + v_loss + settings.cql_coef * cql + settings.lm_coef * lm_loss
+        terms = {"loss": loss, "q_loss": q_loss, "value_loss": v_loss, "cql_loss": cql, "lm_loss": lm_loss}
+        return {name: term.mean() for name, term in terms.items()}
+
+    def count(self, batch: Episodes) -> int:
+        return int(batch.mask.sum())
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        return [
+            {"params": list(self.policy.lm.parameters())},
+            {"params": list(self.heads.parameters()), "lr": self.settings.head_learning_rate},
+        ]
+
+    def finish(self, step: int) -> dict[str, float]:
+        best = best_beta(self._sweep(step), self.settings.max_repetition)
+        self.heads.beta = best if self.settings.beta is None else self.settings.beta
+        return {"beta": self.heads.beta}
+
+    def _sweep(self, step: int) -> Sweep:
+        task = self.task
+        prompts = draw_prompts(task.held_out_prompts, self.settings.sweep_samples, task.seed)
+        results = sweep(task, prompts, self.settings.betas, ("tuning", task.seed), step)
+        task.emit(Metrics(step, as_metrics(results)))
+        return results
+
+    def _episode(
+        self, input_ids: list[int], rewards: list[float], prompt_length: int, truncated: bool, **_: Any
+    ) -> Episode:
+        ending = [] if truncated else self.policy.end_tokens[:1]
+        ids, rewards = input_ids + ending, rewards + [0.0] * len(ending)
+        # GPT-2 has a start token before an empty prompt and none before others. Half the texts teach each.
+        if not prompt_length and (sum(ids) % 2 or len(ids) < 3):
+            ids, rewards = [self.policy.codec.start, *ids], [0.0, *rewards]
+        first = max(1, prompt_length)
+        return Episode(ids[:first], ids[first:], rewards[first:])

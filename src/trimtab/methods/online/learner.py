@@ -1,0 +1,85 @@
+"""What all policy-gradient methods share: rollouts, the KL coefficient, minibatches and the clipped loss."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trimtab.methods.base import Task
+from trimtab.methods.online import OnlineSettings
+from trimtab.methods.rollouts import Environment, Rollouts, prompt_rows, sample_table
+from trimtab.tracking.events import FreshSamples
+from trimtab.training.loop import Learner, Step
+
+log = logging.getLogger(__name__)
+
+NEGATIVE_KL_STEPS = 8
+
+
+@dataclass(frozen=True)
+class Experience(Rollouts):
+    advantages: Tensor  # one a token or one a row, as the method has it
+
+
+def clipped_loss(log_ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
+    ratio = log_ratio.clamp(max=20).exp()  # a whole response's ratio can overflow
+    return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
+
+
+def adapted_kl_coef(kl_coef: Tensor, kl: Tensor, target: float, share_of_horizon: float) -> Tensor:
+    return kl_coef * (1 + (kl / target - 1).clamp(-0.2, 0.2) * share_of_horizon)
+
+
+class OnlineLearner(Learner[Experience]):
+    settings: OnlineSettings
+    kl_coef: Tensor
+    negative_kl_steps: Tensor
+
+    def __init__(self, task: Task, settings: OnlineSettings) -> None:
+        super().__init__()
+        self.policy, self.prompts, self.settings, self.steps = task.policy, task.prompts, settings, settings.steps
+        self.reference = task.policy.reference()
+        self.environment = Environment(self.reference, task.reward, settings.micro_batch_tokens)
+        self.register_buffer("kl_coef", torch.tensor(settings.kl_coef, dtype=torch.float64))
+        self.register_buffer("negative_kl_steps", torch.tensor(0))
+
+    def experience(self, rollouts: Rollouts) -> Experience:
+        """Give the rollouts their advantages."""
+        raise NotImplementedError
+
+    def prepared(self, minibatch: Experience) -> Experience:
+        """What must be computed over a whole minibatch, before it is split."""
+        return minibatch
+
+    def batches(self, step: Step) -> Iterator[Experience]:
+        settings = self.settings
+        rows = prompt_rows(len(self.prompts), step, settings.batch_size, settings.samples_per_prompt)
+        rollouts = self.environment.roll_out(self.policy, [self.prompts[row] for row in rows], step.rng)
+        rollouts.check_kl(settings.max_token_kl)
+        kl = rollouts.kl.sum(1)
+        step.emit(FreshSamples(step.number, sample_table(rollouts, reward=rollouts.rewards, kl=kl)))
+        step.log(**rollouts.summary(), reward=rollouts.rewards.mean(), kl_coef=self.kl_coef)
+
+        experience = self.experience(rollouts)
+        for _ in range(settings.epochs):
+            for part in torch.randperm(len(rows), generator=step.rng).tensor_split(settings.minibatches):
+                yield self.prepared(experience.take(sorted(part.tolist())))  # sorted, to share prompts
+        self._track_kl(kl.mean().cpu())
+
+    def describe_target(self) -> dict[str, Any] | None:
+        return {"beta": float(self.kl_coef), "coefficients": [], "pointwise": []} if self.kl_coef else None
+
+    def _track_kl(self, kl: Tensor) -> None:
+        if target := self.settings.kl_target:
+            share = self.settings.batch_size / self.settings.kl_horizon
+            self.kl_coef = adapted_kl_coef(self.kl_coef, kl, target, share)
+        self.negative_kl_steps = (self.negative_kl_steps + 1) * (kl < -0.01)
+        if self.negative_kl_steps == NEGATIVE_KL_STEPS:
+            log.warning(
+                "The KL has been below zero for %d steps, so the samples may not follow the policy. "
+                "Try precision: fp32.",
+                NEGATIVE_KL_STEPS,
+            )

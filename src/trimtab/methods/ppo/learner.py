@@ -1,0 +1,67 @@
+"""PPO with a per-token KL penalty (Ziegler et al. 2019).
+
+Unlike the original, it does not whiten rewards, which pays a bonus for length once lengths vary, and it
+leaves the tokens after a stop token out of the loss.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from trimtab.methods.masked import masked_mean, next_values, whiten
+from trimtab.methods.online.learner import Experience, OnlineLearner, clipped_loss
+from trimtab.methods.ppo import PPOSettings
+from trimtab.methods.rollouts import Rollouts
+
+
+@dataclass(frozen=True)
+class WithReturns(Experience):
+    returns: Tensor  # [rows, longest], the value head's targets
+
+
+def token_rewards(rewards: Tensor, kl: Tensor, mask: Tensor, kl_coef: float) -> Tensor:
+    """Every token pays for its KL, and the last one earns the reward: [rows, longest]."""
+    last = mask & ~next_values(mask)
+    return last * rewards[:, None] - kl_coef * kl
+
+
+def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> Tensor:
+    """Generalised advantage estimates. Rewards and values are [rows, longest], zero at the padding."""
+    advantages = rewards + gamma * next_values(values) - values
+    for token in reversed(range(advantages.shape[1] - 1)):
+        advantages[:, token] += gamma * lam * advantages[:, token + 1]
+    return advantages
+
+
+def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
+    clipped = old_values + (values - old_values).clamp(-clip, clip)
+    return torch.maximum((values - returns) ** 2, (clipped - returns) ** 2) / 2
+
+
+class PPO(OnlineLearner):
+    settings: PPOSettings
+
+    def experience(self, rollouts: Rollouts) -> WithReturns:
+        rewards = token_rewards(rollouts.rewards, rollouts.kl, rollouts.mask, float(self.kl_coef))
+        advantages = gae(rewards, rollouts.values, self.settings.gamma, self.settings.gae_lambda)
+        return WithReturns(**vars(rollouts), advantages=advantages, returns=advantages + rollouts.values)
+
+    def prepared(self, minibatch: Experience) -> Experience:
+        return replace(minibatch, advantages=whiten(minibatch.advantages, minibatch.mask))
+
+    def loss(self, batch: Experience) -> dict[str, Tensor]:
+        assert isinstance(batch, WithReturns)
+        settings, mask = self.settings, batch.mask
+        logp, values = self.policy(batch)
+        log_ratio = logp - batch.logp
+        actor = masked_mean(clipped_loss(log_ratio, batch.advantages, settings.clip), mask)
+        critic = masked_mean(value_loss(values, batch.values, batch.returns, settings.value_clip), mask)
+        return {
+            "loss": actor + settings.value_coef * critic,
+            "value_loss": critic,
+            "clipped": masked_mean((log_ratio.expm1().abs() > settings.clip).float(), mask),
+        }
+
+    def count(self, batch: Experience) -> int:
+        return int(batch.mask.sum())

@@ -1,0 +1,24 @@
+"""REINFORCE with a leave-one-out baseline (Ahmadian et al. 2024). A whole response is one action."""
+
+from torch import Tensor
+
+from trimtab.methods.online.learner import Experience, OnlineLearner, clipped_loss
+from trimtab.methods.rollouts import Rollouts
+
+
+def leave_one_out(returns: Tensor) -> Tensor:
+    """Each return minus the mean of the others in its group: [groups, k]."""
+    others = (returns.sum(1, keepdim=True) - returns) / (returns.shape[1] - 1)
+    return returns - others
+
+
+class RLOO(OnlineLearner):
+    def experience(self, rollouts: Rollouts) -> Experience:
+        returns = rollouts.rewards - float(self.kl_coef) * rollouts.kl.sum(1)
+        advantages = leave_one_out(returns.view(-1, self.settings.samples_per_prompt))
+        return Experience(**vars(rollouts), advantages=advantages.flatten())
+
+    def loss(self, batch: Experience) -> dict[str, Tensor]:
+        # On fresh samples the ratio is 1, and this has the gradient of -advantage * log pi.
+        log_ratio = (self.policy(batch).logp - batch.logp).sum(1)
+        return {"loss": clipped_loss(log_ratio, batch.advantages, self.settings.clip).mean()}

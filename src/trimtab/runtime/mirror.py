@@ -1,0 +1,75 @@
+"""Tell MLflow what the store knows of an execution. It can be told late, or twice."""
+
+import time
+from typing import Any
+
+import yaml
+
+from trimtab.runtime.execution import Execution, Record
+from trimtab.stages.catalog import STAGES
+from trimtab.store.artifacts import Artifact
+from trimtab.tracking.history import HISTORY, History
+from trimtab.tracking.run import Run
+from trimtab.tracking.server import explained
+
+DATA_ROLES = ("preferences", "validation", "prompts", "texts")
+
+
+def announce(execution: Execution) -> Run:
+    config, begun = execution.config, execution.begun
+    with explained(config.tracking_uri):
+        run = execution.open_run()
+        run.log_config(begun["config"])
+        run.set_tags(
+            {
+                "mlflow.runName": f"{config.policy.method}-{time.strftime('%m%d-%H%M%S', time.gmtime(begun['time']))}",
+                "mlflow.source.name": "trimtab",
+                "trimtab.method": config.policy.method,
+                "trimtab.code_version": begun["code_version"],
+                "trimtab.image": begun["image"],
+                "trimtab.orchestrator_run": None if begun["process"] else execution.name,
+            }
+        )
+    return run
+
+
+def mirror(execution: Execution, outcome: Record, histories: dict[str, History], report: str) -> str:
+    """Returns the run's id."""
+    config, results, pins = execution.config, outcome["stages"], execution.read("plan").get("pins", {})
+    run = announce(execution)
+    with explained(config.tracking_uri):
+        run.client.log_text(run.id, yaml.safe_dump(execution.begun["config"], sort_keys=False), "config.yaml")
+        run.client.log_dict(run.id, pins, "inputs.json")
+        for role in DATA_ROLES:
+            if pin := pins.get(f"data {getattr(config.data, role)}"):
+                run.log_dataset(role, getattr(config.data, role), pin["digest"])
+        tables: dict[str, list[Record]] = {}
+        for stage, history in histories.items():
+            prefix = STAGES[stage].prefix
+            run.log_points(prefix, history.points)
+            tables |= {f"{prefix}/{name}.json": rows for name, rows in history.tables.items()}
+        run.log_tables(tables)
+        run.client.log_text(run.id, report, "report.html")
+        run.set_tags(
+            {f"trimtab.uri.{stage}": result["uri"] for stage, result in results.items()}
+            | {
+                "trimtab.cached": ", ".join(stage for stage, result in results.items() if result["cached"]),
+                "trimtab.verdict": outcome["verdict"],
+                "trimtab.alarm": " ".join(results.get("evaluate", {}).get("reasons", [])),
+                "mlflow.note.content": f"{outcome['verdict']}. `report.html`, among the artifacts, says why.",
+                "trimtab.reasons": " ".join(outcome["reasons"]),
+            }
+        )
+        run.close(outcome["status"], outcome["ended"])
+    execution.mark_logged()
+    return run.id
+
+
+def history_of(uri: str) -> History:
+    artifact = Artifact.at(uri)
+    return History(**artifact.read(HISTORY)) if artifact else History()
+
+
+def final_point(history: History, metrics: dict[str, Any]) -> dict[str, Any]:
+    """A stage's results, as the last point of its history."""
+    return {"step": max((p["step"] for p in history.points), default=0), "time": time.time(), "values": metrics}

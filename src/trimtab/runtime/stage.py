@@ -1,0 +1,147 @@
+"""Run one stage: find its artifact in the store, or make it and put it there."""
+
+import gc
+import importlib
+import logging
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from typing import cast
+
+from trimtab.config.schema import Config
+from trimtab.data.sources import Sources, temporary_sources
+from trimtab.distributed.launch import launch
+from trimtab.errors import InputError
+from trimtab.redaction import redacted
+from trimtab.runtime.checkpoints import StoredCheckpoints
+from trimtab.runtime.execution import Execution
+from trimtab.runtime.faults import retry_transient
+from trimtab.runtime.mirror import final_point
+from trimtab.runtime.parameter import as_parameter
+from trimtab.runtime.reuse import accuracy_fault, record_result, reusable
+from trimtab.runtime.start import planned
+from trimtab.stages.catalog import STAGES, gpus_of, stages_of
+from trimtab.stages.keys import Keys, View
+from trimtab.store.artifacts import Artifact, Manifest
+from trimtab.tracking.events import Subscriber, broadcast
+from trimtab.tracking.history import History
+from trimtab.tracking.live import following
+
+ARTIFACT = "artifact"  # its folder, in the scratch space
+
+
+def run_stage(execution: Execution, name: str, upstream: Mapping[str, str], progress: Subscriber) -> Artifact:
+    started, config = time.monotonic(), execution.config
+    with _drafted(execution, name, upstream) as (draft, inputs, sources):
+        found = reusable(execution, name, draft.key, inputs)
+        if not found and (processes := process_count(execution, name)) > 1:
+            given = as_parameter(execution.given.written())
+            launch(processes, {"config": given, "name": execution.name, "stage": name, "upstream": upstream})
+        artifact = found or execution.store.find(name, draft.key) or _make(execution, draft, inputs, sources, progress)
+    if not found:
+        gc.collect()  # in a local run, the next stage shares this process
+    record_result(execution, artifact, cached=found is not None, seconds=time.monotonic() - started)
+    if fault := accuracy_fault(config, artifact):
+        raise fault
+    return artifact
+
+
+def work_on_stage(execution: Execution, name: str, upstream: Mapping[str, str], progress: Subscriber) -> None:
+    """As one of several processes. Only the leader writes to the store, MLflow and the log."""
+    from trimtab.distributed import ranks
+
+    with _drafted(execution, name, upstream) as (draft, inputs, sources):
+        if ranks.is_rank_zero():
+            _make(execution, draft, inputs, sources, progress)
+        else:
+            logging.disable(logging.WARNING)
+            checkpoints = StoredCheckpoints(execution.store, draft.key, sources.scratch, History())
+            _compute(execution, draft, inputs, sources, broadcast(), checkpoints)
+
+
+def process_count(execution: Execution, stage: str) -> int:
+    if STAGES[stage].gpus != "all":
+        return 1
+    platform = execution.config.platform
+    return execution.begun["processes"] or (gpus_of(stage, platform) if platform else 1)
+
+
+@contextmanager
+def _drafted(
+    execution: Execution, name: str, upstream: Mapping[str, str]
+) -> Iterator[tuple[Manifest, dict[str, Artifact], Sources]]:
+    config = execution.config
+    inputs = _opened(config, name, upstream)
+    with temporary_sources(config.tracking_uri, config.allow_pickle) as sources:
+        sources.pins = planned(execution)["pins"]
+        manifests = {stage: made.manifest for stage, made in inputs.items()}
+        yield Keys(config, sources).manifest(STAGES[name], manifests), inputs, sources
+
+
+def _opened(config: Config, name: str, upstream: Mapping[str, str]) -> dict[str, Artifact]:
+    needed = stages_of(config)
+    if name not in needed:
+        raise InputError(f"This config does not need {name}. Its stages are {', '.join(needed)}.")
+    inputs = {stage: Artifact.open(upstream[stage]) for stage in needed[name] if upstream.get(stage)}
+    for stage in needed[name]:
+        if stage not in inputs or inputs[stage].manifest.stage != stage:
+            raise InputError(f"With this config, {name} needs the `uri` of {stage} as its input of that name.")
+    return inputs
+
+
+def _make(
+    execution: Execution, draft: Manifest, inputs: dict[str, Artifact], sources: Sources, progress: Subscriber
+) -> Artifact:
+    store, history, folder = execution.store, History(), sources.scratch / ARTIFACT
+    with (
+        closing(StoredCheckpoints(store, draft.key, sources.scratch, history)) as checkpoints,
+        following(history, STAGES[draft.stage].prefix, execution.open_run),
+    ):
+        made = _compute(execution, draft, inputs, sources, broadcast(history, progress), checkpoints)
+        history.points.append(final_point(history, made.metrics))
+        history.save(folder)
+        artifact = retry_transient(
+            lambda: store.publish(folder, made)
+        )  # here, so that an outage costs no finished work
+        checkpoints.clear()
+    return artifact
+
+
+def _compute(
+    execution: Execution,
+    draft: Manifest,
+    inputs: dict[str, Artifact],
+    sources: Sources,
+    emit: Subscriber,
+    checkpoints: StoredCheckpoints,
+) -> Manifest:
+    from trimtab.stages.job import Job  # imports torch
+
+    module = importlib.import_module(f"trimtab.stages.{draft.stage.replace('-', '_')}")
+    config = cast(Config, View(execution.config, STAGES[draft.stage].reads(execution.config)))
+    folder = sources.scratch / ARTIFACT
+    folder.mkdir()
+    job = Job(draft.key, config, inputs, folder, execution.store, sources, emit, checkpoints, execution.open_run)
+    with _collecting_warnings() as warnings:
+        metrics = module.run(job)
+    uris = {name: artifact.uri for name, artifact in inputs.items()}
+    return replace(draft, inputs=uris, metrics=metrics, warnings=warnings, reasons=job.reasons)
+
+
+@contextmanager
+def _collecting_warnings() -> Iterator[list[str]]:
+    """Those about the work, which a cached stage repeats. Those about servers pass."""
+    warnings: list[str] = []
+
+    class Collector(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            if not record.name.startswith(("trimtab.tracking", "trimtab.store")):
+                warnings.append(redacted(record.getMessage()))
+
+    collector, logger = Collector(logging.WARNING), logging.getLogger("trimtab")
+    logger.addHandler(collector)
+    try:
+        yield warnings
+    finally:
+        logger.removeHandler(collector)

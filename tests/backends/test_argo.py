@@ -1,0 +1,157 @@
+import contextlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.backends.argo import Workflow, by_name
+from tests.project import ended, pairs, spawn, trimtab
+from trimtab.backends.argo import templates
+from trimtab.backends.graph import Graph
+from trimtab.config.reading import read_config
+from trimtab.errors import TrimtabError
+from trimtab.store.storage import storage_for
+
+AWKWARD = """{prompt} {{workflow.uid}} {{$.inputs}} $(HOME) "it's" \\ é🙂\n"""
+
+
+def compiled(project):
+    result = project("compile", "--target", "argo", "-o", project.folder / "argo.yaml", "--upload", "--json")
+    return next(yaml.safe_load_all(Path(result.json["file"]).read_text()))["spec"]
+
+
+def as_process(command, folder):
+    assert command[0] == "trimtab" and not list(folder.iterdir())
+    result = ended(spawn(*command[1:], cwd=folder, environment={"HOME": "/nonexistent", "TMPDIR": str(folder)}))
+    assert result.status == 0, result.err
+    return True
+
+
+def in_process(command, folder):
+    with contextlib.chdir(folder):
+        return trimtab(*command[1:]).status == 0
+
+
+def pretending(command, folder):
+    (folder / "outputs").mkdir()
+    (folder / "outputs/uri").write_text("s3://bucket/artifact")
+    (folder / "outputs/pending").write_text("true")
+    return True
+
+
+@pytest.mark.slow
+def test_the_templates_command_lines_end_in_a_promoted_model(remote):
+    remote.set(data__preferences="pairs.jsonl", reward={"learning_rate": 0.003}, evaluate__judge=None)
+    workflow = Workflow(compiled(remote), as_process)
+    assert workflow.run() and len(workflow.started) == 8
+    [run] = remote.runs()
+    assert run.data.metrics["promote/promoted"], run.data.tags["trimtab.reasons"]
+    assert remote.mlflow.get_model_version_by_alias(remote.config["name"], "champion").run_id == run.info.run_id
+    assert run.info.status == "FINISHED"
+    assert run.data.tags["trimtab.orchestrator_run"] == workflow.globals["workflow.uid"]
+
+
+@pytest.mark.slow
+def test_each_firing_reads_todays_data_and_an_idle_one_starts_no_stage(remote, bucket):
+    def deliver(day):
+        rows = "".join(json.dumps(row) + "\n" for row in pairs(40, seed=day))
+        storage_for(bucket).write(f"{bucket}/data/{day}.jsonl", rows.encode())
+
+    def with_a_delivery_in_mid_run(command, folder):
+        if "tokenize" in command[:4]:
+            deliver(2)
+        return in_process(command, folder)
+
+    deliver(1)
+    remote.set(data={"prompts": f"{bucket}/data/*.jsonl", "prompt_template": AWKWARD}, policy__steps=2, promote=None)
+    spec = compiled(remote)
+    firings = [Workflow(spec, launch) for launch in (with_a_delivery_in_mid_run, in_process, in_process)]
+    assert all(firing.run() for firing in firings) and firings[-1].started == ["start", "finish"]
+    assert [run.data.metrics["data/prompts/rows"] for run in remote.runs()] == [40, 80, 80]
+    assert remote.runs()[0].data.params["data.prompt_template"] == AWKWARD
+
+
+@pytest.mark.slow
+def test_overrides_a_lost_pod_and_the_webhook(remote, monkeypatch):
+    heard = []
+
+    class Hook(BaseHTTPRequestHandler):
+        def do_POST(self):
+            heard.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(204)
+            self.end_headers()
+
+    def losing_a_pod(command, folder):
+        return "evaluate" not in command[:4] and in_process(command, folder)
+
+    with HTTPServer(("127.0.0.1", 0), Hook) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("TRIMTAB_WEBHOOK", f"http://127.0.0.1:{server.server_port}")
+        spec = compiled(remote)
+        assert not Workflow(spec, losing_a_pod, overrides='{"policy.steps": 1}').run()
+        assert not Workflow(spec, in_process, overrides='{"promote": null}').run()
+        assert not Workflow(spec, in_process, overrides='{"platform.gpus": 1}').run()
+        config = json.dumps(remote.config | {"store": "s3://no-such-bucket"})
+        outputs = [f"--{name}={remote.folder / name}" for name in ("report", "metrics", "executor-output")]
+        assert trimtab("step", "finish", "--config", config, "--execution", "lost", *outputs).status == 2
+        server.shutdown()
+    assert heard.pop()["verdict"] == "Failed in finish"
+    assert [outcome["verdict"] for outcome in heard] == ["Failed in evaluate", "Failed in start", "Failed in start"]
+    assert heard[0]["stages"]["tune-policy"]["metrics"]["steps"] == 1
+    assert "add or remove promote" in heard[1]["reasons"][0] and "platform is fixed" in heard[2]["reasons"][0]
+    assert [run.info.status for run in remote.runs()] == ["FAILED"] * 4
+
+
+@pytest.mark.parametrize(
+    "sets",
+    [
+        (),
+        ("policy.method=ilql", "data.texts=s3://trimtab/texts.txt"),
+        ("data={}", "label={scorer: {contains: good}}", "promote=null"),
+        ("data={}", "policy={method: dpg, constraints: [{scorer: {contains: good}}]}"),
+    ],
+)
+def test_every_reference_and_variable_resolves(nightly, sets):
+    spec = nightly("argo", *sets)[0]["spec"]
+    workflow = Workflow(spec, pretending)
+    assert workflow.run() and len(workflow.started) == sum("container" in each for each in spec["templates"])
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("tokenize.Succeeded", "tokenise.Succeeded"),
+        ('"template": "comp-evaluate"', '"template": "comp-judge"'),
+        ("workflow.uid", "workflow.id"),
+        ("tasks.tokenize.outputs", "tasks.promote.outputs"),
+    ],
+)
+def test_that_check_finds_a_broken_reference(nightly, right, wrong):
+    spec = json.loads(json.dumps(nightly("argo")[0]["spec"]).replace(right, wrong))
+    with pytest.raises(KeyError):
+        Workflow(spec, pretending).run()
+
+
+def test_pods_and_the_schedule(nightly):
+    template, cron = nightly("argo", "platform.timezone=Europe/Paris", "platform.shared_memory=5Gi")
+    pods = {name: each for name, each in by_name(template["spec"]["templates"]).items() if "container" in each}
+    light = {name for name, pod in pods.items() if "nvidia.com/gpu" not in pod["container"]["resources"]["limits"]}
+    assert light == {"comp-start", "comp-tokenize", "comp-finish"}
+    assert not any(pods[name]["tolerations"] for name in light)
+    tuning = pods["comp-tune-policy"]
+    assert tuning["container"]["resources"]["limits"]["memory"] == "24Gi" and tuning["activeDeadlineSeconds"] == 21600
+    assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "5Gi"}} in tuning["volumes"]
+    assert tuning["retryStrategy"]["expression"].endswith("in [75, 137, 143]")
+    assert (cron["spec"]["schedules"], cron["spec"]["timezone"]) == (["0 2 * * *"], "Europe/Paris")
+    assert cron["spec"]["concurrencyPolicy"] == "Forbid" and template["spec"]["synchronization"]["mutexes"]
+
+
+def test_an_unknown_construct_is_an_error(project):
+    config = read_config(project.set(platform={"image": "image"}).file)
+    graph = Graph.of(config)
+    next(task for _, name, task in graph.containers() if name == "tokenize")["parameterIterator"] = {}
+    with pytest.raises(TrimtabError, match="parameterIterator in tokenize"):
+        templates(graph, config.platform)

@@ -1,0 +1,137 @@
+"""The IR against KFP's own message types, and `submit` against its published API models."""
+
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from urllib.parse import urlparse
+
+import kfp_server_api
+import pytest
+from google.protobuf.json_format import ParseDict
+from kfp import compiler, components
+from kfp.kubernetes.kubernetes_executor_config_pb2 import KubernetesExecutorConfig
+from kfp.pipeline_spec.pipeline_spec_pb2 import PipelineSpec, PlatformSpec
+
+from pipelines.reward_only import reward_only
+from tests.project import ROOT, trimtab
+from trimtab.backends.graph import Graph
+
+MODELS = {"experiments": "Experiment", "runs": "Run", "recurringruns": "RecurringRun"}
+IDS = {"experiments": "experiment_id", "runs": "run_id", "recurringruns": "recurring_run_id"}
+
+
+def check_ir(pipeline, platform):
+    ParseDict(pipeline, PipelineSpec())
+    ParseDict(platform, PlatformSpec())
+    for pod in platform["platforms"]["kubernetes"]["deploymentSpec"]["executors"].values():
+        ParseDict(pod, KubernetesExecutorConfig())
+
+
+def check_model(value, kind):
+    if model := getattr(kfp_server_api, kind, None):
+        if allowed := getattr(model, "allowable_values", None):
+            assert value in allowed
+        else:
+            kinds = {name: model.openapi_types[key] for key, name in model.attribute_map.items()}
+            for name, inner in value.items():
+                check_model(inner, kinds[name])
+    elif kind in ("str", "bool"):
+        assert type(value).__name__ == kind or (kind == "str" and type(value) is int)  # int64 may be either
+
+
+class Api(BaseHTTPRequestHandler):
+    def handle_any(self):
+        server = self.server
+        kind, identity = re.fullmatch(r"/apis/v2beta1/(\w+)/?(\w*)", urlparse(self.path).path).groups()
+        server.logins.add(self.headers["Authorization"])
+        stored, answer = server.stored.setdefault(kind, {}), {}
+        if self.command == "POST":
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            check_model(body, f"V2beta1{MODELS[kind]}")
+            if "pipeline_spec" in body:
+                check_ir(body["pipeline_spec"]["pipeline_spec"], body["pipeline_spec"]["platform_spec"])
+            identity = str(len(stored) and int(max(stored)) + 1)
+            answer = stored[identity] = body | {IDS[kind]: identity}
+        elif self.command == "DELETE":
+            del stored[identity]
+        elif identity:
+            answer = stored[identity] | {"state": server.state}
+        elif kind in MODELS:
+            answer = {"recurringRuns" if kind == "recurringruns" else kind: list(stored.values())}
+        self.send_response(403 if self.headers["Authorization"] == "Bearer wrong" else 200)
+        self.end_headers()
+        self.wfile.write(json.dumps(answer).encode())
+
+    do_GET = do_POST = do_DELETE = handle_any
+
+
+@pytest.fixture
+def api():
+    with HTTPServer(("127.0.0.1", 0), Api) as server:
+        server.stored, server.logins, server.state = {}, set(), "SUCCEEDED"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def submit(api, *words, token="right"):
+    where = ["--host", f"http://127.0.0.1:{api.server_port}", "--namespace", "team", "--token", token]
+    return trimtab("submit", ROOT / "pipelines/nightly.yaml", *where, "--json", *words)
+
+
+def test_submitting_twice_leaves_one_schedule(api):
+    first, second = submit(api).json, submit(api, "--set", "platform.schedule=30 4 * * 1").json
+    [schedule] = api.stored["recurringruns"].values()
+    assert second["replaced"] == [first["recurring_run_id"]]
+    assert schedule["trigger"]["cron_schedule"]["cron"] == "0 30 4 * * 1" and int(schedule["max_concurrency"]) == 1
+    assert api.logins == {"Bearer right"} and api.stored["experiments"]["0"]["namespace"] == "team"
+
+
+def test_one_run_with_an_override(api):
+    assert submit(api, "--wait", "--override", "policy.steps=3").json["state"] == "SUCCEEDED"
+    [run] = api.stored["runs"].values()
+    assert json.loads(run["runtime_config"]["parameters"]["overrides"]) == {"policy.steps": 3}
+    api.state = "FAILED"
+    assert submit(api, "--wait").status == 1
+
+
+def test_refusals(api):
+    submit(api, "--override", "promote=null").refused("add or remove promote")
+    submit(api, "--override", "platform.gpus=2").refused("platform is fixed")
+    submit(api, "--set", "platform.timezone=Asia/Tokyo").refused("--controller-timezone")
+    assert not api.stored
+    submit(api, token="wrong").refused("403")
+
+
+def test_the_model_check_can_fail():
+    with pytest.raises(KeyError):
+        check_model({"trigger": {"cron": "0 2 * * *"}}, "V2beta1RecurringRun")
+
+
+def test_the_ir(nightly):
+    pipeline, platform = nightly("kfp", "platform.image_pull_secrets=[registry]", "platform.node_selector={a: b}")
+    check_ir(pipeline, platform)
+    graph = Graph(pipeline)
+    tasks = {name: task for _, name, task in graph.containers()}
+    light = {n for n, task in tasks.items() if "accelerator" not in graph.container(graph.component(task))["resources"]}
+    assert light == {"start", "tokenize", "finish"} and "label" not in tasks
+    assert not any(task["cachingOptions"].get("enableCache") for task in tasks.values())
+    assert int(tasks["tune-policy"]["retryPolicy"]["backoffMaxDuration"].rstrip("s")) > 4 * 6 * 3600
+    pod = platform["platforms"]["kubernetes"]["deploymentSpec"]["executors"]["exec-tune-policy"]
+    assert pod["emptyDirMounts"][0]["medium"] == "Memory" and pod["secretAsEnv"][0]["secretName"] == "trimtab"
+
+
+@pytest.mark.parametrize("target", ["kfp", "argo"])
+def test_what_cannot_work_on_a_cluster_is_refused(project, target):
+    words = ("compile", "--target", target, "-o", project.folder / "out.yaml")
+    project(*words).refused("platform section")
+    project.set(platform={"image": "image"})(*words).refused("s3://BUCKET", "MLflow server", "pairs.jsonl", "--upload")
+    assert not (project.folder / "out.yaml").exists()
+
+
+def test_components_load_and_compose(tmp_path):
+    loaded = [components.load_component_from_file(str(path)) for path in ROOT.glob("components/*/component.yaml")]
+    assert len({component.name for component in loaded}) == 10
+    compiler.Compiler().compile(reward_only, str(tmp_path / "other.yaml"))
+    assert "registry.example/trimtab" in (tmp_path / "other.yaml").read_text()

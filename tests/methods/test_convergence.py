@@ -1,0 +1,98 @@
+"""Each method, on the common loop, against the exact optimum of the tabular model."""
+
+import itertools
+
+import pytest
+import torch
+
+from tests import tabular
+from tests.tabular import BETA, LOG_BASE, LOG_TARGET, PROMPT, TRAINING, exact, log_probs, total_variation
+from tests.tiny import learner_of
+from trimtab.methods.dpg import DPGSettings
+from trimtab.methods.grpo import GRPOSettings
+from trimtab.methods.ppo import PPOSettings
+from trimtab.methods.reward_modelling import comparison_loss
+from trimtab.methods.rloo import RLOOSettings
+from trimtab.scorers.base import from_function
+from trimtab.scorers.scoring import Constraint, Feature
+from trimtab.tracking.events import Metrics, ProposalUpdated
+from trimtab.training.loop import train
+
+pytestmark = pytest.mark.slow
+ZERO = Feature("zero", from_function(tabular.has_zero))
+
+
+def tuned(settings, reward=tabular.reward, constraints=(), end=None, emit=lambda event: None):
+    policy = tabular.new_policy(end)
+    train(learner_of(policy, [PROMPT], reward, settings, constraints), 0, emit)
+    return log_probs(policy).detach()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [PPOSettings(kl_coef=BETA, epochs=4, **TRAINING), RLOOSettings(kl_coef=BETA, **TRAINING)],
+    ids=["ppo", "rloo"],
+)
+def test_the_kl_penalised_optimum_is_reached(settings):
+    assert total_variation(LOG_BASE, LOG_TARGET) == pytest.approx(0.5517, abs=1e-4)
+    assert total_variation(tuned(settings), LOG_TARGET) <= 0.02
+
+
+def test_ppo_reaches_the_optimum_when_responses_end_early():
+    def zeros(prompts, responses):
+        return [0.5 * y.partition("4")[0].count("0") for y in responses]
+
+    def by_response(log_p):
+        names = ["".join(text.partition("4")[:2]) for text in tabular.TEXTS]
+        index = torch.tensor([names.index(name) for name in names])
+        return torch.zeros_like(log_p).index_add(0, index, log_p.exp()).log()
+
+    target = (LOG_BASE + exact(zeros) / BETA).log_softmax(0)
+    result = tuned(PPOSettings(kl_coef=BETA, **TRAINING), zeros, end=4)
+    assert total_variation(by_response(result), by_response(target)) <= 0.02
+
+
+def test_grpo_raises_the_exact_expected_reward():
+    result = tuned(GRPOSettings(kl_coef=BETA, **TRAINING | {"steps": 100}))
+    assert LOG_BASE.exp() @ exact(tabular.reward) == pytest.approx(0.4831, abs=1e-4)
+    assert result.exp() @ exact(tabular.reward) > 1.2
+
+
+@pytest.mark.parametrize("offline", [False, True], ids=["online", "offline"])
+@pytest.mark.parametrize("divergence", ["forward_kl", "reverse_kl", "tv", "js"])
+def test_dpg_reaches_the_tilted_target(divergence, offline):
+    events = []
+    result = tuned(DPGSettings(divergence=divergence, offline=offline, beta=BETA, **TRAINING), emit=events.append)
+    assert total_variation(result, LOG_TARGET) <= 0.02
+    assert any(isinstance(event, ProposalUpdated) for event in events) == offline
+    first, *_, last = (event.values for event in events if isinstance(event, Metrics))
+    assert last["z"] == pytest.approx(torch.e**1.9442, rel=0.02)
+    assert last["target_tv"] < 0.05 < 0.4 < first["target_tv"]
+
+
+def test_dpg_reaches_a_pointwise_target():
+    target = (LOG_BASE + exact(tabular.has_zero).log()).log_softmax(0)
+    assert total_variation(tuned(DPGSettings(**TRAINING), None, [Constraint(ZERO, 1.0)]), target) <= 0.02
+
+
+def test_dpg_reaches_a_moment_target():
+    result = tuned(DPGSettings(calibration_samples=20_000, **TRAINING), None, [Constraint(ZERO, 0.8)])
+    assert total_variation(result, (LOG_BASE + 1.048 * exact(tabular.has_zero)).log_softmax(0)) <= 0.02
+    assert result.exp() @ exact(tabular.has_zero) == pytest.approx(0.8, abs=0.02)
+
+
+def test_the_comparison_loss_recovers_the_reward_up_to_a_constant():
+    truth, pairs = exact(tabular.reward), torch.tensor(list(itertools.permutations(range(125), 2)))
+    chance = (truth[pairs[:, 0]] - truth[pairs[:, 1]]).sigmoid()
+    first_wins = torch.tensor([True, False]).expand(len(pairs), 2)
+    scores = torch.zeros_like(truth, requires_grad=True)
+    solver = torch.optim.LBFGS([scores], max_iter=200, tolerance_change=0, line_search_fn="strong_wolfe")
+
+    def loss():
+        solver.zero_grad()
+        value = chance @ comparison_loss(scores[pairs], first_wins)
+        value.backward()
+        return value
+
+    solver.step(loss)
+    assert (scores - truth).std() < 1e-5

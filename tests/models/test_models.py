@@ -1,0 +1,231 @@
+"""The fast paths against plain transformers."""
+
+import json
+import random
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+from tests.tiny import scores_of
+from trimtab.config.core import Generation
+from trimtab.data.codec import Codec
+from trimtab.data.content import Prompt
+from trimtab.errors import InputError
+from trimtab.methods.reward_modelling import Comparison, Comparisons, comparison_loss, hits
+from trimtab.models import vocabulary
+from trimtab.models.loading import load_model
+from trimtab.models.packing import PACKABLE, Branch, can_pack, packed_states, padded_states, unpacked_states
+from trimtab.models.policy_files import base_policy, load_policy, save_policy
+from trimtab.models.reward import RewardModel
+from trimtab.sampling.sampler import sample, sample_for_ratios
+from trimtab.scorers.neural import CausalScorer
+from trimtab.training.randomness import generator
+
+UNPACKABLE = [("mistral", {"sliding_window": 4}), ("gemma2", {"final_logit_softcapping": 2.0}), ("bloom", {})]
+ARCHITECTURES = [(name, {}) for name in PACKABLE] + UNPACKABLE + [("mamba", {})]
+CHAT = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "we"}, {"role": "user", "content": "it"}]
+
+
+def policy_of(folder, precision="fp32", **generation):
+    return base_policy(folder, "{prompt}", Generation(**{"max_new_tokens": 8} | generation), precision)
+
+
+def random_ids(rng, shortest, longest):
+    return [rng.randrange(2, 300) for _ in range(rng.randint(shortest, longest))]
+
+
+def plain_logprobs(lm, prompt, response, temperature):
+    logits = lm(torch.tensor([prompt + response], device=lm.device)).logits[0, len(prompt) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)[range(len(response)), response]
+
+
+@pytest.mark.parametrize(("architecture", "config"), ARCHITECTURES)
+def test_cached_sampling_and_rereading_equal_the_full_forward_pass(models, architecture, config):
+    folder, rng = models(architecture, **config), random.Random(0)
+    policy = policy_of(folder, temperature=0.5, stop=("e", "a"), stop_after=2)
+    policy.value_head.weight.data.normal_()
+    prompts = [Prompt("", random_ids(rng, size, size)) for size in (3, 30, 1, 7) for _ in range(3)]
+    samples = sample(policy, prompts, generator(0))
+    assert len(set(samples.mask.sum(1).tolist())) > 1, "some rows must finish early"
+
+    plain, reading = AutoModelForCausalLM.from_pretrained(folder).to(policy.device), policy.read(samples)
+    for row, (prompt, ids) in enumerate(zip(prompts, samples.ids(), strict=True)):
+        wanted = plain_logprobs(plain, prompt.ids, ids, 0.5)
+        torch.testing.assert_close(samples.logp[row, : len(ids)], wanted, atol=2e-5, rtol=0)
+    torch.testing.assert_close(reading.logp, samples.logp, atol=2e-5, rtol=0)
+    torch.testing.assert_close(reading.values, samples.values, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "gpt_neox"])
+@pytest.mark.parametrize("seed", range(3))
+def test_padding_and_gaps_change_nothing(models, architecture, seed):
+    backbone = load_model(AutoModelForCausalLM, models(architecture)).base_model
+    ids = torch.randint(300, (4, 20), generator=generator(seed)).to(backbone.device)
+    mask = (torch.rand(4, 20, generator=generator(seed)) < 0.6).to(backbone.device)
+    for states, row, real in zip(padded_states(backbone, ids, mask), ids, mask, strict=True):
+        torch.testing.assert_close(states[real], backbone(row[real][None]).last_hidden_state[0], atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("architecture", PACKABLE)
+@pytest.mark.parametrize("seed", range(2))
+def test_packed_equals_unpacked_in_scores_and_gradients(models, architecture, seed):
+    model, rng = RewardModel.new(models(architecture), "{prompt}", "fp32", 0).classifier, random.Random(seed)
+    assert can_pack(model.base_model)
+    prefixes = [[], *(random_ids(rng, 1, 40) for _ in range(5))]
+    tails = [random_ids(rng, 1, 30) for _ in range(40)]
+    branches = [Branch(rng.choice(prefixes), tail, rng.randint(1, len(tail))) for tail in tails]
+
+    def outcome(read):
+        scores = model.score(read(model.base_model, branches))
+        return scores, torch.autograd.grad(scores.sin().mean(), list(model.parameters()))
+
+    torch.testing.assert_close(outcome(packed_states), outcome(unpacked_states), atol=1e-5, rtol=1e-4)
+
+
+def test_chunked_logprobs_equal_whole_ones_in_values_and_gradients(monkeypatch):
+    head, states = torch.nn.Linear(8, 50), torch.randn(23, 8, requires_grad=True)
+    tokens = torch.randint(50, (23,))
+    monkeypatch.setattr(vocabulary, "CHUNK_LOGITS", 200)
+    both = (
+        vocabulary.token_logprobs(head, states, tokens, 50, 0.7),
+        (head(states) / 0.7).log_softmax(1)[range(23), tokens],
+    )
+    torch.testing.assert_close(*both)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), [states, head.weight]) for each in both))
+
+
+def test_many_rollouts_hold_no_more_logits_than_few(models, monkeypatch):
+    monkeypatch.setattr(vocabulary, "CHUNK_LOGITS", 310 * 16)
+    policy = policy_of(models())
+
+    def kept_logits(rows):
+        samples, sizes = sample(policy, [Prompt("", [5])] * rows, generator(0)), []
+
+        def note(tensor):
+            sizes.append(tensor.numel() if tensor.shape[-1:] == (310,) and tensor.shape[0] != policy.width else 0)
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            policy(samples)
+        return sum(sizes)
+
+    assert 0 < kept_logits(64) <= 2 * 310 * 16 >= kept_logits(8)
+
+
+def test_samples_follow_the_softmax_whatever_the_generation_config_says(models, tmp_path):
+    folder = shutil.copytree(models(), tmp_path / "greedy")
+    (folder / "generation_config.json").write_text('{"do_sample": true, "top_k": 1, "repetition_penalty": 1.5}')
+    policy = policy_of(folder, max_new_tokens=1, temperature=0.2, batch_size=20_000)
+    counts = sample(policy, [Prompt("", [5, 6])] * 20_000, generator(0)).tokens[:, 0].bincount(minlength=310)
+    wanted = (policy.lm(torch.tensor([[5, 6]], device=policy.device)).logits[0, -1] / 0.2).softmax(0)
+    assert wanted.max() < 0.9
+    assert (counts / 20_000 - wanted).abs().sum() / 2 < 0.04
+
+
+def test_the_sampling_batch_size_changes_no_sample(models):
+    prompts = [Prompt("", random_ids(random.Random(n), 1, 9)) for n in range(7)]
+    few, many = (sample(policy_of(models(), batch_size=size), prompts, generator(0)) for size in (2, 64))
+    assert few.texts == many.texts
+
+
+def test_a_response_ends_with_its_first_counting_stop_token(models):
+    policy = policy_of(models(), stop=("e", "d"), stop_after=3)
+    samples = sample(policy, [Prompt("", [5])] * 200, generator(0))
+    for ids, finished in zip(samples.ids(), samples.finished.tolist(), strict=True):
+        stops = [place for place, token in enumerate(ids) if token in policy.stop_tokens and place >= 3]
+        assert stops == ([len(ids) - 1] if finished else [])
+        assert finished or len(ids) == 8 or ids[-1] == 0
+    assert 0 < samples.finished.sum() < 200
+
+
+def test_the_end_token_is_an_action_with_a_log_probability(models):
+    samples = sample(policy_of(models()), [Prompt("", [5])] * 300, generator(0))
+    ended = (samples.tokens == 0) & samples.mask
+    assert ended.sum() == samples.finished.sum() > 0
+    assert (samples.logp[ended] < 0).all()
+
+
+def test_in_bf16_the_first_ratio_is_still_one(models):
+    policy = policy_of(models(), "bf16")
+    samples = sample_for_ratios(policy, [Prompt("", [5, 6])] * 4, generator(0))
+    torch.testing.assert_close(policy(samples).logp, samples.logp, atol=1e-6, rtol=0)
+    torch.testing.assert_close(policy_of(models()).read(samples).logp, samples.logp, atol=0.1, rtol=0)
+
+
+def test_a_saved_policy_samples_the_same_and_loads_in_plain_transformers(models, tmp_path):
+    policy = policy_of(models("llama", "chat"), temperature=0.7, stop=("e",))
+    policy.value_head.weight.data.normal_()
+    save_policy(policy, tmp_path)
+    prompts = [policy.codec.prompt(CHAT)] * 4
+    before, after = (sample(each, prompts, generator(0)) for each in (policy, load_policy(tmp_path, "fp32")))
+    assert before.texts == after.texts and torch.equal(before.values, after.values)
+    _, report = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values()) and AutoTokenizer.from_pretrained(tmp_path).chat_template
+
+
+def test_a_missing_weight_is_named(models, tmp_path):
+    folder = shutil.copytree(models(), tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    del weights["transformer.h.1.mlp.c_fc.weight"]
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    with pytest.raises(InputError, match=r"transformer\.h\.1\.mlp\.c_fc\.weight is missing"):
+        policy_of(folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"n_positions": 50}, r"wpe\.weight has shape \[96, 32\]"), ({"vocab_size": 99}, "310 tokens")],
+)
+def test_a_mismatch_is_named(models, tmp_path, change, message):
+    config = shutil.copytree(models(), tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(InputError, match=message):
+        policy_of(config.parent)
+
+
+def test_a_reward_head_is_never_made_up_when_scoring(models):
+    with pytest.raises(InputError, match=r"score\.weight is missing"):
+        load_model(AutoModelForSequenceClassification, models())
+
+
+def test_there_is_exactly_one_start_token(models):
+    codec = Codec.load(models("llama", "chat"))
+    for prompt in ("Hi", "", CHAT):
+        for ids in (codec.prompt(prompt).ids, codec.encode(prompt, "Yes"), codec.scored_ids(prompt, "No")):
+            assert ids[0] == 1 and ids.count(1) == 1
+        assert codec.encode(prompt, " Yes")[: len(codec.encode(prompt))] == codec.prompt(prompt).ids
+
+
+@pytest.mark.parametrize("tokenizer", ["plain", "pieces"])
+def test_a_continuation_keeps_its_leading_space(models, tokenizer):
+    codec = Codec.load(models(tokenizer=tokenizer))
+    assert codec.decode("the food", codec.continuation("the food", " was good")) == " was good"
+
+
+def test_the_template_leaves_other_braces_alone(models):
+    codec = Codec.load(models(), "{x} {prompt} {{y}}")
+    assert codec.tokenizer.decode(codec.prompt("{0}").ids) == "{x} {0} {{y}}"
+
+
+def test_a_saved_reward_model_scores_as_plain_transformers_does(models, tmp_path):
+    RewardModel.new(models("llama", "chat"), "{prompt}", "fp32", 0).save(tmp_path)
+    answers = ["good", "the soup was very bad"]
+    scores = scores_of(CausalScorer(RewardModel.load(tmp_path, "fp32")), [CHAT, CHAT], answers)
+    plain, tokenizer = (
+        AutoModelForSequenceClassification.from_pretrained(tmp_path),
+        AutoTokenizer.from_pretrained(tmp_path),
+    )
+    chats = [[*CHAT, {"role": "assistant", "content": answer}] for answer in answers]
+    batch = tokenizer.apply_chat_template(chats, padding=True, return_tensors="pt", return_dict=True)
+    assert scores == pytest.approx(plain(**batch).logits[:, 0].tolist(), abs=1e-5)
+    assert scores[0] != pytest.approx(scores[1], abs=1e-3), "an end token inside the prompt is not the end"
+
+
+def test_comparisons_of_different_sizes_share_a_batch():
+    batch = Comparisons([Comparison([], [[1], [2]], [1]), Comparison([], [[1], [2], [3]], [0, 2])])
+    scores, best = batch.table(torch.tensor([1.0, 3.0, 0.0, 0.0, 0.0]))
+    assert comparison_loss(scores, best).tolist() == pytest.approx([0.1269, 1.0986], abs=1e-4)
+    assert hits(scores, best).tolist() == pytest.approx([1, 2 / 3])

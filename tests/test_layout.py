@@ -1,0 +1,77 @@
+"""What is derived from the source is fresh, and imports point one way."""
+
+import ast
+import re
+import subprocess
+import sys
+
+import pytest
+
+from docs import reference
+from pipelines.pipeline import compile_all
+from tests.project import ROOT
+from trimtab.config.registry import METHODS
+
+SOURCE = ROOT / "src/trimtab"
+LAYERS = """cli operations backends runtime stages evaluation methods scorers sampling training models distributed data
+tracking store config""".split()  # noqa: SIM905
+WITHOUT_PIPELINE_PACKAGES = """
+import importlib, sys
+sys.modules.update(dict.fromkeys(["pydantic", "mlflow", "datasets", "kfp", "boto3", "pyarrow", "typer", "matplotlib"]))
+for name in sys.argv[1:]:
+    importlib.import_module(name)
+"""
+
+
+def imported_by(node):
+    """The modules that are imported at run time. Those named only for type annotations do not count."""
+    if isinstance(node, ast.ImportFrom):
+        yield from (f"{node.module}.{alias.name}" for alias in node.names)
+    for_annotations = isinstance(node, ast.If) and getattr(node.test, "id", None) == "TYPE_CHECKING"
+    for child in node.orelse if for_annotations else ast.iter_child_nodes(node):
+        yield from imported_by(child)
+
+
+def words_of_code(tree):
+    """The parts of every identifier and import, and every string that is a single word. Prose does not count."""
+    for node in ast.walk(tree):
+        names = [getattr(node, field, None) for field in ("id", "attr", "name", "arg", "module", "value")]
+        for name in (name for name in names if isinstance(name, str) and " " not in name):
+            yield from (word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name))
+
+
+def test_the_compiled_pipeline_and_components_are_fresh(tmp_path):
+    def content(path):
+        return [line for line in path.read_text().splitlines() if not line.startswith("sdkVersion")]
+
+    for path in compile_all(tmp_path):
+        assert content(ROOT / path) == content(tmp_path / path), "run `make pipeline`"
+
+
+def test_the_config_reference_is_fresh():
+    assert reference.PAGE.read_text() == reference.page(), "run `make pipeline`"
+
+
+@pytest.mark.slow
+def test_the_training_core_runs_without_the_pipelines_packages():
+    folders = ("training", "models", "sampling", "distributed")
+    files = [*SOURCE.glob("methods/*/learner.py"), *(path for name in folders for path in SOURCE.glob(f"{name}/*.py"))]
+    modules = [".".join(path.relative_to(SOURCE.parent).with_suffix("").parts) for path in files]
+    command = [sys.executable, "-c", WITHOUT_PIPELINE_PACKAGES, *modules, "trimtab.evaluation.alarm", "trimtab.tuned"]
+    subprocess.run(command, cwd=SOURCE.parent, check=True)
+
+
+def test_imports_point_down():
+    assert {path.parent.name for path in SOURCE.glob("*/__init__.py")} == set(LAYERS)
+    for depth, layer in enumerate(LAYERS):
+        above = tuple(f"trimtab.{name}." for name in LAYERS[:depth])
+        for path in (SOURCE / layer).rglob("*.py"):
+            assert not [name for name in imported_by(ast.parse(path.read_text())) if name.startswith(above)], path
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_only_its_own_folder_and_its_registration_name_a_method(method):
+    naming = {path for path in SOURCE.rglob("*.py") if method in words_of_code(ast.parse(path.read_text()))}
+    assert {path for path in naming if SOURCE / "methods" / method not in path.parents} == {
+        SOURCE / "config/registry.py"
+    }
