@@ -1,23 +1,43 @@
-"""Prompts as the user wrote them: plain text, or chat messages."""
+"""Prompts and responses as the user wrote them: plain text, or chat messages."""
 
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
-Messages = list[dict[str, str]]
+# A message has `role` and `content`, and may have `tool_calls` and `reasoning_content`. The first one holds the `tools`.
+Message = dict[str, Any]
+Messages = list[Message]
 Content = str | Messages
+Response = str | Message  # a message where it has more than text
+
+THINK, END_THINK = "<think>", "</think>"
 
 
-class Prompt(NamedTuple):
+@dataclass(frozen=True)
+class Prompt:
     content: Content
     ids: list[int]
+    columns: dict[str, Any] = field(default_factory=dict, repr=False)  # the other cells of its row, for scorers
 
 
 def fill_template(template: str, prompt: Content) -> Content:
-    """Wrap a plain prompt. Other braces, in the template or the prompt, stay text."""
+    """Wrap a plain prompt in the template. Other braces, in the template or the prompt, stay text."""
     return template.replace("{prompt}", prompt) if isinstance(prompt, str) else prompt
 
 
 def as_text(prompt: Content, response: str) -> str:
-    """A prompt and its response, for a reader that knows no chat template."""
+    """Join a prompt and its response, for a model that has no chat template."""
     if isinstance(prompt, str):
         return prompt + response
     return "\n\n".join([*(turn["content"] for turn in prompt), response])
+
+
+def as_message(response: Response) -> Message:
+    return {"role": "assistant", "content": response} if isinstance(response, str) else response
+
+
+def without_reasoning(response: str) -> str:
+    """Return the answer that follows a model's reasoning. Reasoning that was cut off has no answer."""
+    _, closed, answer = response.rpartition(END_THINK)
+    if closed:
+        return answer.lstrip("\n")
+    return "" if response.lstrip().startswith(THINK) else response

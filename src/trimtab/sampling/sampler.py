@@ -34,7 +34,7 @@ class Sampler(Protocol):
 def sample(policy: Policy, prompts: Sequence[Prompt], rng: torch.Generator) -> Samples:
     """Sample with the engine and the settings in `policy.generation`. A prompt that is too long loses its start."""
     room = policy.codec.room_for_prompt(policy.generation.max_new_tokens)
-    prompts = [prompt._replace(ids=policy.codec.keep_end(prompt.ids, room)) for prompt in prompts]
+    prompts = [replace(prompt, ids=policy.codec.keep_end(prompt.ids, room)) for prompt in prompts]
     sampler: Sampler = resolve_name(SAMPLERS[policy.generation.engine])()
     sampler.load(policy)
     return sampler.sample(prompts, policy.generation, rng)

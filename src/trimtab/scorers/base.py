@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from trimtab.data.content import Content, as_text, fill_template
+from trimtab.data.content import Content, as_text, fill_template, without_reasoning
 
 
 @dataclass(frozen=True)
@@ -14,17 +15,25 @@ class Completions:
     responses: list[str]
     ids: list[list[int]] | None = None  # the responses' tokens
     finished: list[bool] | None = None
+    columns: list[dict[str, Any]] | None = None  # for each prompt, the other cells of its row
+    max_new_tokens: int | None = None
+
+    @property
+    def answers(self) -> list[str]:
+        """The responses without their reasoning."""
+        return [without_reasoning(response) for response in self.responses]
 
     def texts(self, template: str) -> list[str]:
-        """Return each prompt and its response as one text, for a model that has no chat template."""
-        pairs = zip(self.prompts, self.responses, strict=True)
+        """Return each prompt and its answer as one text, for a model that has no chat template."""
+        pairs = zip(self.prompts, self.answers, strict=True)
         return [as_text(fill_template(template, prompt), response) for prompt, response in pairs]
 
 
 @dataclass(frozen=True)
 class Scores:
-    values: Sequence[float]  # one for each completion
+    values: Sequence[float]  # one for each completion; NaN where the scorer does not apply
     parts: dict[str, Sequence[float]] = field(default_factory=dict)  # the named terms that they are made of
+    raw: Sequence[float] | None = None  # the values before a gain and a bias, if those were applied
 
 
 Scorer = Callable[[Completions], Scores]

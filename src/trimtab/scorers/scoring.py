@@ -1,5 +1,7 @@
 """Score a policy's samples: as a normalised reward, or as a feature to measure or constrain."""
 
+import logging
+import math
 from itertools import pairwise
 from typing import NamedTuple, Self
 
@@ -11,16 +13,44 @@ from trimtab.errors import InputError
 from trimtab.sampling.sampler import Samples
 from trimtab.scorers.base import Completions, Scorer, Scores
 
+log = logging.getLogger(__name__)
+
 
 def score(scorer: Scorer, samples: Samples) -> Tensor:
-    """Return one score for each sample, in float64. With several processes, each scores its share."""
+    """Return one score for each sample, in float64."""
+    return score_in_detail(scorer, samples)[0]
 
-    def score_rows(rows: range) -> list[Tensor]:
-        part = samples.take(rows)
-        scores = scorer(Completions([p.content for p in part.prompts], part.texts, part.ids(), part.finished.tolist()))
-        return [torch.tensor(scores.values, dtype=torch.float64, device=samples.tokens.device)]
 
-    return ranks.gathered(score_rows, [1] * len(samples.texts), len(samples.texts))[0]
+def score_in_detail(scorer: Scorer, samples: Samples) -> tuple[Tensor, list[dict[str, float]]]:
+    """Return the scores, and for each sample what they were made of, under the names of the reward's metrics.
+
+    Where the scorer does not apply, a sample gets the mean score of the other responses to its prompt, or else of all
+    samples. It is then neither rewarded nor punished.
+    """
+    count = len(samples.texts)
+    own = [_scored(scorer, samples.take(part.rows)) for part in ranks.micro_batches([1] * count, count) if part.counts]
+    rows = [row for share in ranks.all_gather(own) for part in share for row in part]
+    values = torch.tensor([value for value, _ in rows], dtype=torch.float64)
+    if (missing := values.isnan()).all():
+        log.warning("The scorer gave no score for any of %d responses, so all of them count as 0.", len(values))
+    filled = values.clone()
+    for row in missing.nonzero().flatten().tolist():
+        group = values[[prompt.content == samples.prompts[row].content for prompt in samples.prompts]]
+        filled[row] = (values if group.isnan().all() else group).nanmean().nan_to_num()
+    return filled.to(samples.tokens.device), [details for _, details in rows]
+
+
+def _scored(scorer: Scorer, samples: Samples) -> list[tuple[float, dict[str, float]]]:
+    contents, columns = [p.content for p in samples.prompts], [p.columns for p in samples.prompts]
+    scores = scorer(
+        Completions(contents, samples.texts, samples.ids(), samples.finished.tolist(), columns, samples.tokens.shape[1])
+    )
+    details = {
+        "reward_raw": scores.values if scores.raw is None else scores.raw,
+        "reward_unscored": [float(math.isnan(value)) for value in scores.values],
+    }
+    details |= {f"reward/{name}": values for name, values in scores.parts.items()}
+    return [(value, {name: values[row] for name, values in details.items()}) for row, value in enumerate(scores.values)]
 
 
 class Normalization(NamedTuple):
@@ -40,7 +70,11 @@ class Normalization(NamedTuple):
         return cls(std / raw_std, mean - std / raw_std * raw.mean().item())
 
     def of(self, scorer: Scorer) -> Scorer:
-        return lambda batch: Scores([self.gain * raw + self.bias for raw in scorer(batch).values])
+        def normalized(completions: Completions) -> Scores:
+            scores = scorer(completions)
+            return Scores([self.gain * raw + self.bias for raw in scores.values], scores.parts, raw=scores.values)
+
+        return normalized
 
 
 class Feature(NamedTuple):
