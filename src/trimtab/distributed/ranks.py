@@ -1,8 +1,8 @@
-"""Share work between the processes that torchrun starts. In one process, each function is the plain thing.
+"""Data parallelism over the ranks that torchrun starts. Every function also works in a single process.
 
-All processes run the same code on the same global batch. They divide only the costly parts (sampling, reading,
-scoring and the backward pass) and exchange the results. So whitening, KL control, Z and every metric are global
-without a method knowing of it.
+All ranks run the same code on the same global batch. They split only the expensive parts (sampling, forward passes,
+scoring and the backward pass) and all-gather the results. Whitening, KL control and every metric are therefore
+computed over the global batch, and a method needs no distributed code.
 """
 
 import os
@@ -20,7 +20,7 @@ from trimtab.data.batching import split_by_budget
 
 T = TypeVar("T")
 
-# Not read from torch, so that a process group of the user's own does not make trimtab wait for it.
+# These are not read from torch.distributed, so that trimtab never joins a process group that the user created.
 world_size, rank = 1, 0
 
 
@@ -29,14 +29,14 @@ def process_group() -> Iterator[None]:
     global world_size, rank
     if cuda := torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    # The others wait while the leader moves a checkpoint.
+    # The timeout is long because the other ranks wait while rank 0 uploads or downloads a checkpoint.
     dist.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo", timeout=timedelta(hours=2))
     world_size, rank = dist.get_world_size(), dist.get_rank()
     try:
         yield
     finally:
         world_size, rank = 1, 0
-    dist.destroy_process_group()  # not after a fault, since NCCL would wait for the others
+    dist.destroy_process_group()  # skipped after an exception, since NCCL would hang waiting for the other ranks
 
 
 def is_rank_zero() -> bool:
@@ -51,32 +51,32 @@ def all_gather(value: T) -> list[T]:
 
 
 def on_rank_zero(work: Callable[[], T]) -> T | None:
-    """Only the leader does the work. All wait for it, and get its result."""
+    """Run `work` on rank 0 only, and return its result on every rank."""
     return all_gather(work() if is_rank_zero() else None)[0]
 
 
 class MicroBatch(NamedTuple):
     rows: range
-    counts: bool
+    counts: bool  # false for a dummy, whose results are discarded
 
 
 def micro_batches(lengths: Sequence[int], budget: int) -> list[MicroBatch]:
-    """This process's rows, in runs that fit the budget.
+    """Split this rank's rows into micro-batches of at most `budget` tokens.
 
-    A sharded model needs all processes in every pass, so one that runs out takes turns that do not world_size.
+    FSDP needs every rank in every forward pass, so a rank with fewer micro-batches is padded with dummy ones.
     """
     edges = [-(-len(lengths) * share // world_size) for share in range(world_size + 1)]
     shares = [
         [range(start + run.start, start + run.stop) for run in split_by_budget(lengths[start:stop], budget)]
         for start, stop in pairwise(edges)
     ]
-    idle = max(map(len, shares)) - len(shares[rank])
-    return [MicroBatch(rows, counts=True) for rows in shares[rank]] + [MicroBatch(range(1), counts=False)] * idle
+    missing = max(map(len, shares)) - len(shares[rank])
+    return [MicroBatch(rows, counts=True) for rows in shares[rank]] + [MicroBatch(range(1), counts=False)] * missing
 
 
 def gathered(compute: Callable[[range], Sequence[Tensor]], lengths: Sequence[int], budget: int) -> list[Tensor]:
-    """The columns that `compute` gives for a run of rows, for all rows."""
-    results = [(compute(turn.rows), turn.counts) for turn in micro_batches(lengths, budget)]
+    """Run `compute` on this rank's micro-batches. Return each of its outputs, concatenated over all ranks."""
+    results = [(compute(rows), counts) for rows, counts in micro_batches(lengths, budget)]
     parts = [columns for columns, counts in results if counts]
     if world_size > 1:
         parts = [part for share in all_gather([[column.cpu() for column in part] for part in parts]) for part in share]

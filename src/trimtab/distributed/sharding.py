@@ -1,4 +1,4 @@
-"""Spread a backbone's blocks over all processes with FSDP. Embeddings and heads stay whole on each."""
+"""Shard a backbone's transformer blocks with FSDP. Embeddings and heads are replicated on every rank."""
 
 import warnings
 
@@ -17,16 +17,16 @@ def blocks_of(backbone: nn.Module) -> list[nn.Module]:
 
 
 def shard(backbone: nn.Module, device: torch.device) -> None:
-    warnings.filterwarnings("ignore", ".*returned a view tensor")  # it matters only to one who writes to the view
+    warnings.filterwarnings("ignore", ".*returned a view tensor")  # harmless, since no view is modified in place
     mesh = init_device_mesh(device.type, (ranks.world_size,))
     for block in blocks_of(backbone):
-        _own_parameters(block)
+        _unshare_parameters(block)
         fully_shard(block, mesh=mesh, reshard_after_forward=True)
     fully_shard(backbone, mesh=mesh, ignored_params={each for each in backbone.parameters() if not is_sharded(each)})
 
 
-def _own_parameters(block: nn.Module) -> None:
-    """FSDP moves a parameter to the GPU in place, where a copy that shares it would keep it whole."""
+def _unshare_parameters(block: nn.Module) -> None:
+    """Give the block its own Parameter objects. FSDP moves them in place, which would move a copy's too."""
     for module in block.modules():
         for name, parameter in module.named_parameters(recurse=False):
             setattr(module, name, nn.Parameter(parameter.data, parameter.requires_grad))
@@ -37,20 +37,20 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def full_tensor(tensor: Tensor) -> Tensor:
-    """All processes must call it together."""
+    """Return the unsharded tensor. This is a collective call, so every rank must make it."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def sharded_like(model: Tensor, tensor: Tensor) -> Tensor:
-    """A copy of a whole tensor, or of this process's shard of it."""
-    tensor = tensor.to(model.device, copy=True)
-    if not isinstance(model, DTensor):
+def sharded_like(like: Tensor, tensor: Tensor) -> Tensor:
+    """Return a copy of the unsharded `tensor`, on the device of `like` and sharded in the same way."""
+    tensor = tensor.to(like.device, copy=True)
+    if not isinstance(like, DTensor):
         return tensor
-    return distribute_tensor(tensor, model.device_mesh, model.placements, src_data_rank=None)
+    return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)
 
 
 def unshard(model: nn.Module) -> None:
-    """Bring all weights to the CPU, to be saved. The model cannot run afterwards."""
+    """Gather all weights on the CPU for saving. The model cannot run afterwards."""
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False):
             if is_sharded(parameter):

@@ -1,1 +1,1 @@
-"""Measure models, and decide what the measurements mean. Like the training core, it needs only torch."""
+"""Measurements of a policy, the over-optimisation alarm, the promotion gate and the report."""

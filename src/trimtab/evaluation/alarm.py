@@ -1,7 +1,8 @@
-"""Notice a policy that games its reward: while tuning, and afterwards."""
+"""Detect reward hacking, both during tuning and in the final evaluation."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from math import ceil
 from typing import Any
 
 import torch
@@ -19,13 +20,13 @@ from trimtab.training.randomness import generator
 
 log = logging.getLogger(__name__)
 
-CONFIDENCE = 0.99  # strict, since a run is checked several times, and against its luckiest check
-COLLAPSE = 0.25  # the rise in repetition that counts as gaming, whatever the judge says
+CONFIDENCE = 0.99  # strict, since a run is tested several times, and against its best check so far
+MAX_REPETITION_RISE = 0.25  # a larger rise counts as reward hacking, whatever the judge says
 WATCHED = ("reward", "judge", "repetition")
 
 
 def alarm(earlier: Mapping[str, Tensor], later: Mapping[str, Tensor], prompts: Sequence[Prompt]) -> str | None:
-    """Why the later responses to these prompts look over-optimised beside the earlier ones, if they do."""
+    """Compare two sets of responses to the same prompts. Return why the later look over-optimised, or None."""
     resampling = Resampling(prompts, CONFIDENCE)
     change = {name: resampling.mean(later[name] - earlier[name]) for name in WATCHED if name in later}
     if "reward" not in change or change["reward"].value <= 0:
@@ -33,16 +34,16 @@ def alarm(earlier: Mapping[str, Tensor], later: Mapping[str, Tensor], prompts: S
     rise = f"The reward rose by {change['reward'].value:.3g} while"
     if "judge" in change and change["judge"].high < 0:
         return f"{rise} the judge's score fell by {-change['judge'].value:.3g}, which is beyond noise."
-    if change["repetition"].low > COLLAPSE:
+    if change["repetition"].low > MAX_REPETITION_RISE:
         return f"{rise} the share of repeated word pairs rose by {change['repetition'].value:.2f}."
     return None
 
 
 class MonitoredLearner(Learner[Any]):
-    """Any method, paused now and then to consult the judge. Every check has the same prompts and dice."""
+    """Wraps a learner, and scores its policy with the judge at intervals, always on the same prompts and seed."""
 
-    readings: Tensor  # [checks, watched, samples]
-    taken: Tensor
+    readings: Tensor  # [checks, len(WATCHED), samples]
+    taken: Tensor  # the number of checks so far
     flagged_at: Tensor  # the step of the first alarm, or 0
 
     def __init__(
@@ -57,11 +58,11 @@ class MonitoredLearner(Learner[Any]):
         super().__init__()
         self.method, self.settings, self.steps = method, method.settings, method.steps
         self.policy, self.evaluator, self.seed = policy, evaluator, seed
-        self.reference = evaluator.environment.base  # as a submodule, so that it is sharded too
+        self.reference = evaluator.environment.base  # registered as a submodule, so that FSDP shards it too
         self.prompts = draw_prompts(prompts, settings.samples, seed)
-        self.due = sorted({-(-check * self.steps // settings.checks) for check in range(settings.checks + 1)})
-        self.favourite = policy.frozen_copy() if settings.stop_early else None
-        shape = (len(self.due), len(WATCHED), settings.samples)
+        self.check_steps = sorted({ceil(check * self.steps / settings.checks) for check in range(settings.checks + 1)})
+        self.favourite = policy.frozen_copy() if settings.stop_early else None  # the weights of the best check
+        shape = (len(self.check_steps), len(WATCHED), settings.samples)
         self.register_buffer("readings", torch.zeros(shape, dtype=torch.float64))
         self.register_buffer("taken", torch.tensor(0))
         self.register_buffer("flagged_at", torch.tensor(0))
@@ -70,7 +71,7 @@ class MonitoredLearner(Learner[Any]):
         if step.number == 1:
             self._check(step, 0)
         yield from self.method.batches(step)
-        if step.number in self.due:
+        if step.number in self.check_steps:
             self._check(step, step.number)
 
     def loss(self, batch: Any) -> dict[str, Tensor]:
@@ -86,20 +87,20 @@ class MonitoredLearner(Learner[Any]):
         return self.favourite is not None and bool(self.flagged_at)
 
     def conclude(self) -> tuple[dict[str, int], str | None]:
-        """Go back to the judge's favourite, if asked to. Returns metrics, and the alarm that still stands."""
-        last = self.due[int(self.taken) - 1]
+        """After an early stop, restore the best check's weights. Return metrics, and any alarm that remains."""
+        last = self.check_steps[int(self.taken) - 1]
         metrics = {"steps": last, "flagged_at": int(self.flagged_at), "kept_step": last}
         if self.favourite is None or not self.flagged_at:
             return metrics, self._alarm()
         self.policy.load_state_dict(self.favourite.state_dict())
-        metrics["kept_step"] = self.due[self._best(int(self.taken) - 1)]
+        metrics["kept_step"] = self.check_steps[self._best_check(int(self.taken) - 1)]
         log.warning("Tuning stopped at step %(steps)d, and kept the weights of step %(kept_step)d.", metrics)
         return metrics, None
 
     def _check(self, step: Step, number: int) -> None:
         columns = self.evaluator.measure(self.policy, self.prompts, generator("check", self.seed)).columns
-        nothing = torch.zeros_like(columns["judge"])
-        self.readings[self.taken] = torch.stack([columns.get(name, nothing) for name in WATCHED])
+        absent = torch.zeros_like(columns["judge"])
+        self.readings[self.taken] = torch.stack([columns.get(name, absent) for name in WATCHED])
         self.taken += 1
         resampling = Resampling(self.prompts)
         values: dict[str, float] = {}
@@ -110,14 +111,14 @@ class MonitoredLearner(Learner[Any]):
         if reason := self._alarm():
             log.warning("Alarm at step %d. %s", number, reason)
             self.flagged_at.fill_(int(self.flagged_at) or number)
-        elif self.favourite is not None and self._best(int(self.taken)) == self.taken - 1:
+        elif self.favourite is not None and self._best_check(int(self.taken)) == self.taken - 1:
             self.favourite.load_state_dict(self.policy.state_dict())
 
-    def _best(self, checks: int) -> int:
+    def _best_check(self, checks: int) -> int:
         return int(self.readings[:checks, WATCHED.index("judge")].mean(1).argmax())
 
     def _alarm(self) -> str | None:
-        """The latest check beside the judge's favourite, and beside the start."""
+        """Compare the latest check with the one that the judge scored highest, and with the first."""
         checks = [dict(zip(WATCHED, reading, strict=True)) for reading in self.readings[: int(self.taken)]]
-        earlier = (checks[self._best(len(checks))], checks[0])
+        earlier = (checks[self._best_check(len(checks))], checks[0])
         return next(filter(None, (alarm(check, checks[-1], self.prompts) for check in earlier)), None)

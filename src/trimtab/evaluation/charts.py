@@ -1,4 +1,4 @@
-"""The report's charts, each as an image that needs no other file."""
+"""The report's charts, as SVG data URIs that can be embedded in the page."""
 
 import base64
 import io
@@ -29,7 +29,7 @@ def against_kl(policy: History) -> Iterator[Chart]:
             axes.plot(kl, values, "o-", color=colour)
             axes.vlines(kl, low, high, color=colour, alpha=0.4)
             for index, (step, *point) in enumerate(zip(steps, kl, values, strict=True)):
-                offset = (-34, 6) if index % 2 else (5, -13)  # late checks lie close together
+                offset = (-34, 6) if index % 2 else (5, -13)  # alternate sides, since late checks lie close together
                 axes.annotate(f"step {step}", (point[0], point[1]), offset, textcoords="offset points", fontsize=8)
             axes.margins(0.16)
             yield _chart(title, axes)
@@ -68,7 +68,7 @@ def histograms(samples: list[dict[str, Any]]) -> Iterator[Chart]:
 
 
 def _axes(label: str) -> Axes:
-    axes = Figure(figsize=(3.9, 2.5)).add_axes((0.16, 0.19, 0.8, 0.73))  # an automatic layout draws all twice
+    axes = Figure(figsize=(3.9, 2.5)).add_axes((0.16, 0.19, 0.8, 0.73))  # an automatic layout would render twice
     axes.locator_params(nbins=5)
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_xlabel(label)

@@ -18,12 +18,12 @@ def broken_limit(name: str, metrics: Mapping[str, float], low: float | None, hig
 
 
 def lead_in_score(challenger: Tensor, champion: Tensor, prompts: Sequence[object]) -> Estimate:
-    """Both are [rows], on the same prompts."""
+    """Return the challenger's mean score minus the champion's. Both are [rows], paired by prompt."""
     return Resampling(prompts).mean(challenger - champion)
 
 
 def lead_in_distance(challenger: Tensor, champion: Tensor, targets: Tensor, prompts: Sequence[object]) -> Estimate:
-    """How much closer the challenger's moments lie to their targets. Both are [rows, constraints]."""
+    """Return how much closer the challenger's feature means are to `targets`. Features are [rows, constraints]."""
 
     def distance(features: Tensor) -> float:
         return (features.mean(0) - targets).abs().sum().item()

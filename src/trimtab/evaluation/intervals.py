@@ -1,7 +1,7 @@
-"""Confidence intervals that resample prompts, since responses to one prompt resemble each other.
+"""Confidence intervals that resample whole prompts, since responses to one prompt are correlated.
 
-Each round takes half of the prompts, without replacement. For a mean, the rounds then spread by exactly its
-standard error. A bootstrap would repeat texts, which drags every measure of diversity down.
+Each round takes half of the prompts, without replacement. The standard deviation of a mean over such rounds equals
+its standard error. A bootstrap would duplicate texts, which biases every diversity metric downward.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from torch import Tensor
 from trimtab.training.randomness import generator
 
 ROUNDS = 400
-FEWEST_PROMPTS = 5  # with fewer, responses are resampled, and the interval holds for those prompts only
+MIN_PROMPTS = 5  # with fewer, responses are resampled, and the interval holds for those prompts only
 
 
 class Estimate(NamedTuple):
@@ -31,9 +31,9 @@ class Estimate(NamedTuple):
 
 class Resampling:
     def __init__(self, prompts: Sequence[object], confidence: float = 0.95) -> None:
-        """`prompts` has one entry a row."""
+        """`prompts` holds each row's prompt. Rows with equal prompts are resampled together."""
         numbers = {prompt: number for number, prompt in enumerate(dict.fromkeys(map(repr, prompts)))}
-        by_prompt = len(numbers) >= FEWEST_PROMPTS
+        by_prompt = len(numbers) >= MIN_PROMPTS
         groups = [numbers[repr(prompt)] for prompt in prompts] if by_prompt else list(range(len(prompts)))
         count = max(groups) + 1
         half = max(1, count // 2)
@@ -43,7 +43,7 @@ class Resampling:
         self.width = _student(self.z, max(1, count - 1)) * (half / max(1, count - half)) ** 0.5
 
     def of(self, statistic: Callable[[Tensor], float]) -> Estimate:
-        """`statistic` takes a mask of the rows that count."""
+        """Return a statistic with its interval. `statistic` takes a boolean mask of the rows to use."""
         value = statistic(torch.ones_like(self.rounds[0]))
         margin = self.width * torch.tensor([statistic(rows) for rows in self.rounds]).std().item()
         return Estimate(value, value - margin, value + margin)
@@ -53,15 +53,15 @@ class Resampling:
         return self.of(lambda rows: values[rows].mean().item())
 
     def share(self, values: Tensor) -> Estimate:
-        """At least as wide as Wilson's interval, which stays honest when all the rows agree."""
+        """Estimate a proportion. The interval includes Wilson's, so it has width even when all the rows agree."""
         share, low, high = self.mean(values)
-        pull = self.z**2 / len(values)
-        centre = (share + pull / 2) / (1 + pull)
-        margin = (pull * share * (1 - share) + pull**2 / 4) ** 0.5 / (1 + pull)
+        shrinkage = self.z**2 / len(values)
+        centre = (share + shrinkage / 2) / (1 + shrinkage)
+        margin = (shrinkage * share * (1 - share) + shrinkage**2 / 4) ** 0.5 / (1 + shrinkage)
         return Estimate(share, max(0.0, min(low, centre - margin)), min(1.0, max(high, centre + margin)))
 
 
-def _student(z: float, freedom: int) -> float:
-    """The quantile of Student's t that matches a normal one, by Fisher's expansion."""
+def _student(z: float, degrees: int) -> float:
+    """Convert a normal quantile to that of Student's t, by Fisher's expansion."""
     terms = ((z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96, (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384)
-    return z + sum(term / freedom**power for power, term in enumerate(terms, start=1))
+    return z + sum(term / degrees**power for power, term in enumerate(terms, start=1))

@@ -45,12 +45,12 @@ class Evaluator:
 
 
 def wins(ours: Tensor, theirs: Tensor) -> Tensor:
-    """A tie is half a win."""
+    """Return 1 where ours is higher, 0 where it is lower, and 0.5 for a tie."""
     return ((ours - theirs).sign() + 1) / 2
 
 
 def distinct(texts: Sequence[str], n: int) -> Callable[[Tensor], float]:
-    """The share of word n-grams that are distinct, over the texts that a mask picks."""
+    """Return a function from a mask over `texts` to their distinct-n: the share of word n-grams that are unique."""
     numbers: dict[tuple[str, ...], int] = {}
     owners, grams = [], []
     for row, words in enumerate(text.lower().split() for text in texts):

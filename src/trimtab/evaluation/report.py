@@ -1,4 +1,4 @@
-"""One self-contained HTML page a run: the verdict first, then the evidence."""
+"""Render a run's report as one self-contained HTML page."""
 
 from collections import defaultdict
 from collections.abc import Mapping

@@ -14,5 +14,5 @@ def whiten(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def next_values(values: Tensor) -> Tensor:
-    """Each token's successor in [rows, length], and zero after the last."""
+    """Shift [rows, length] left by one token, filling the last column with zero."""
     return torch.nn.functional.pad(values[:, 1:], (0, 1))

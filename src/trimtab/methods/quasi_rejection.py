@@ -12,7 +12,7 @@ from trimtab.methods.target import Target
 from trimtab.models.policy import Policy
 
 PILOT_SAMPLES = 128
-PATIENCE = 20  # give up after this many times the expected draws
+MAX_DRAWS_FACTOR = 20  # give up after this many times the expected draws
 
 
 def acceptance_rate(log_weights: Tensor, log_ceiling: float) -> float:
@@ -20,7 +20,7 @@ def acceptance_rate(log_weights: Tensor, log_ceiling: float) -> float:
 
 
 def highest_ceiling(log_weights: Tensor, acceptance: float) -> float:
-    """The largest log C that still accepts this share. It need not pass the largest weight, which is exact."""
+    """Return the largest log C that accepts this share. At the largest weight sampling is exact, so it stops there."""
     finite = log_weights[log_weights > -math.inf]
     low, high = finite.min().item(), finite.max().item()
     for _ in range(60):
@@ -30,13 +30,13 @@ def highest_ceiling(log_weights: Tensor, acceptance: float) -> float:
 
 
 class QuasiRejection:
-    """Quasi-rejection sampling (Eikema et al. 2022). Its output follows min(P, C * policy), normalised."""
+    """Quasi-rejection sampling (Eikema et al. 2022). It samples min(P, C * policy), where P is the target."""
 
     def __init__(self, policy: Policy, environment: Environment, target: Target, rng: torch.Generator) -> None:
         self.policy, self.environment, self.target, self.rng = policy, environment, target, rng
 
     def sample(self, prompt: Prompt, count: int, acceptance: float) -> list[str]:
-        """Choose C on a pilot draw, so that about `acceptance` of the samples are kept."""
+        """Return `count` responses. A pilot sample sets the ceiling C so that about `acceptance` of draws are kept."""
         _, log_weights = self._propose(prompt, PILOT_SAMPLES)
         if not (log_weights > -math.inf).any():
             raise TrimtabError(
@@ -50,7 +50,7 @@ class QuasiRejection:
         accepted: list[str] = []
         draws = 0
         while len(accepted) < count:
-            if draws > PATIENCE * count / expected_rate:
+            if draws > MAX_DRAWS_FACTOR * count / expected_rate:
                 raise TrimtabError(
                     f"Only {len(accepted)} of {draws} responses to {prompt.content!r} were accepted. "
                     "Raise the acceptance rate."

@@ -1,6 +1,7 @@
 """A target distribution: the base model times pointwise constraints, moment terms and a reward tilt.
 
 log P(y) = log a(y) + log b(y) + coefficients . features(y) + reward(y) / beta
+where a is the base model, and b(y) is 1 if y meets every pointwise constraint and 0 otherwise.
 """
 
 import math
@@ -28,22 +29,22 @@ class Target(nn.Module):
         self.register_buffer("pointwise", torch.zeros_like(self.moments, dtype=torch.bool))
 
     def features(self, samples: Samples) -> Tensor:
-        """[rows, constraints]."""
+        """Return the value of each constraint's feature: [rows, constraints]."""
         columns = [constraint.feature.of(samples) for constraint in self.constraints]
         return torch.stack(columns, 1) if columns else self.moments.new_zeros(len(samples.texts), 0)
 
     def log_score(self, rollouts: Rollouts, features: Tensor) -> Tensor:
-        """log P, not normalised: [rows]."""
+        """Return the unnormalised log P of each response: [rows]."""
         return rollouts.base_logp.double().sum(1).cpu() + self.log_tilt(features, rollouts.rewards)
 
     def log_tilt(self, features: Tensor, rewards: Tensor) -> Tensor:
-        """log P - log a."""
+        """Return log P - log a, the log of the factor by which the target reweights the base model."""
         violated = ((features != self.moments) & self.pointwise).any(-1)
         tilt = features @ self.coefficients + rewards.double().cpu() / self.beta
         return tilt.masked_fill(violated, -math.inf)
 
     def fit(self, features: Tensor, rewards: Tensor) -> None:
-        """Fit to the base model's samples: features [prompts, samples, constraints], rewards without the last."""
+        """Fit to base samples. Features are [prompts, samples, constraints], and rewards [prompts, samples]."""
         binary = ((features == 0) | (features == 1)).flatten(0, 1).all(0)
         self.pointwise = binary & ((self.moments == 0) | (self.moments == 1))
         log_weights = self.log_tilt(features, rewards)
@@ -57,8 +58,8 @@ class Target(nn.Module):
         if (log_weights > -math.inf).any():
             return
         never = self.pointwise & (features != self.moments).flatten(0, 1).all(0)
-        culprits = (never if never.any() else self.pointwise).nonzero().flatten().tolist()
-        names = " and ".join(self.constraints[index].feature.name for index in culprits)
+        unmet = (never if never.any() else self.pointwise).nonzero().flatten().tolist()
+        names = " and ".join(self.constraints[index].feature.name for index in unmet)
         raise InputError(
             f"None of the base model's {log_weights.numel()} samples meets {names}, so there is nothing to "
             "learn from. Loosen it, use prompts that invite it, or raise policy.calibration_samples."
@@ -78,10 +79,10 @@ class Target(nn.Module):
 
 
 def fit_moments(features: Tensor, log_weights: Tensor, moments: Tensor) -> Tensor:
-    """The coefficients at which the features' weighted means, averaged over prompts, are `moments`.
+    """Return the coefficients at which the reweighted feature means, averaged over prompts, equal `moments`.
 
-    They minimise a convex function whose gradient is the gap between the two. L-BFGS finds that point with no
-    learning rate to suit to the features' scale.
+    They minimise a convex function whose gradient is the gap between those means and `moments`. L-BFGS is used
+    because it needs no learning rate, which would depend on the features' scale.
     """
     scale = features.flatten(0, 1).std(0)
     gaps = (features - moments) / scale

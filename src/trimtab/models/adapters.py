@@ -1,4 +1,4 @@
-"""LoRA, through peft. Imported only when it is used, so that a published model does not need peft."""
+"""LoRA, through peft. This module is imported lazily, so that a published model loads without peft."""
 
 from typing import cast
 
@@ -13,7 +13,7 @@ from trimtab.models.hardware import linear_layers
 
 
 def add(backbone: nn.Module, rank: int, alpha: float, seed: int) -> None:
-    """Adapt every linear layer, and freeze all else."""
+    """Add a LoRA adapter to every linear layer, and freeze all other parameters."""
     layers = linear_layers(backbone)
     transposed = any(isinstance(layer, Conv1D) for layer in layers.values())
     config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=list(layers), fan_in_fan_out=transposed)  # type: ignore[arg-type]
@@ -38,12 +38,12 @@ def merge(backbone: nn.Module, bf16: bool) -> None:
             merged = cast(nn.Linear, layer.get_base_layer()).float()
             layer.merge()
             if bf16:
-                merged.weight.data = _rounded_without_bias(merged.weight.data, rng)
+                merged.weight.data = _stochastic_round_to_bf16(merged.weight.data, rng)
             backbone.set_submodule(name, merged)
     del backbone.peft_config
 
 
-def _rounded_without_bias(weight: Tensor, rng: torch.Generator) -> Tensor:
-    """To bf16's digits, up or down by chance. The nearest value would often be the base's, erasing the update."""
+def _stochastic_round_to_bf16(weight: Tensor, rng: torch.Generator) -> Tensor:
+    """Round up or down at random. Rounding to nearest would often return the base weight and erase the update."""
     noise = torch.randint(2**16, weight.shape, generator=rng, dtype=torch.int32).to(weight.device)
     return ((weight.view(torch.int32) + noise) & -(2**16)).view(torch.float32)

@@ -24,7 +24,7 @@ def autocast(device: torch.device, bf16: bool, cache: bool | None = None) -> tor
 
 
 def at_least_fp32(values: Tensor) -> Tensor:
-    """At least fp32, which softmaxes and losses need."""
+    """Upcast half precision to fp32, which softmaxes and losses need. Leave fp64 as it is."""
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
@@ -33,7 +33,7 @@ def linear_layers(model: nn.Module) -> dict[str, nn.Linear | Conv1D]:
 
 
 def cast_frozen_to_bf16(model: nn.Module) -> None:
-    """Keep frozen matrices in bf16. Autocast would round them the same way in each pass, so no result changes."""
+    """Store frozen linear weights in bf16. Autocast would cast them in each pass anyway, so no result changes."""
     for layer in linear_layers(model).values():
         if not layer.weight.requires_grad:
             layer.weight.data = layer.weight.data.bfloat16()

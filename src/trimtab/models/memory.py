@@ -10,17 +10,17 @@ from trimtab.models.hardware import linear_layers
 from trimtab.models.loading import load_skeleton
 from trimtab.models.vocabulary import CHUNK_LOGITS
 
-LIBRARIES = 0.6e9
-TRAINED = 16  # bytes: the weight, its gradient and Adam's two moments
-SLACK = 1.5  # on activations, for their gradients and what the allocator cannot reuse
-LOGITS_HELD = 4  # chunks at once, in the backward pass
+LIBRARIES = 0.6e9  # bytes that torch and transformers take before any model is loaded
+TRAINED_BYTES = 16  # for each trained parameter: the weight, its gradient and Adam's two moments
+ACTIVATION_OVERHEAD = 1.5  # covers their gradients and the allocator's fragmentation
+LOGIT_CHUNKS = 4  # alive at once in the backward pass
 
 
 @dataclass(frozen=True)
 class Size:
     parameters: int
-    matrices: int  # those of them that lie in the backbone's linear layers
-    edges: int  # the inputs and outputs of those layers, for one token
+    matrices: int  # the parameters of the backbone's linear layers
+    linear_features: int  # the sum of in_features and out_features over those layers
     blocks: int
     width: int
     vocabulary: int
@@ -36,7 +36,7 @@ class Size:
         return cls(
             parameters=lm.num_parameters(),
             matrices=sum(weight.numel() for weight in weights),
-            edges=sum(sum(weight.shape) for weight in weights),
+            linear_features=sum(sum(weight.shape) for weight in weights),
             blocks=max(1, len(blocks_of(lm))),
             width=width,
             vocabulary=vocabulary,
@@ -46,7 +46,7 @@ class Size:
 
 @dataclass(frozen=True)
 class Memory:
-    """Each part, in bytes."""
+    """Each method returns the size of one part of the training memory, in bytes."""
 
     size: Size
     memory_settings: MemorySettings
@@ -57,25 +57,25 @@ class Memory:
 
     def trained(self) -> float:
         if rank := self.memory_settings.lora_rank:
-            return self.frozen() + TRAINED * rank * self.size.edges
-        return TRAINED * self.size.parameters + 2 * self.size.matrices * self.bf16
+            return self.frozen() + TRAINED_BYTES * rank * self.size.linear_features
+        return TRAINED_BYTES * self.size.parameters + 2 * self.size.matrices * self.bf16
 
     def copy(self) -> float:
         return 0 if self.memory_settings.lora_rank else self.frozen()
 
     def activations(self, tokens: int) -> float:
-        size, kept = self.size, self._number * self.size.edges
+        size, kept = self.size, self._bytes_per_value * self.size.linear_features
         if self.memory_settings.gradient_checkpointing:
             kept = 2 * kept // size.blocks + 4 * size.blocks * size.width
-        return SLACK * tokens * kept
+        return ACTIVATION_OVERHEAD * tokens * kept
 
     def logits(self, tokens: int) -> float:
         head = 4 * self.size.vocabulary * self.size.width * (self.bf16 + (not self.memory_settings.lora_rank))
-        return head + 4 * LOGITS_HELD * min(CHUNK_LOGITS, tokens * self.size.vocabulary)
+        return head + 4 * LOGIT_CHUNKS * min(CHUNK_LOGITS, tokens * self.size.vocabulary)
 
     def cache(self, tokens: int) -> float:
-        return tokens * 2 * self.size.blocks * self.size.key_width * self._number
+        return tokens * 2 * self.size.blocks * self.size.key_width * self._bytes_per_value
 
     @property
-    def _number(self) -> int:
+    def _bytes_per_value(self) -> int:
         return 2 if self.bf16 else 4

@@ -1,4 +1,4 @@
-"""From hidden states to the vocabulary, without ever holding batch x length x vocabulary."""
+"""Compute logits and log-probabilities in chunks, never holding a [batch, length, vocabulary] tensor."""
 
 from collections.abc import Callable
 
@@ -17,13 +17,13 @@ Head = Callable[[Tensor], Tensor]
 
 
 def output_head(lm: PreTrainedModel, bf16: bool) -> Head:
-    """The model's own map from final states to logits, up to a constant for each position."""
+    """Return the model's LM head as a function. Its logits may be shifted by a constant at each position."""
     layer, config = lm.get_output_embeddings(), lm.config.get_text_config()
     scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
     cap = getattr(config, "final_logit_softcapping", None)
     weight = layer.weight
     if bf16 and not cap:
-        # GPT-2's logits share a large offset, which would use up bf16's few digits.
+        # GPT-2's logits share a large offset that would waste bf16's precision. Softmax ignores it, so remove it.
         weight = (weight - weight.detach().mean(0)).bfloat16()
 
     def head(states: Tensor) -> Tensor:
@@ -37,12 +37,12 @@ def output_head(lm: PreTrainedModel, bf16: bool) -> Head:
 
 def _linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if len(states) <= FEW_ROWS and states.is_cpu and states.dtype == torch.float32 and bias is None:
-        return (weight @ states.T).T.contiguous()  # MKL takes a third less time this way round
+        return (weight @ states.T).T.contiguous()  # MKL takes a third less time with the operands in this order
     return F.linear(states, weight, bias)
 
 
 def token_logprobs(head: Head, states: Tensor, tokens: Tensor, size: int, temperature: float = 1) -> Tensor:
-    """log softmax(head(states) / temperature) at `tokens`, for a vocabulary of `size`: [tokens]."""
+    """Return log softmax(head(states) / temperature) at `tokens`: [tokens]. `size` is the vocabulary's."""
 
     def chunk_logprobs(states: Tensor, tokens: Tensor) -> Tensor:
         logits = at_least_fp32(head(states))
@@ -57,7 +57,7 @@ def token_logprobs(head: Head, states: Tensor, tokens: Tensor, size: int, temper
 
 
 def draw(probabilities: Tensor, uniform: Tensor) -> Tensor:
-    """One token a row by inverse CDF, many times faster than `torch.multinomial`. `uniform` is in (0, 1]."""
+    """Sample each row's token by inverse CDF, much faster than `torch.multinomial`. `uniform` is in (0, 1]."""
     cumulative = probabilities.cumsum(-1)
     drawn = torch.searchsorted(cumulative, uniform[:, None].to(cumulative) * cumulative[:, -1:]).squeeze(1)
     return drawn.clamp(max=cumulative.shape[1] - 1)  # NaN sorts past the end; the caller reports it

@@ -1,4 +1,4 @@
-"""The built-in sampler: a lean decoding loop over the policy's own weights."""
+"""The built-in sampler: a small decoding loop that runs directly on the policy's weights."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,7 +16,7 @@ from trimtab.models.vocabulary import Head, draw, output_head
 from trimtab.sampling.decoding import start_decoding
 from trimtab.sampling.sampler import Samples
 
-TOKENS_BETWEEN_END_CHECKS = 32  # when ended rows stay in the batch; each check makes the host wait for the device
+TOKENS_BETWEEN_END_CHECKS = 32  # with fixed shapes; each check synchronises the CPU with the GPU
 
 
 class BuiltinSampler:
@@ -26,7 +26,7 @@ class BuiltinSampler:
     @torch.no_grad()
     def sample(self, prompts: Sequence[Prompt], settings: Generation, rng: torch.Generator) -> Samples:
         policy, self.settings = self.policy, settings
-        # The random numbers are drawn ahead, so that a row's sample does not depend on the rows beside it.
+        # Draw all random numbers first, so that a response does not depend on how the rows are batched.
         uniform = (1 - torch.rand(len(prompts), settings.max_new_tokens, generator=rng)).to(policy.device)
         head = output_head(policy.lm, policy.bf16)
 
@@ -46,27 +46,27 @@ class BuiltinSampler:
         decoder = start_decoding(self.policy.backbone, [prompt.ids for prompt in prompts], longest, self._static)
         tokens, mask = (torch.zeros_like(uniform, dtype=dtype) for dtype in (torch.long, torch.bool))
         logp, values = (torch.zeros_like(uniform, dtype=self.policy.value_head.weight.dtype) for _ in range(2))
-        is_end, is_stop = (self._marks(ids) for ids in (self.policy.end_tokens, self.policy.stop_tokens))
+        is_end, is_stop = (self._vocabulary_mask(ids) for ids in (self.policy.end_tokens, self.policy.stop_tokens))
         rows = torch.arange(count, device=self.policy.device)
-        finished, going = torch.zeros_like(rows, dtype=torch.bool), torch.ones_like(rows, dtype=torch.bool)
+        finished, active = torch.zeros_like(rows, dtype=torch.bool), torch.ones_like(rows, dtype=torch.bool)
 
         for step in range(longest):
             states = at_least_fp32(decoder.states)
             probabilities = self._next_token_probabilities(head(states), states)
             drawn = draw(probabilities, uniform[rows, step])
-            tokens[rows, step], mask[rows, step] = drawn, going
+            tokens[rows, step], mask[rows, step] = drawn, active
             logp[rows, step] = probabilities.gather(1, drawn[:, None]).squeeze(1).log()
             values[rows, step] = self.policy.values(states)
 
             ended, stopped = is_end[drawn], is_stop[drawn] & (step >= self.settings.stop_after)
-            finished[rows] |= going & (stopped if self.policy.stop_tokens else ended)
-            going = going & ~(ended | stopped)
-            if step == longest - 1 or self._all_ended(going, step):
+            finished[rows] |= active & (stopped if self.policy.stop_tokens else ended)
+            active = active & ~(ended | stopped)
+            if step == longest - 1 or self._all_ended(active, step):
                 break
-            if not self._keeps_rows and not going.all():
-                kept = going.nonzero().squeeze(1)
+            if not self._fixed_batch and not active.all():
+                kept = active.nonzero().squeeze(1)
                 decoder.keep(kept)
-                rows, drawn, going = rows[kept], drawn[kept], going[kept]
+                rows, drawn, active = rows[kept], drawn[kept], active[kept]
             decoder.append(drawn)
         return tokens * mask, mask, finished, logp.where(mask, 0), values.where(mask, 0)
 
@@ -75,17 +75,17 @@ class BuiltinSampler:
         return self.settings.static and not self.policy.sharded
 
     @property
-    def _keeps_rows(self) -> bool:
-        """Dropping ended rows saves work, but changes shapes and makes the host wait for the device."""
+    def _fixed_batch(self) -> bool:
+        """Whether ended rows stay in the batch. Dropping them saves work, but changes shapes and forces a sync."""
         return self.settings.static or self.policy.sharded
 
-    def _all_ended(self, going: Tensor, step: int) -> bool:
-        if self._keeps_rows and (step + 1) % TOKENS_BETWEEN_END_CHECKS:
+    def _all_ended(self, active: Tensor, step: int) -> bool:
+        if self._fixed_batch and (step + 1) % TOKENS_BETWEEN_END_CHECKS:
             return False
-        ended = not going.any()
+        ended = not active.any()
         return all(ranks.all_gather(ended)) if self.policy.sharded else ended
 
-    def _marks(self, tokens: list[int]) -> Tensor:
+    def _vocabulary_mask(self, tokens: list[int]) -> Tensor:
         return torch.isin(torch.arange(self.policy.vocabulary), torch.tensor(tokens)).to(self.policy.device)
 
     def _next_token_probabilities(self, logits: Tensor, states: Tensor) -> Tensor:

@@ -23,14 +23,14 @@ class Decoder(Protocol):
 
 
 def start_decoding(backbone: PreTrainedModel, prompts: list[list[int]], new_tokens: int, static: bool) -> Decoder:
-    """Read each distinct prompt once, then give every row its copy."""
+    """Prefill each distinct prompt once, then copy its key-value cache to every row that has that prompt."""
     distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
     unique = [list(prompt) for prompt in distinct]
     decoder: Decoder
     if _cache_argument(backbone):
         decoder = CachedDecoder(backbone, unique, new_tokens)
     else:
-        decoder = RereadingDecoder(backbone, unique)
+        decoder = UncachedDecoder(backbone, unique)
     decoder.keep(torch.tensor([distinct[tuple(prompt)] for prompt in prompts], device=backbone.device))
     if static and isinstance(decoder, CachedDecoder) and _can_capture(backbone):
         return StaticDecoder(decoder)
@@ -38,13 +38,13 @@ def start_decoding(backbone: PreTrainedModel, prompts: list[list[int]], new_toke
 
 
 def _can_capture(backbone: PreTrainedModel) -> bool:
-    """Two kinds of rotary embedding read the position on the host."""
+    """Return whether a CUDA graph can capture the model. Dynamic and LongRoPE embeddings sync with the CPU."""
     rope = getattr(backbone.config, "rope_parameters", None) or {}
     return can_pack(backbone) and rope.get("rope_type") not in ("dynamic", "longrope")
 
 
 def _cache_argument(backbone: PreTrainedModel) -> str | None:
-    """The name of the key-value cache's argument, if the model can use one under left padding."""
+    """Return the name of the model's cache argument, or None if it cannot use a cache with left padding."""
     arguments = inspect.signature(backbone.forward).parameters
     takes_padding = "position_ids" in arguments or backbone.config.model_type in ("bloom", "mpt")
     if not takes_padding:
@@ -59,11 +59,11 @@ class CachedDecoder:
         self.backbone = backbone
         self.argument = str(_cache_argument(backbone))
         ids, self.mask = pad(prompts, backbone.device, left=True)
-        self.cache: Any = None  # the model then makes the kind that it needs
+        self.cache: Any = None  # given None, the model creates its own kind of cache
         if can_pack(backbone):
             layers = range(backbone.config.num_hidden_layers)
             self.cache = Cache(layers=[_PreallocatedLayer(ids.shape[1] + new_tokens) for _ in layers])
-        self._read(ids)
+        self._forward(ids)
 
     def keep(self, rows: Tensor) -> None:
         self.cache.reorder_cache(rows)
@@ -71,9 +71,9 @@ class CachedDecoder:
 
     def append(self, tokens: Tensor) -> None:
         self.mask = torch.cat([self.mask, self.mask.new_ones(len(tokens), 1)], dim=1)
-        self._read(tokens[:, None])
+        self._forward(tokens[:, None])
 
-    def _read(self, ids: Tensor) -> None:
+    def _forward(self, ids: Tensor) -> None:
         output = self.backbone(
             input_ids=ids,
             attention_mask=self.mask.long(),
@@ -85,7 +85,7 @@ class CachedDecoder:
 
 
 class StaticDecoder:
-    """Goes on from a cached decoder. Each step runs the same kernels on the same memory, as a CUDA graph needs."""
+    """Continues from a prefilled decoder with fixed shapes and addresses, so a CUDA graph can replay each step."""
 
     def __init__(self, start: CachedDecoder) -> None:
         self.backbone, self.argument, self.states = start.backbone, start.argument, start.states.clone()
@@ -98,7 +98,7 @@ class StaticDecoder:
         self.replay: Callable[[], None] | None = None
 
     def keep(self, rows: Tensor) -> None:
-        raise NotImplementedError("Its shapes are fixed")
+        raise NotImplementedError("A static decoder cannot drop rows")
 
     def append(self, tokens: Tensor) -> None:
         self.tokens.copy_(tokens[:, None])
@@ -122,11 +122,11 @@ class StaticDecoder:
 
 
 def run_and_capture(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
-    """Run it once, and return what runs it again."""
+    """Run `step` once, and return a function that repeats it. On a GPU, that function replays a CUDA graph."""
     if device.type != "cuda":
         step()
         return step
-    # A graph needs a warm-up on a side stream. Capturing it runs nothing.
+    # CUDA graphs need a warm-up run on a side stream. The capture itself does not execute the step.
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
@@ -137,29 +137,29 @@ def run_and_capture(step: Callable[[], None], device: torch.device) -> Callable[
     return graph.replay
 
 
-class RereadingDecoder:
-    """For models without a key-value cache, such as state-space models: right, but slow."""
+class UncachedDecoder:
+    """Recomputes the whole sequence at each token, for models with no key-value cache (such as Mamba)."""
 
     states: Tensor
     sequences: list[list[int]]
 
     def __init__(self, backbone: PreTrainedModel, prompts: list[list[int]]) -> None:
         self.backbone = backbone
-        self._read(prompts)
+        self._forward(prompts)
 
     def keep(self, rows: Tensor) -> None:
         self.states, self.sequences = self.states[rows], [self.sequences[row] for row in rows.tolist()]
 
     def append(self, tokens: Tensor) -> None:
-        self._read([[*ids, token] for ids, token in zip(self.sequences, tokens.tolist(), strict=True)])
+        self._forward([[*ids, token] for ids, token in zip(self.sequences, tokens.tolist(), strict=True)])
 
-    def _read(self, sequences: list[list[int]]) -> None:
+    def _forward(self, sequences: list[list[int]]) -> None:
         self.sequences = sequences
         self.states = final_states(self.backbone, [Branch([], ids, 1) for ids in sequences])
 
 
 class _PreallocatedLayer(DynamicLayer):
-    """Writes into buffers of the final length, where its parent copies the whole cache at each token."""
+    """A cache layer that is allocated once at its final length. DynamicLayer copies itself at each token."""
 
     def __init__(self, capacity: int) -> None:
         super().__init__()
@@ -168,7 +168,7 @@ class _PreallocatedLayer(DynamicLayer):
         self.buffers: list[Tensor] = []
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        if not self.buffers:  # in the values' dtype, since rotary embeddings widen the keys
+        if not self.buffers:  # use the values' dtype, since rotary embeddings upcast the keys
             self.buffers = [values.new_zeros(*new.shape[:2], self.capacity, new.shape[3]) for new in (keys, values)]
             self.is_initialized = True
         start, self.length = self.length, self.length + keys.shape[2]
@@ -184,7 +184,7 @@ class _PreallocatedLayer(DynamicLayer):
 
 
 class _StaticLayer(DynamicLayer):
-    """Writes at a column that the device holds, and returns its whole buffers."""
+    """A cache layer of fixed shape. Its write position is a tensor on the device, so a CUDA graph can move it."""
 
     def __init__(self, buffers: list[Tensor], column: Tensor) -> None:
         super().__init__()

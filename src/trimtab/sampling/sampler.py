@@ -19,7 +19,7 @@ from trimtab.models.policy import Policy, Responses
 class Samples(Responses):
     texts: list[str]
     finished: Tensor  # [rows]: it ended on a stop token or, if there are none, on an end token
-    logp: Tensor  # [rows, longest], under the distribution that drew them
+    logp: Tensor  # [rows, longest], under the distribution that the tokens were sampled from
     values: Tensor  # [rows, longest]
 
 
@@ -32,7 +32,7 @@ class Sampler(Protocol):
 
 
 def sample(policy: Policy, prompts: Sequence[Prompt], rng: torch.Generator) -> Samples:
-    """Sample with the engine and the settings in `policy.generation`. A prompt that is too long loses its start."""
+    """Sample with the engine and the settings in `policy.generation`. Long prompts are truncated on the left."""
     room = policy.codec.room_for_prompt(policy.generation.max_new_tokens)
     prompts = [replace(prompt, ids=policy.codec.keep_end(prompt.ids, room)) for prompt in prompts]
     sampler: Sampler = resolve_name(SAMPLERS[policy.generation.engine])()
@@ -47,6 +47,6 @@ def sample_for_ratios(
     samples = sample(policy, prompts, rng)
     if not (policy.bf16 and policy.samples_own_softmax):
         return samples
-    # In bf16, decoding and a whole pass round differently, by enough to show in a ratio or a KL.
+    # In bf16, cached decoding and a full forward pass round differently, enough to bias a ratio or a KL.
     logp, values = policy.read(samples, budget)
     return replace(samples, logp=logp, values=values)

@@ -19,7 +19,7 @@ Query = tuple[Content, str]
 class Text(NamedTuple):
     prompt: Content
     response: str
-    ids: list[int]  # the response's
+    ids: list[int]  # the response's tokens
 
 
 class PrefixScorer:
@@ -30,25 +30,25 @@ class PrefixScorer:
         return bool(fill_template(self.codec.template, text.prompt))
 
     def offset(self) -> float:
-        """The mean score of all one-token texts. It stands for the score of no text at all."""
+        """Return the mean score of all one-token texts, which stands in for the score of the empty text."""
         tokenizer = self.codec.tokenizer
         tokens = sorted(set(tokenizer.get_vocab().values()) - set(tokenizer.all_special_ids))
         counts = Counter(self.codec.decode("", [token]) for token in tokens)
-        scores = self._distinct([("", piece) for piece in counts])
+        scores = self._score_queries([("", piece) for piece in counts])
         return math.fsum(score * n for score, n in zip(scores, counts.values(), strict=True)) / len(tokens)
 
     def whole(self, texts: Sequence[Text]) -> list[list[float]]:
-        return [[score] for score in self._distinct([(text.prompt, text.response) for text in texts])]
+        return [[score] for score in self._score_queries([(text.prompt, text.response) for text in texts])]
 
     def prefixes(self, texts: Sequence[Text]) -> list[list[float]]:
-        """For each text: the prompt's score if it has one, then the score after each token.
+        """Return, for each text, the score of its prompt (if it has one) and then the score after each token.
 
-        A token that ends inside a character gets NaN, which `differences` reads as no change.
+        A token that ends in the middle of a UTF-8 character gets NaN, which `differences` treats as no change.
         """
-        branches = {row: branch for row, text in enumerate(texts) if (branch := self._branch(text))}
+        branches = {row: branch for row, text in enumerate(texts) if (branch := self._single_pass(text))}
         queries = {row: self._queries(text) for row, text in enumerate(texts) if row not in branches}
-        asked = iter(self._distinct([query for row in queries.values() for query in row if query]))
-        scores = {row: [next(asked) if query else math.nan for query in own] for row, own in queries.items()}
+        answers = iter(self._score_queries([query for row in queries.values() for query in row if query]))
+        scores = {row: [next(answers) if query else math.nan for query in own] for row, own in queries.items()}
         if branches:
             assert isinstance(self.scorer, CausalScorer)
             read = iter(self.scorer.model.read(list(branches.values())).tolist())
@@ -59,8 +59,8 @@ class PrefixScorer:
                     scores[row] = [score if query else math.nan for score, query in pairs]
         return [scores[row] for row in range(len(texts))]
 
-    def _branch(self, text: Text) -> Branch | None:
-        """The text as one pass, if the scorer is causal and would read exactly the policy's tokens."""
+    def _single_pass(self, text: Text) -> Branch | None:
+        """Return the input that scores all prefixes in one pass, if the scorer is causal and tokenises alike."""
         if not self._shares_vocabulary or not isinstance(text.prompt, str):
             return None
         assert isinstance(self.scorer, CausalScorer)
@@ -84,7 +84,7 @@ class PrefixScorer:
             queries.append(None if partial else (text.prompt, start))
         return [*queries, (text.prompt, text.response)]
 
-    def _distinct(self, queries: list[Query]) -> list[float]:
+    def _score_queries(self, queries: list[Query]) -> list[float]:
         """Score each distinct query once, in batches of similar length."""
         distinct = sorted({repr(query): query for query in queries}.items(), key=lambda item: len(item[0]))
         scores: dict[str, float] = {}
@@ -96,7 +96,7 @@ class PrefixScorer:
 
 
 def differences(scores: Sequence[float]) -> list[float]:
-    """Each score less the one before it. The sum is the last less the first."""
+    """Subtract from each score the one before it. The results sum to the last score minus the first."""
     previous, steps = scores[0], []
     for score in scores[1:]:
         steps.append(0.0 if math.isnan(score) else score - previous)

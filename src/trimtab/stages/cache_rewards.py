@@ -1,4 +1,4 @@
-"""Store per-token rewards for a corpus. Raw scores are kept by text, so only new texts cost anything."""
+"""Store per-token rewards for a corpus. Raw scores are cached by text, so only new texts are scored."""
 
 import json
 import time
@@ -36,15 +36,15 @@ def run(job: Job) -> Results:
     total, started = pq.read_metadata(texts).num_rows, time.monotonic()
     with TableWriter(job.folder / TABLE, REWARDS) as table:
         for shard in _shards(texts):
-            for row, earned in zip(shard, source.rewards(shard), strict=True):
-                table.add(**row, rewards=[0.0] * (len(row["input_ids"]) - len(earned)) + earned)
+            for row, rewards in zip(shard, source.rewards(shard), strict=True):
+                table.add(**row, rewards=[0.0] * (len(row["input_ids"]) - len(rewards)) + rewards)
             job.emit(StepDone(table.count, total))
     seconds = time.monotonic() - started
     return {"rows": total, "scored_rows": source.scored, "offset": source.offset, "score_seconds": seconds}
 
 
 class _Given:
-    """The table's own rewards, standardised. Each goes to its text's last token."""
+    """Takes rewards from the data's `reward` column, standardises them, and puts each on its text's last token."""
 
     scored, offset = 0, 0.0
 
@@ -76,7 +76,7 @@ class _Scored:
         self.cache = ScoreCache(job.store, digest(key)[:32], job.sources.scratch)
 
     def rewards(self, shard: list[Row]) -> list[list[float]]:
-        """For each row, the rewards of its last tokens."""
+        """Return each row's rewards, aligned to its end: one for each response token, or one for the last."""
         texts = [self._text(row) for row in shard]
         names = [digest(text) for text in texts]
         compute = self.scorer.prefixes if self.per_token else self.scorer.whole
@@ -91,7 +91,7 @@ class _Scored:
 
     @cached_property
     def _raw_offset(self) -> float:
-        """It scores the whole vocabulary, so it waits until a text without a prompt needs it."""
+        """The score of the empty text. It is computed on first use, since it scores the whole vocabulary."""
         [raw] = self.cache.get({"offset": None}, lambda _: [[self.scorer.offset()]])[0]["offset"]
         self.offset = self.normalization.gain * raw + self.normalization.bias
         return raw

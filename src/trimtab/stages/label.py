@@ -14,7 +14,7 @@ from trimtab.training.randomness import generator, shuffled
 log = logging.getLogger(__name__)
 
 COMPARISONS = "comparisons.jsonl"
-COMPARISONS_A_ROUND = 32
+COMPARISONS_PER_BATCH = 32
 
 
 def run(job: Job) -> Results:
@@ -25,8 +25,8 @@ def run(job: Job) -> Results:
     total, k, rng, kept = settings.comparisons, settings.samples, generator("label", config.seed), 0
 
     with (job.folder / COMPARISONS).open("w", encoding="utf-8") as file:
-        for start in range(0, total, COMPARISONS_A_ROUND):
-            stop = min(start + COMPARISONS_A_ROUND, total)
+        for start in range(0, total, COMPARISONS_PER_BATCH):
+            stop = min(start + COMPARISONS_PER_BATCH, total)
             chosen = shuffled(len(contents), config.seed, start, stop)
             prompts = [policy.codec.prompt(contents[row], config.data.max_length) for row in chosen]
             samples = sample(policy, [prompt for prompt in prompts for _ in range(k)], rng)

@@ -1,4 +1,4 @@
-"""Where a policy came from. The record travels in its folder, into the registry too."""
+"""A policy's provenance. It is saved in the policy's folder, so the model registry holds it too."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -11,17 +11,17 @@ from trimtab.stages.job import Job
 from trimtab.training.loop import Learner
 from trimtab.versions import from_json
 
-ORIGIN = "_origin.json"  # it holds paths, which the underscore keeps out of the policy's digest
+ORIGIN = "_origin.json"  # the underscore keeps it out of the policy's digest, since it holds paths
 
 
 @dataclass(frozen=True)
 class Origin:
     base: str
-    original: dict[str, Any]  # `model` and `pin`, of the first base in a line of runs
-    trained_prompts: list[int]  # by `prompt_id`, the ancestors' too
-    normalize: str | None  # the artifact's URI
+    original: dict[str, Any]  # `model` and `pin` of the first base model, when each run tunes the last one's result
+    trained_prompts: list[int]  # the `prompt_id` of each prompt that this policy or an ancestor was tuned on
+    normalize: str | None  # the URI of the `normalize` artifact
     target: dict[str, Any] | None  # the distribution that tuning aimed at
-    scorers: dict[str, Any]  # what `Scorers.as_recorded` takes
+    scorers: dict[str, Any]  # the input of `Scorers.as_recorded`
 
     @classmethod
     def read(cls, policy: Path) -> Self | None:

@@ -1,1 +1,1 @@
-"""The one training loop, with its events and checkpoints."""
+"""The training loop that every method shares, with its optimiser and checkpoints."""

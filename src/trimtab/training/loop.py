@@ -1,4 +1,4 @@
-"""The one training loop. It owns the optimiser, accumulation, checkpoints and events."""
+"""The training loop of every method. It handles the optimiser, gradient accumulation, checkpoints and metrics."""
 
 import signal
 import threading
@@ -40,38 +40,38 @@ class Step:
         self.rng = generator("step", self.seed, self.number)
 
     def log(self, **values: float | Tensor) -> None:
-        """A name logged more than once in a step is averaged."""
+        """Record metrics. A metric that is logged several times in one step is averaged."""
         for name, value in values.items():
             self.logged[name].append(float(value))
 
 
 class Learner(nn.Module, Generic[B]):
-    """What to learn from, and the loss. All its state lies in parameters and buffers."""
+    """A training algorithm: its batches and its loss. Keep all state in parameters and buffers, so it is saved."""
 
     settings: Training
     steps: int
 
     def batches(self, step: Step) -> Iterator[B]:
-        """One batch for each optimiser update of this step. Code after a `yield` runs after its update."""
+        """Yield one batch for each optimiser update of this step. Code after a `yield` runs after that update."""
         raise NotImplementedError
 
     def loss(self, batch: B) -> dict[str, Tensor]:
-        """Means over the batch. The one named `loss` is minimised, and all are logged."""
+        """Return named means over the batch. All are logged, and the one named `loss` is minimised."""
         raise NotImplementedError
 
     def count(self, batch: B) -> int:
-        """How many terms those means have, so that a split batch gives the same gradient."""
+        """Return the number of terms in each mean of `loss`, which is used to weight micro-batches."""
         return len(batch.lengths())
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         return [{"params": list(self.parameters())}]
 
     def is_done(self) -> bool:
-        """True ends training before the last step."""
+        """Return True to stop training early."""
         return False
 
     def finish(self, step: int) -> dict[str, float]:
-        """Do what is left after the last step, and return metrics for the stage."""
+        """Do any work that follows the last step, and return metrics for the stage."""
         return {}
 
     def describe_target(self) -> dict[str, Any] | None:
@@ -81,15 +81,15 @@ class Learner(nn.Module, Generic[B]):
     def networks(self) -> list[Network]:
         return [module for module in self.modules() if isinstance(module, Network)]
 
-    def changing(self) -> dict[str, Tensor]:
-        """All that a checkpoint restores."""
+    def checkpointed(self) -> dict[str, Tensor]:
+        """Return the tensors that a checkpoint holds: all parameters and buffers but the permanently frozen."""
         fixed = {id(network.get_parameter(name)) for network in self.networks() for name in network.fixed}
         tensors = (*self.named_parameters(), *self.named_buffers())
         return {name: tensor for name, tensor in tensors if id(tensor) not in fixed}
 
 
 def train(learner: Learner[Any], seed: int, emit: Subscriber, checkpoints: Checkpoints | None = None) -> int:
-    """Train to the last step. Returns the step that it resumed from: 0 for a fresh start."""
+    """Train to the last step. Return the step that training resumed from, or 0 for a fresh start."""
     settings = learner.settings
     for network in learner.networks():
         network.shard()
@@ -98,10 +98,10 @@ def train(learner: Learner[Any], seed: int, emit: Subscriber, checkpoints: Check
     resumed_from = 0
     if checkpoints and (latest := ranks.on_rank_zero(checkpoints.latest)):
         resumed_from, folder = latest
-        read_state(folder, learner.changing(), optimizer)
+        read_state(folder, learner.checkpointed(), optimizer)
 
     saved_at = time.monotonic()
-    with _noting_signals(enabled=checkpoints is not None) as told_to_stop:
+    with _deferred_signals(enabled=checkpoints is not None) as stop_requested:
         for number in range(resumed_from + 1, learner.steps + 1):
             if learner.is_done():
                 break
@@ -111,9 +111,9 @@ def train(learner: Learner[Any], seed: int, emit: Subscriber, checkpoints: Check
 
             by_steps = settings.checkpoint_every and number % settings.checkpoint_every == 0
             due = number < learner.steps and (by_steps or time.monotonic() - saved_at > CHECKPOINT_SECONDS)
-            due, stopping = map(any, zip(*ranks.all_gather((due, told_to_stop.is_set())), strict=True))
+            due, stopping = map(any, zip(*ranks.all_gather((due, stop_requested.is_set())), strict=True))
             if checkpoints and (due or stopping):
-                _save(checkpoints, number, full_state(learner.changing(), optimizer))
+                _save(checkpoints, number, full_state(learner.checkpointed(), optimizer))
                 saved_at = time.monotonic()
             if checkpoints and stopping:
                 ranks.on_rank_zero(checkpoints.wait)
@@ -126,13 +126,13 @@ def train(learner: Learner[Any], seed: int, emit: Subscriber, checkpoints: Check
 
 
 def accumulate(learner: Learner[B], batch: B) -> dict[str, float]:
-    """Add this process's part of the gradient, one micro-batch at a time. Returns the whole batch's means."""
+    """Accumulate this rank's share of the gradient over micro-batches. Return the means over the global batch."""
     means: dict[str, Tensor] = {}
-    for turn in ranks.micro_batches(batch.lengths(), learner.settings.micro_batch_tokens):
-        part = batch.take(turn.rows)
-        share = turn.counts * learner.count(part) / learner.count(batch)
+    for micro_batch in ranks.micro_batches(batch.lengths(), learner.settings.micro_batch_tokens):
+        part = batch.take(micro_batch.rows)
+        share = micro_batch.counts * learner.count(part) / learner.count(batch)
         terms = learner.loss(part)
-        (terms["loss"] * share * ranks.world_size).backward()  # the processes' gradients are then averaged
+        (terms["loss"] * share * ranks.world_size).backward()  # gradients are then averaged over the ranks
         means = {name: means.get(name, 0) + term.detach() * share for name, term in terms.items()}
     shares = ranks.all_gather({name: float(mean) for name, mean in means.items()})
     return {name: sum(share[name] for share in shares) for name in means}
@@ -154,8 +154,8 @@ def _save(checkpoints: Checkpoints, step: int, state: dict[str, Tensor]) -> None
 
 
 @contextmanager
-def _noting_signals(enabled: bool) -> Iterator[threading.Event]:
-    """Hold SIGTERM and Ctrl-C back until the end of the step, where the state is whole."""
+def _deferred_signals(enabled: bool) -> Iterator[threading.Event]:
+    """Defer SIGTERM and Ctrl-C to the end of the step, where a consistent checkpoint can be saved."""
     received = threading.Event()
     if not enabled:
         yield received

@@ -1,4 +1,4 @@
-"""The optimiser, its schedule, and one update."""
+"""The optimiser, the learning-rate schedule and the update step."""
 
 import math
 from typing import Any
@@ -14,31 +14,32 @@ from trimtab.errors import TrimtabError
 
 
 def make_optimizer(groups: list[dict[str, Any]], settings: Training) -> torch.optim.Optimizer:
-    # A fused kernel takes sharded tensors or whole ones, not both.
-    apart = [
+    # A fused kernel cannot mix sharded and unsharded tensors, so they go in separate groups.
+    split_groups = [
         group | {"params": parameters}
         for group in groups
         for sharded in (False, True)
         if (parameters := [each for each in group["params"] if each.requires_grad and is_sharded(each) == sharded])
     ]
     kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[settings.optimizer]
-    fused = kind is not torch.optim.SGD  # whose fused kernel takes no shards
-    return kind(apart, lr=settings.learning_rate, weight_decay=settings.weight_decay, fused=fused)
+    fused = kind is not torch.optim.SGD  # SGD's fused kernel does not support sharded tensors
+    return kind(split_groups, lr=settings.learning_rate, weight_decay=settings.weight_decay, fused=fused)
 
 
 def rate_factor(settings: Training, step: int, steps: int) -> float:
-    """The share of the peak rate at a step counted from 1. It is never zero, so every step learns."""
+    """Return the multiplier of the peak learning rate at a step, counted from 1. It is never zero."""
     if step <= settings.warmup_steps:
         return step / settings.warmup_steps
     progress = (step - 1 - settings.warmup_steps) / (steps - settings.warmup_steps)
-    falling = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return falling[settings.schedule]
+    schedules = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return schedules[settings.schedule]
 
 
 def update(optimizer: torch.optim.Optimizer, settings: Training, step: int) -> Tensor:
     """Apply the accumulated gradient, and return its norm before clipping."""
     groups = [group["params"] for group in optimizer.param_groups]
-    ranks.average_gradients([each for group in groups for each in group if not is_sharded(each)])  # FSDP did its own
+    # FSDP has already averaged the gradients of sharded parameters.
+    ranks.average_gradients([each for group in groups for each in group if not is_sharded(each)])
     gradients = filter(None, ([each.grad for each in group if each.grad is not None] for group in groups))
     norm = torch.stack([full_tensor(get_total_norm(group)) for group in gradients]).norm()
     if not norm.isfinite():

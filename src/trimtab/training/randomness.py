@@ -1,4 +1,4 @@
-"""Randomness is a function of the seed and the place where it is used, so a checkpoint need not hold any."""
+"""Derive each random generator from the seed and its purpose, so that checkpoints need no RNG state."""
 
 import hashlib
 from functools import lru_cache
@@ -6,14 +6,14 @@ from functools import lru_cache
 import torch
 
 
-def generator(*place: object) -> torch.Generator:
-    digest = hashlib.sha256(repr(place).encode()).digest()
+def generator(*keys: object) -> torch.Generator:
+    digest = hashlib.sha256(repr(keys).encode()).digest()
     return torch.Generator().manual_seed(int.from_bytes(digest[:7]))
 
 
 def shuffled(count: int, seed: int, start: int, stop: int) -> list[int]:
-    """A slice of the endless order that visits each of `count` rows once an epoch."""
-    return [int(_epoch(count, seed, place // count)[place % count]) for place in range(start, stop)]
+    """Return positions `start` to `stop` of the data order, which reshuffles the `count` rows in each epoch."""
+    return [int(_epoch(count, seed, index // count)[index % count]) for index in range(start, stop)]
 
 
 @lru_cache(maxsize=2)

@@ -1,4 +1,4 @@
-"""The keys of DPG that name scorers. Only a config has them, so that the method itself runs without pydantic."""
+"""DPG's settings that name scorers. They are kept apart so that the method itself runs without pydantic."""
 
 from dataclasses import dataclass, field
 

@@ -1,7 +1,7 @@
 """Importance-sampling estimators, in log space.
 
-Each takes log-probabilities of samples drawn from q and returns one term a sample. The mean of the terms is
-the estimate. u and v are normalised distributions that q covers.
+Each takes the log-probabilities of samples drawn from q, and returns one term for each sample. The mean of the terms
+is the estimate. u and v are normalised distributions whose support lies within q's.
 """
 
 import math
@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 def kl(log_u: Tensor, log_v: Tensor, log_q: Tensor) -> Tensor:
-    # Only a term of zero weight is zero. Any other NaN is a fault, and must show.
+    # 0 * log 0 is 0. Any other NaN is a bug, so it is not hidden.
     return torch.where(log_u == -math.inf, 0, (log_u - log_q).exp() * (log_u - log_v))
 
 
@@ -38,7 +38,7 @@ def effective_sample_size(log_weights: Tensor) -> Tensor:
 
 
 class RunningZ(torch.nn.Module):
-    """Each prompt's partition function: the mean of P / q over all its samples so far."""
+    """Estimates each prompt's partition function Z, as the mean of P / q over all its samples so far."""
 
     log_sums: Tensor
     counts: Tensor

@@ -1,7 +1,7 @@
 """f-divergence distributional policy gradients (Go et al. 2023): move a policy toward a target distribution.
 
-p is the normalised target, pi the policy, and q the proposal that draws the samples: pi itself when online,
-a frozen copy when offline. JS has its usual factor of 1/2, and the baseline is the last step's mean.
+p is the normalised target, pi the policy, and q the proposal that is sampled: pi itself, or a frozen copy of it with
+`offline: true`. JS has its usual factor of 1/2. The baseline is the previous step's mean pseudo-reward.
 """
 
 import logging
@@ -27,16 +27,16 @@ from trimtab.training.randomness import shuffled
 
 log = logging.getLogger(__name__)
 
-FEWEST_FOR_Z = 64
+MIN_SAMPLES_FOR_Z = 64
 
 
 @dataclass(frozen=True)
-class Weighted(Responses):
-    weights: Tensor  # [rows], on each response's log-probability
+class WeightedResponses(Responses):
+    weights: Tensor  # [rows]; each multiplies a response's log-probability in the loss
 
 
 def weighted_pseudo_rewards(divergence: Divergence, log_p: Tensor, log_pi: Tensor, log_q: Tensor) -> Tensor:
-    """(pi / q) * g, where -g is the derivative of the divergence's f at pi / p."""
+    """Return each sample's pseudo-reward, -f'(pi / p) for the divergence's f, times its importance pi / q."""
     gap, importance = log_pi - log_p, (log_pi - log_q).exp()
     match divergence:
         case "forward_kl":
@@ -49,10 +49,10 @@ def weighted_pseudo_rewards(divergence: Divergence, log_p: Tensor, log_pi: Tenso
             return importance * (F.softplus(-gap) - math.log(2)) / 2
 
 
-class DPG(Learner[Weighted]):
+class DPG(Learner[WeightedResponses]):
     settings: DPGSettings
     baseline: Tensor
-    lead: Tensor  # how much closer to the target than the proposal the policy has been since it was copied
+    lead: Tensor  # the proposal's divergence from the target minus the policy's, summed since the last review
     proposal_updates: Tensor
 
     def __init__(self, task: Task, settings: DPGSettings) -> None:
@@ -69,7 +69,7 @@ class DPG(Learner[Weighted]):
         for name in ("baseline", "lead", "proposal_updates"):
             self.register_buffer(name, torch.zeros((), dtype=torch.float64))
 
-    def batches(self, step: Step) -> Iterator[Weighted]:
+    def batches(self, step: Step) -> Iterator[WeightedResponses]:
         settings = self.settings
         if step.number == 1:
             self._calibrate(step)
@@ -77,32 +77,32 @@ class DPG(Learner[Weighted]):
         rollouts = self.environment.roll_out(self.proposal, [self.prompts[row] for row in rows.tolist()], step.rng)
         rollouts.check_kl(settings.max_token_kl)
         features = self.target.features(rollouts)
-        log_score, log_q = self.target.log_score(rollouts, features), _total(rollouts.logp)
+        log_score, log_q = self.target.log_score(rollouts, features), _sequence_logp(rollouts.logp)
         self.z.add(rows, log_score - log_q)
 
-        usable = self.z.log_z[rows] > -math.inf  # a prompt has no target until a sample meets it
+        usable = self.z.log_z[rows] > -math.inf  # Z is 0 until one of the prompt's samples meets the constraints
         step.log(skipped=(~usable).sum(), z=self.z.log_z.exp().mean())
         if not usable.any():
             return
         log_p, log_q = (log_score - self.z.log_z[rows])[usable], log_q[usable]
         rollouts, features = rollouts.take(usable.nonzero().flatten().tolist()), features[usable]
-        log_pi = _total(self.policy.read(rollouts, self.environment.budget).logp) if settings.offline else log_q
+        log_pi = _sequence_logp(self.policy.read(rollouts, self.environment.budget).logp) if settings.offline else log_q
         self._measure(step, rollouts, features, log_p, log_pi, log_q)
 
         pseudo_rewards = weighted_pseudo_rewards(settings.divergence, log_p, log_pi, log_q)
         weights = pseudo_rewards - (log_pi - log_q).exp() * self.baseline
         if settings.baseline:
             self.baseline = pseudo_rewards.mean()
-        # Samples of zero weight have no gradient, so they are spared the backward pass.
-        if moving := weights.nonzero().flatten().tolist():
-            weights = (weights * len(moving) / len(weights)).to(rollouts.logp)
-            yield Weighted(rollouts.prompts, rollouts.tokens, rollouts.mask, weights).take(moving)
+        # Samples of zero weight have no gradient, so the backward pass skips them.
+        if nonzero := weights.nonzero().flatten().tolist():
+            weights = (weights * len(nonzero) / len(weights)).to(rollouts.logp)
+            yield WeightedResponses(rollouts.prompts, rollouts.tokens, rollouts.mask, weights).take(nonzero)
 
         if settings.offline:
             distance = DIVERGENCES[settings.proposal_metric]
             self._review_proposal(step, (distance(log_p, log_q, log_q) - distance(log_p, log_pi, log_q)).mean())
 
-    def loss(self, batch: Weighted) -> dict[str, Tensor]:
+    def loss(self, batch: WeightedResponses) -> dict[str, Tensor]:
         return {"loss": -(batch.weights * self.policy(batch).logp.sum(1)).mean()}
 
     def describe_target(self) -> dict[str, Any]:
@@ -110,9 +110,9 @@ class DPG(Learner[Weighted]):
         return {"beta": self.settings.beta, **fitted}
 
     def _calibrate(self, step: Step) -> None:
-        """Fit the target and start each Z on the base model's samples, before anything relies on them."""
+        """Fit the target's coefficients and make a first estimate of each Z, from samples of the base model."""
         count, environment = len(self.prompts), self.environment
-        each = max(FEWEST_FOR_Z, self.settings.calibration_samples // count)
+        each = max(MIN_SAMPLES_FOR_Z, self.settings.calibration_samples // count)
         drawn = [environment.roll_out(environment.base, [prompt] * each, step.rng) for prompt in self.prompts]
         features = torch.stack([self.target.features(rollouts) for rollouts in drawn])
         rewards = torch.stack([rollouts.rewards for rollouts in drawn])
@@ -134,8 +134,8 @@ class DPG(Learner[Weighted]):
     def _measure(
         self, step: Step, rollouts: Rollouts, features: Tensor, log_p: Tensor, log_pi: Tensor, log_q: Tensor
     ) -> None:
-        """Everything is estimated on samples that have not been trained on yet."""
-        log_base = _total(rollouts.base_logp)
+        """Log divergences and feature means. This runs before the update, so the samples are still unseen."""
+        log_base = _sequence_logp(rollouts.base_logp)
         terms = {"kl": DIVERGENCES["kl"](log_pi, log_base, log_q)}
         for name, divergence in DIVERGENCES.items():
             terms[f"target_{name}"] = divergence(log_p, log_pi, log_q)
@@ -154,5 +154,5 @@ class DPG(Learner[Weighted]):
         step.emit(FreshSamples(step.number, sample_table(rollouts, **measured)))
 
 
-def _total(logp: Tensor) -> Tensor:
+def _sequence_logp(logp: Tensor) -> Tensor:
     return logp.double().sum(1).cpu()

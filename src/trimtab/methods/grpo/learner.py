@@ -11,12 +11,12 @@ from trimtab.methods.rollouts import Rollouts
 
 
 def group_advantages(rewards: Tensor) -> Tensor:
-    """Rewards standardised within each group: [groups, k]."""
+    """Standardise the rewards within each group: [groups, k]."""
     return (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
 
 
 def k3(logp: Tensor, base_logp: Tensor) -> Tensor:
-    """exp(u) - u - 1. Past u = 10 the exponential goes on as its tangent, so nothing overflows."""
+    """Return Schulman's k3 estimate of the KL, exp(u) - u - 1. Above u = 10 it is linear, to avoid overflow."""
     u = base_logp - logp
     bounded = u.clamp(max=10)
     return bounded.exp() * (1 + u - bounded) - u - 1

@@ -1,7 +1,7 @@
 """Implicit language Q-learning (Snell et al. 2022): learn offline from texts with per-token rewards.
 
-One trunk feeds the language-model head and the heads of steering.py. Those are narrower than the
-paper's, start at zero and have their own learning rate, since they are all that starts untrained.
+One backbone feeds the language-model head and the Q and V heads of steering.py. The Q and V heads are smaller than
+the paper's and start at zero. They have their own learning rate, since nothing else starts untrained.
 """
 
 from collections.abc import Iterator
@@ -49,7 +49,7 @@ class ILQL(Learner[Episodes]):
         assert isinstance(task.policy, SteeredPolicy) and task.rows is not None
         self.task, self.policy, self.settings, self.steps = task, task.policy, settings, settings.steps
         self.episodes = task.rows.map(self._episode)
-        beta = max(settings.betas) if settings.beta is None else settings.beta  # until the sweep chooses
+        beta = max(settings.betas) if settings.beta is None else settings.beta  # provisional; `finish` sets it
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(task.seed)
             self.policy.add_heads({"steering": {"hidden": settings.head_width, "beta": beta, "top_k": settings.top_k}})
@@ -80,11 +80,11 @@ class ILQL(Learner[Episodes]):
             q_bar = torch.minimum(heads.target1.at(states, tokens), heads.target2.at(states, tokens))
         advantages = q_bar - values
 
-        twins = (heads.q1, heads.q2)
-        q_loss = torch.stack([(q.at(states, tokens) - q_target) ** 2 for q in twins]).sum(0)
+        q_heads = (heads.q1, heads.q2)
+        q_loss = torch.stack([(q.at(states, tokens) - q_target) ** 2 for q in q_heads]).sum(0)
         v_loss = expectile_loss(advantages, settings.tau)
         with self.policy.autocast():
-            cql = -torch.stack([token_logprobs(q, states, tokens, self.policy.vocabulary) for q in twins]).sum(0)
+            cql = -torch.stack([token_logprobs(q, states, tokens, self.policy.vocabulary) for q in q_heads]).sum(0)
         weights = (settings.awac_beta * advantages.detach()).exp()
         lm_loss = -weights * self.policy.logprobs(states, tokens, temperature=1)
 
@@ -118,7 +118,7 @@ class ILQL(Learner[Episodes]):
     ) -> Episode:
         ending = [] if truncated else self.policy.end_tokens[:1]
         ids, rewards = input_ids + ending, rewards + [0.0] * len(ending)
-        # GPT-2 has a start token before an empty prompt and none before others. Half the texts teach each.
+        # GPT-2 samples with a start token only when the prompt is empty. Add it to half the texts, to train both.
         if not prompt_length and (sum(ids) % 2 or len(ids) < 3):
             ids, rewards = [self.policy.codec.start, *ids], [0.0, *rewards]
         first = max(1, prompt_length)

@@ -16,7 +16,7 @@ class TwoLayerHead(nn.Module):
     def __init__(self, width: int, hidden: int, outputs: int) -> None:
         super().__init__()
         self.inner, self.outer = nn.Linear(width, hidden), nn.Linear(hidden, outputs)
-        # At zero, an untrained head does not steer.
+        # The output starts at zero, so an untrained head leaves sampling unchanged.
         nn.init.zeros_(self.outer.weight)
         nn.init.zeros_(self.outer.bias)
 
@@ -24,12 +24,12 @@ class TwoLayerHead(nn.Module):
         return at_least_fp32(self.outer(self._features(states)))
 
     def at(self, states: Tensor, tokens: Tensor) -> Tensor:
-        """The output for one token a row, without computing the others."""
+        """Return each row's output at its entry of `tokens`, without computing the rest of the vocabulary."""
         weights = self.outer.weight.index_select(0, tokens)
         return (self._features(states) * weights).sum(-1) + self.outer.bias.index_select(0, tokens)
 
     def _features(self, states: Tensor) -> Tensor:
-        # GPT-2's states have a few entries in the hundreds. Unscaled, they make the heads' updates wild.
+        # A few of GPT-2's hidden features are in the hundreds. Without the layer norm, training is unstable.
         return self.inner(nn.functional.layer_norm(states, states.shape[-1:])).relu()
 
 
@@ -42,7 +42,7 @@ class Steering(nn.Module):
         self.target1, self.target2 = (deepcopy(q).requires_grad_(False) for q in (self.q1, self.q2))
 
     def forward(self, logits: Tensor, states: Tensor) -> Tensor:
-        """log pi + beta * (Q - V), with all but the top k removed."""
+        """Return log pi + beta * (Q - V) for the top k tokens, and -inf for the rest."""
         scores = logits.log_softmax(-1)
         if self.beta:
             q = torch.minimum(self.target1(states), self.target2(states))

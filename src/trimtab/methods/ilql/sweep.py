@@ -15,7 +15,7 @@ Sweep = dict[float, dict[str, float]]
 
 
 def sweep(task: Task, prompts: Sequence[Prompt], betas: Sequence[float], seed: object, step: int = 0) -> Sweep:
-    """Return each beta's mean reward and repetition. All get the same random numbers, to sharpen the contrast."""
+    """Return each beta's mean reward and repetition. All betas share one seed, so the comparison is paired."""
     results = {}
     for beta in betas:
         with task.policy.steered(beta):
@@ -33,7 +33,7 @@ def as_metrics(results: Sweep) -> dict[str, float]:
 
 
 def best_beta(results: Sweep, max_repetition: float) -> float:
-    """The best reward among the betas that do not repeat themselves. Without a reward, the strongest."""
+    """Return the beta with the top reward among those within `max_repetition`. With no reward, the largest."""
     limit = max(max_repetition, min(result["repetition"] for result in results.values()))
     fluent = [beta for beta, result in results.items() if result["repetition"] <= limit]
     return max(fluent, key=lambda beta: results[beta].get("reward", beta))

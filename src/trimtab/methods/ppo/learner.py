@@ -1,7 +1,7 @@
 """PPO with a per-token KL penalty (Ziegler et al. 2019).
 
-Unlike the original, it does not whiten rewards, which pays a bonus for length once lengths vary, and it
-leaves the tokens after a stop token out of the loss.
+It departs from the original in two ways. Rewards are not whitened, because that favours long responses when lengths
+vary. Tokens after a stop token are left out of the loss.
 """
 
 from dataclasses import dataclass, replace
@@ -21,13 +21,13 @@ class WithReturns(Experience):
 
 
 def token_rewards(rewards: Tensor, kl: Tensor, mask: Tensor, kl_coef: float) -> Tensor:
-    """Every token pays for its KL, and the last one earns the reward: [rows, longest]."""
+    """Return per-token rewards, [rows, longest]: a KL penalty on every token, plus the reward on the last."""
     last = mask & ~next_values(mask)
     return last * rewards[:, None] - kl_coef * kl
 
 
 def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> Tensor:
-    """Generalised advantage estimates. Rewards and values are [rows, longest], zero at the padding."""
+    """Return generalised advantage estimates. Rewards and values are [rows, longest], zero at the padding."""
     advantages = rewards + gamma * next_values(values) - values
     for token in reversed(range(advantages.shape[1] - 1)):
         advantages[:, token] += gamma * lam * advantages[:, token + 1]

@@ -7,7 +7,7 @@ from trimtab.methods.rollouts import Rollouts
 
 
 def leave_one_out(returns: Tensor) -> Tensor:
-    """Each return minus the mean of the others in its group: [groups, k]."""
+    """Subtract from each return the mean of the others in its group: [groups, k]."""
     others = (returns.sum(1, keepdim=True) - returns) / (returns.shape[1] - 1)
     return returns - others
 
