@@ -25,7 +25,7 @@ def scorer(request, models):
     if request.param == "bidirectional":
         return neural.load_classifier(models("bert", labels="no+yes"), 1, "{prompt}", "fp32")
     if request.param == "function":
-        return lambda prompts, responses: [math.sqrt(len(p + r)) for p, r in zip(prompts, responses, strict=True)]
+        return from_function(lambda xs, ys: [math.sqrt(len(x + y)) for x, y in zip(xs, ys, strict=True)])
     return causal(models(tokenizer="other" if request.param == "other tokenizer" else "plain"))
 
 

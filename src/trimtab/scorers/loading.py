@@ -1,4 +1,4 @@
-"""MicroBatch a config's description of a scorer, or a stored artifact, into a scorer."""
+"""Turn a config's description of a scorer, or a stored artifact, into a scorer."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
