@@ -6,6 +6,7 @@ digests of their content, which is how a stage's key follows the data and not th
 
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -63,19 +64,36 @@ def _resolved(resolve: Callable[[str, Path | None], str]) -> AfterValidator:
     return AfterValidator(validate)
 
 
+@dataclass
+class _Dumping:
+    replace: Callable[[Kind, str], str] | None
+    for_key: bool
+    error: BaseException | None = None  # what `replace` raised, of which pydantic keeps only the words
+
+    def locate(self, kind: Kind, value: str) -> str:
+        try:
+            return self.replace(kind, value) if self.replace else value
+        except BaseException as error:
+            self.error = error
+            raise
+
+
 def _pinned(kind: Kind) -> PlainSerializer:
     def serialize(value: str, info: SerializationInfo) -> Any:
-        return info.context(kind, value) if info.context else value
+        return info.context.locate(kind, value) if info.context else value
 
     return PlainSerializer(serialize)
 
 
-def dump(section: BaseModel, replace: Callable[[Kind, str], str] | None, **options: Any) -> dict[str, Any]:
-    """As JSON, with each location replaced by what the function makes of it."""
+def dump(
+    section: BaseModel, replace: Callable[[Kind, str], str] | None, *, for_key: bool = False, **options: Any
+) -> dict[str, Any]:
+    """As JSON, with each location replaced by what the function makes of it. A key omits scorers' time limits."""
+    dumping = _Dumping(replace, for_key)
     try:
-        return section.model_dump(mode="json", context=replace, **options)
+        return section.model_dump(mode="json", context=dumping, **options)
     except PydanticSerializationError as wrapper:
-        raise wrapper.__cause__ or wrapper from None  # the function's own error, with its exit status
+        raise dumping.error or wrapper from None  # the function's own error, with its exit status
 
 
 Text = Annotated[str, Field(min_length=1)]

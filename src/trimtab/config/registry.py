@@ -16,6 +16,10 @@ SCORERS = {
     "similarity": "trimtab.scorers.similarity:SimilaritySpec",
     "contains": "trimtab.scorers.contains:ContainsSpec",
     "function": "trimtab.scorers.function:FunctionSpec",
+    "regex": "trimtab.scorers.regex:RegexSpec",
+    "answer": "trimtab.scorers.answer:AnswerSpec",
+    "length": "trimtab.scorers.length:LengthSpec",
+    "sum": "trimtab.scorers.weighted_sum:SumSpec",
 }
 SAMPLERS = {"builtin": "trimtab.sampling.builtin:BuiltinSampler"}
 # A saved policy whose settings hold one of these keys is loaded as that class.

@@ -1,76 +1,149 @@
-"""Score with a Python function of the user's."""
+"""Score with a Python function of the user's, and keep its faults from harming the run."""
 
-import importlib
-import importlib.util
+import inspect
 import math
+import os
 import sys
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from pydantic import Field
+
 from trimtab.config.locations import FunctionSource
-from trimtab.data.content import fill_template
 from trimtab.errors import InputError
-from trimtab.scorers.base import Completions, Scorer, Scores, TextFunction
+from trimtab.scorers.base import Completions, Scorer, Scores
+from trimtab.scorers.calling import Caller
+from trimtab.scorers.checks import MAX_SCORE, quoted
+from trimtab.scorers.event_loop import wait_for
+from trimtab.scorers.faults import USERS_FAULTS, describe, traceback_of, users_frames, values_in_use
+from trimtab.scorers.importing import import_function
 from trimtab.scorers.spec import Spec
+from trimtab.scorers.timeouts import TimedOut, time_limit
 
 if TYPE_CHECKING:
     from trimtab.scorers.loading import Scorers
 
+SEARCH_SECONDS = 30.0  # for the response at fault
+
 
 class FunctionSpec(Spec):
+    unhashed = ("timeout",)
+
     function: FunctionSource
+    timeout: float | None = Field(600.0, gt=0, le=1e6)  # seconds for the import, and for each call
 
     def load(self, context: "Scorers") -> Scorer:
-        function = import_function(self.function, context.sources.code(self.function))
-        return users_function(function, self.function, context.template)
+        scorer = FunctionScorer(self._caller(context), self.timeout)
+        return _printing_to_stderr()(scorer)
 
     def check(self, context: "Scorers") -> None:
-        self.load(context)
+        self._caller(context)
+
+    def needed_columns(self, context: "Scorers") -> set[str]:
+        return self._caller(context).needed_columns
+
+    def _caller(self, context: "Scorers") -> Caller:
+        file = context.sources.code(self.function)
+        with _printing_to_stderr(), time_limit(self.timeout):
+            return Caller(import_function(self.function, file), self.function, context.template)
 
 
-def import_function(source: str, file: Path) -> TextFunction:
-    """`source` is file.py:name or module:name."""
-    where, _, name = source.rpartition(":")
-    try:
-        if where.endswith(".py"):
-            spec = importlib.util.spec_from_file_location(f"_scorer_{file.stem}", file)
-            assert spec and spec.loader
-            module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-            sys.path.append(str(file.parent))  # for the files beside it
-            # From the source itself: cached bytecode goes by the file's size and time, not its content.
-            exec(compile(file.read_bytes(), file, "exec"), vars(module))
-        else:
-            module = importlib.import_module(where)
-    except Exception as error:
-        raise InputError(f"{where} failed to import: {error!r}. Mend it.") from error
-    if not callable(function := getattr(module, name, None)):
-        raise InputError(f"{where} has no function {name}. Define {name}(prompts, responses) there.")
-    return function
+def users_function(function: Callable[..., Any], name: str, template: str) -> Scorer:
+    """Wrap a function that was passed in Python. Its caller is at hand, so it has no time limit."""
+    return FunctionScorer(Caller(function, name, template), timeout=None)
 
 
-def users_function(function: TextFunction, name: str, template: str) -> Scorer:
-    """Wrap a user's function, so that its errors and malformed results are explained."""
+@dataclass(frozen=True)
+class FunctionScorer:
+    caller: Caller
+    timeout: float | None
 
-    def scorer(batch: Completions) -> Scores:
+    def __call__(self, batch: Completions) -> Scores:
+        call, name, count = self.caller.bind(batch), self.caller.name, len(batch.responses)
         try:
-            returned = function([fill_template(template, prompt) for prompt in batch.prompts], list(batch.responses))
-        except Exception as error:
-            raise InputError(f"The scorer {name} raised {error!r}. Mend it; it must take any text.") from error
-        return Scores(_numbers(returned, batch.responses, name))
+            with time_limit(self.timeout):
+                returned = _result(call, count)
+        except TimedOut as error:
+            in_hand = [value for value in values_in_use(error) if isinstance(value, str) and value in batch.responses]
+            raise InputError(
+                f"The scorer {name} ran for over {self.timeout:g} s{_place(batch, in_hand)}. "
+                f"Mend it, or raise its `timeout`.{traceback_of(error)}"
+            ) from error
+        except USERS_FAULTS as error:
+            raise InputError(
+                f"The scorer {name} {describe(error)}{_place(batch, self._failing_alone(batch, error))}. "
+                f"Mend it; it must take any text.{traceback_of(error)}"
+            ) from error
+        if not isinstance(returned, list):
+            raise InputError(f"The scorer {name} must return a list of numbers, but gave {_shown(returned)}.")
+        if len(returned) != count:
+            raise InputError(f"The scorer {name} gave {len(returned)} scores for {count} responses. Return one each.")
+        return Scores([self._number(*pair) for pair in zip(returned, batch.responses, strict=True)])
 
-    return scorer
-
-
-def _numbers(returned: Any, responses: list[str], name: str) -> list[float]:
-    try:
-        scores = [float(score) for score in returned]
-    except (TypeError, ValueError) as error:
-        raise InputError(f"The scorer {name} must return a list of numbers: {error}.") from error
-    if len(scores) != len(responses):
+    def _number(self, score: Any, response: str) -> float:
+        if score is None:
+            return math.nan
+        with suppress(TypeError, ValueError, OverflowError, RuntimeError):
+            number = float(score)
+            if abs(number) <= MAX_SCORE or (math.isnan(number) and self.caller.by_keyword):  # TRL reads NaN as None
+                return number
         raise InputError(
-            f"The scorer {name} gave {len(scores)} scores for {len(responses)} responses. Return one each."
+            f"The scorer {self.caller.name} gave {_shown(score)} for {quoted(response)}. "
+            f"Return finite numbers only, within ±{MAX_SCORE:g}, or None where it does not apply."
         )
-    for score, response in zip(scores, responses, strict=True):
-        if not math.isfinite(score):
-            raise InputError(f"The scorer {name} gave {score} for {response!r}. Return finite numbers only.")
-    return scores
+
+    def _failing_alone(self, batch: Completions, error: BaseException) -> list[str]:
+        """Return the first response that, scored alone, fails in the same way at the same line. There may be none."""
+        with suppress(TimedOut), time_limit(SEARCH_SECONDS):
+            for row, response in enumerate(batch.responses):
+                try:
+                    _result(self.caller.bind(_only(batch, row)), 1)
+                except TimedOut:
+                    break
+                except USERS_FAULTS as again:
+                    if type(again) is type(error) and users_frames(again) == users_frames(error):
+                        return [response]
+        return []
+
+
+def _result(call: Callable[[], Any], count: int) -> Any:
+    """Return what the function gives: as a list, if it is any ordered collection."""
+    returned = call()
+    if inspect.isawaitable(returned):
+        returned = wait_for(returned)
+    if isinstance(returned, Iterator):
+        return list(islice(returned, count + 1))  # it may be endless
+    is_ordered = isinstance(returned, Iterable) and not isinstance(returned, Mapping | Set | str | bytes)
+    return list(returned) if is_ordered else returned
+
+
+def _only(batch: Completions, row: int) -> Completions:
+    return replace(batch, **{name: [rows[row]] for name, rows in vars(batch).items() if isinstance(rows, list)})
+
+
+def _place(batch: Completions, at_fault: list[str]) -> str:
+    if at_fault:
+        return f" on the response {quoted(at_fault[0])}"
+    return f" on {len(batch.responses)} responses, the first of which is {quoted(batch.responses[0])}"
+
+
+def _shown(value: Any) -> str:
+    is_huge = isinstance(value, int) and value.bit_length() > 1000  # Python refuses to print the longest
+    return "a number of hundreds of digits" if is_huge else quoted(value)
+
+
+@contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """Standard output holds a command's result, so even a scorer's subprocesses must not write there."""
+    stdout, saved = sys.__stdout__ or sys.stdout, os.dup(1)
+    stdout.flush()
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -1,6 +1,8 @@
 """How a kind of scorer is declared."""
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import SerializationInfo, SerializerFunctionWrapHandler, model_serializer
 
 from trimtab.config.section import Section
 from trimtab.scorers.base import Scorer
@@ -13,9 +15,23 @@ class Spec(Section):
     """A scorer as a config describes it. Reading a config must stay quick, so `load` imports torch only when called."""
 
     is_log_odds: ClassVar[bool] = False  # if true, a score above 0 means "yes"
+    unhashed: ClassVar[tuple[str, ...]] = ()  # settings that only bound time, and so are in no stage's key
 
     def load(self, context: "Scorers") -> Scorer:
         raise NotImplementedError
 
     def check(self, context: "Scorers") -> None:
         """Raise an InputError for any fault that can be found without loading weights."""
+
+    def part_names(self) -> list[str]:
+        """Return the names in its `Scores.parts`. Each becomes the metric `reward/NAME`."""
+        return []
+
+    def needed_columns(self, context: "Scorers") -> set[str]:
+        """Return the columns that the prompts must have."""
+        return set()
+
+    @model_serializer(mode="wrap")
+    def _serialize(self, serialize: SerializerFunctionWrapHandler, info: SerializationInfo) -> dict[str, Any]:
+        left_out = self.unhashed if info.context and info.context.for_key else ()
+        return {name: value for name, value in serialize(self).items() if name not in left_out}

@@ -39,7 +39,7 @@ class Keys:
 
     def __init__(self, config: Config, sources: Sources) -> None:
         self.config = config
-        values = dump(config, sources.digest, exclude={"platform"})
+        values = dump(config, sources.digest, for_key=True, exclude={"platform"})
         self.written = _without_new_defaults(values, dump(config, None, exclude_defaults=True))
         self.hashed = self.written | {name: self.written[name] | fixed for name, fixed in _MEMORY_ONLY.items()}
 

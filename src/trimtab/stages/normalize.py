@@ -15,7 +15,7 @@ from trimtab.training.randomness import generator
 def run(job: Job) -> Results:
     config, spec = job.config, job.config.reward.scorer
     if spec:
-        scorer, identity = job.scorers.load(spec), digest(dump(spec, job.sources.digest))
+        scorer, identity = job.scorers.load(spec), digest(dump(spec, job.sources.digest, for_key=True))
     else:
         scorer, identity = job.scorers.trained(job.inputs["train-reward"]), job.inputs["train-reward"].digest
 

@@ -1,0 +1,59 @@
+"""Score with a weighted sum of other scorers."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from pydantic import Field
+
+from trimtab.config.scorers import Name, ScorerSpec
+from trimtab.config.section import Section
+from trimtab.scorers.base import Completions, Scorer, Scores
+from trimtab.scorers.spec import Spec
+
+if TYPE_CHECKING:
+    from trimtab.scorers.loading import Scorers
+
+
+class Part(Section):
+    scorer: ScorerSpec
+    weight: float = Field(1.0, ge=-1e9, le=1e9)
+
+
+class SumSpec(Spec):
+    """Each part is also reported unweighted. The parts of a sum within a sum are named `outer/inner`."""
+
+    sum: dict[Name, Part] = Field(min_length=1)
+
+    def load(self, context: "Scorers") -> Scorer:
+        scorers = {name: context.load(part.scorer) for name, part in self.sum.items()}
+        weights = [part.weight for part in self.sum.values()]
+
+        def scorer(batch: Completions) -> Scores:
+            parts: dict[str, Sequence[float]] = {}
+            for name, part in scorers.items():
+                scores = part(batch)
+                parts |= {name: scores.values} | {f"{name}/{inner}": values for inner, values in scores.parts.items()}
+            rows = zip(*(parts[name] for name in scorers), strict=True)
+            return Scores([weighted_sum(row, weights) for row in rows], parts)
+
+        return scorer
+
+    def check(self, context: "Scorers") -> None:
+        for part in self.sum.values():
+            part.scorer.check(context)
+
+    def part_names(self) -> list[str]:
+        names = []
+        for name, part in self.sum.items():
+            names += [name, *(f"{name}/{inner}" for inner in part.scorer.part_names())]
+        return names
+
+    def needed_columns(self, context: "Scorers") -> set[str]:
+        return {column for part in self.sum.values() for column in part.scorer.needed_columns(context)}
+
+
+def weighted_sum(scores: Sequence[float], weights: Sequence[float]) -> float:
+    """Add up the parts that apply, as TRL does. If none applies, neither does the sum."""
+    terms = [weight * score for score, weight in zip(scores, weights, strict=True) if not math.isnan(score)]
+    return math.fsum(terms) if terms else math.nan
