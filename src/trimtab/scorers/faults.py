@@ -25,7 +25,7 @@ def users_frames(error: BaseException) -> list[traceback.FrameSummary]:
 def traceback_of(error: BaseException) -> str:
     """Return the lines to end a message with. The first frames are kept, since they lie in the user's file."""
     lines = traceback.format_list(users_frames(error)[:FRAMES_SHOWN])
-    return "\nTraceback (most recent call last):\n" + "".join(lines).rstrip() if lines else ""
+    return "\n" + "".join(lines).rstrip() if lines else ""
 
 
 def values_in_use(error: BaseException) -> list[object]:
