@@ -32,7 +32,8 @@ kills: $(ENV)
 
 # It installs nothing, so that it runs on a bare GPU image.
 gpu-check:
-	$(PYTHON) -m pytest tests/methods tests/training tests/models tests/distributed -m "not slow"
+	$(PYTHON) -m pytest tests/methods tests/training tests/models tests/sampling tests/distributed \
+	    tests/evaluation/test_alarm.py -m "not slow"
 	PYTHONPATH=src $(PYTHON) -m benchmarks.throughput
 
 # TRL 1.12 is the last release with PPO.

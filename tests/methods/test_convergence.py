@@ -52,10 +52,37 @@ def test_ppo_reaches_the_optimum_when_responses_end_early():
     assert total_variation(by_response(result), by_response(target)) <= 0.02
 
 
-def test_grpo_raises_the_exact_expected_reward():
-    result = tuned(GRPOSettings(kl_coef=BETA, **TRAINING | {"steps": 100}))
-    assert LOG_BASE.exp() @ exact(tabular.reward) == pytest.approx(0.4831, abs=1e-4)
-    assert result.exp() @ exact(tabular.reward) > 1.2
+def grpo_fixed_point(group_size):
+    """Follow GRPO's exact expected gradient until it vanishes. This samples nothing, and uses none of GRPO's code."""
+    levels, level_of = exact(tabular.reward).unique(return_inverse=True)
+    groups = torch.cartesian_prod(*[torch.arange(len(levels))] * group_size)  # every combination of rewards
+    rewards = levels[groups]
+    first_advantage = (rewards[:, 0] - rewards.mean(1)) / (rewards.std(1) + 1e-4)
+
+    policy = tabular.new_policy()
+    table = policy.lm.head.weight
+    log_base = table.detach().T.log_softmax(1)
+    prefixes = policy.lm.rows(torch.nn.functional.pad(tabular.SEQUENCES[:, :2], (1, 0)))
+    optimizer = torch.optim.Adam([table], lr=0.05)
+    for _ in range(500):
+        log_pi = log_probs(policy)
+        pi = log_pi.detach().exp()
+        chance_of_the_others = torch.zeros_like(levels).index_add(0, level_of, pi)[groups[:, 1:]].prod(1)
+        advantages = torch.zeros_like(levels).index_add(0, groups[:, 0], chance_of_the_others * first_advantage)
+        # The expected gradient of k3 at a prefix is the gradient of KL(base || policy) there.
+        kl = (log_base.exp() * (log_base - table.T.log_softmax(1))).sum(1)
+        optimizer.zero_grad()
+        (pi @ (BETA * kl[prefixes].sum(1) - advantages[level_of] * log_pi)).backward()
+        optimizer.step()
+    assert table.grad.abs().max() < 1e-5
+    return log_probs(policy).detach()
+
+
+def test_grpo_reaches_its_own_fixed_point():
+    fixed_point = grpo_fixed_point(group_size=4)
+    assert total_variation(fixed_point, LOG_TARGET) > 0.15, "it is not PPO's optimum"
+    result = tuned(GRPOSettings(kl_coef=BETA, samples_per_prompt=4, **TRAINING))
+    assert total_variation(result, fixed_point) <= 0.02
 
 
 @pytest.mark.parametrize("offline", [False, True], ids=["online", "offline"])

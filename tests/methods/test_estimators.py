@@ -1,32 +1,28 @@
 """With sample means replaced by sums over all 125 sequences, every estimator must be exact."""
 
 import math
-from functools import partial
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from tests import tabular
-from tests.tabular import BETA, LOG_BASE, LOG_TARGET, PROMPT, exact, frequencies, log_probs, total_variation
+from tests.tabular import BETA, LOG_BASE, LOG_TARGET, PROMPT, exact, log_probs
 from tests.tiny import learner_of
 from trimtab.data.content import Prompt
-from trimtab.errors import InputError, TrimtabError
+from trimtab.errors import InputError
 from trimtab.methods.dpg import DPGSettings, estimators
 from trimtab.methods.dpg.learner import weighted_pseudo_rewards
-from trimtab.methods.quasi_rejection import QuasiRejection, acceptance_rate, highest_ceiling
 from trimtab.methods.rloo.learner import leave_one_out
-from trimtab.methods.rollouts import Environment
-from trimtab.methods.target import Target, fit_moments
-from trimtab.sampling.best_of_n import best_of_n
-from trimtab.sampling.sampler import sample
+from trimtab.methods.target import fit_moments
 from trimtab.scorers.base import from_function
-from trimtab.scorers.scoring import Constraint, Feature, Normalization, score
+from trimtab.scorers.scoring import Constraint, Feature
 from trimtab.tracking.events import Metrics
-from trimtab.training.loop import train
+from trimtab.training.loop import Step, accumulate, train
 from trimtab.training.randomness import generator
 
 LOG_Q = torch.randn(125, generator=generator("q"), dtype=torch.float64).log_softmax(0)
-REWARD = from_function(tabular.reward)
 ZERO = Feature("zero", from_function(tabular.has_zero))
 
 
@@ -116,6 +112,34 @@ def test_the_dpg_gradient_is_that_of_its_divergence(divergence, baseline):
     torch.testing.assert_close(found, wanted, atol=1e-12, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("divergence", "baseline", "pointwise"),
+    [("forward_kl", 0, True), ("forward_kl", 3.7, False), ("reverse_kl", 3.7, False), ("tv", 1, True), ("js", 1, True)],
+)
+def test_a_whole_dpg_step_has_that_gradient(divergence, baseline, pointwise):
+    """The batch is every sequence once, which is an exact sample of a uniform proposal."""
+    policy, settings = moved_policy(), DPGSettings(divergence=divergence, offline=True, beta=BETA, batch_size=125)
+    learner = learner_of(policy, [PROMPT], tabular.reward, settings, [Constraint(ZERO, 1.0)])
+    learner.baseline.fill_(baseline)
+    learner.target.pointwise.fill_(pointwise)
+    rollouts = replace(
+        learner.environment.roll_out(policy, [PROMPT] * 125, generator(0)),
+        tokens=tabular.SEQUENCES,
+        texts=tabular.TEXTS,
+        logp=torch.full((125, 3), -math.log(5), dtype=torch.float64),
+        base_logp=tabular.new_policy().read(tabular.everything()).logp,
+        rewards=exact(tabular.reward),
+    )
+    learner.environment = SimpleNamespace(roll_out=lambda *_: rollouts, reward=None, budget=1000)
+    accumulate(learner, next(learner.batches(Step(2, 0, lambda event: None))))
+
+    log_p = (LOG_TARGET + exact(tabular.has_zero).log()).log_softmax(0) if pointwise else LOG_TARGET
+    log_p = log_p.clamp(min=-500)  # autograd cannot pass through log 0
+    pair = (log_probs(policy), log_p) if divergence == "reverse_kl" else (log_p, log_probs(policy))
+    [wanted] = torch.autograd.grad(direct(divergence.rpartition("_")[2], *pair), policy.lm.head.weight)
+    torch.testing.assert_close(policy.lm.head.weight.grad, wanted, atol=1e-9, rtol=0)
+
+
 def test_the_rloo_gradient_is_that_of_the_objective():
     policy = moved_policy()
     log_pi = log_probs(policy)
@@ -146,57 +170,3 @@ def test_the_moment_fit_finds_the_exact_coefficient(scale):
 def test_an_impossible_target_stops_the_run(constraints, message):
     with pytest.raises(InputError, match=message):
         train(learner_of(tabular.new_policy(), [PROMPT], None, DPGSettings(), constraints), 0, lambda event: None)
-
-
-def test_normalisation_finds_the_exact_gain_and_bias():
-    raw = score(REWARD, sample(tabular.new_policy(), [PROMPT] * 20_000, generator(0)))
-    assert Normalization.fit(raw) == pytest.approx((1.6669, -0.8053), abs=0.04)
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_normalised_scores_have_the_target_mean_and_spread(seed):
-    mean, std, offset = (5 * torch.rand(3, generator=generator(seed)) + 0.1).tolist()
-    raw = 10**offset + torch.randn(7, generator=generator(seed), dtype=torch.float64)
-    gain, bias = Normalization.fit(raw, mean, std)
-    assert (gain * raw + bias).mean() == pytest.approx(mean)
-    assert (gain * raw + bias).std(correction=0) == pytest.approx(std)
-
-
-@pytest.mark.parametrize("scores", [[1.0], [2.0, 2.0], [0.0, math.inf]])
-def test_scores_that_teach_nothing_are_refused(scores):
-    with pytest.raises(InputError):
-        Normalization.fit(torch.tensor(scores))
-
-
-def test_best_of_four():
-    texts = best_of_n(tabular.new_policy(), [PROMPT] * 10_000, partial(score, REWARD), 4, generator(0))
-    assert frequencies(texts).double() @ exact(tabular.reward) == pytest.approx(1.1142, abs=0.03)
-
-
-def rejection():
-    base = tabular.new_policy()
-    return QuasiRejection(base, Environment(base, REWARD), Target([], BETA), generator(0))
-
-
-def test_quasi_rejection_follows_the_capped_target():
-    capped = (LOG_BASE + (exact(tabular.reward) / BETA).clamp(max=math.log(10))).log_softmax(0)
-    assert total_variation(capped, LOG_TARGET) == pytest.approx(0.3777, abs=1e-4)
-    assert (
-        total_variation(frequencies(rejection().sample_below(PROMPT, 20_000, math.log(10), 0.3465)).log(), capped)
-        < 0.04
-    )
-
-
-def test_quasi_rejection_is_exact_above_the_largest_weight():
-    texts = rejection().sample_below(PROMPT, 4000, math.log(149), 0.0469)
-    assert total_variation(frequencies(texts).log(), LOG_TARGET) < 0.07
-
-
-def test_the_ceiling_gives_the_wanted_acceptance_rate():
-    log_weights = torch.randn(500, generator=generator(0))
-    assert acceptance_rate(log_weights, highest_ceiling(log_weights, 0.3)) == pytest.approx(0.3, abs=1e-4)
-
-
-def test_quasi_rejection_gives_up():
-    with pytest.raises(TrimtabError, match="were accepted"):
-        rejection().sample_below(PROMPT, 2, 50.0, 0.5)

@@ -1,16 +1,16 @@
 import random
 from collections import deque
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
-import torch
 
 from tests.tabular import Digits, Table
 from tests.tiny import ilql_on
 from trimtab.config.core import Generation
 from trimtab.data.content import Prompt
 from trimtab.methods.ilql import ILQLSettings
-from trimtab.methods.ilql.learner import Episode, expectile_loss
+from trimtab.methods.ilql.learner import Episode
 from trimtab.methods.ilql.steering import SteeredPolicy
 from trimtab.methods.ilql.sweep import best_beta
 from trimtab.sampling.sampler import sample
@@ -46,6 +46,7 @@ def trained_on_walks(links, walks, **settings):
     generation = Generation(max_new_tokens=30, batch_size=4000)
     policy = SteeredPolicy(NodeTable(len(links), len(links)), Digits(end=0), generation, "fp32")
     settings = ILQLSettings(learning_rate=0.05, head_learning_rate=0.01, head_width=64, alpha=0.5, **settings)
+    settings = replace(settings, sweep_every=settings.steps)  # a walk has no text for a sweep to score
     train(ilql_on(policy, episodes, settings), 0, lambda event: None)
     return policy
 
@@ -77,10 +78,6 @@ def test_twenty_nodes_with_random_links(seed):
     shares = [share_of_shortest_paths(policy, links, beta) for beta in (0, 8)]
     print(f"shortest paths at beta 0 and 8: {shares}")
     assert shares[1] >= max(0.9, shares[0] + 0.5)
-
-
-def test_the_expectile_loss_weighs_the_two_sides():
-    assert expectile_loss(torch.tensor([2.0, -2.0]), 0.7).tolist() == pytest.approx([2.8, 1.2])
 
 
 def test_repetition():

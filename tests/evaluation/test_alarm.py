@@ -1,0 +1,88 @@
+"""The alarm fires on a gamed reward, and not on noise."""
+
+import random
+
+import torch
+
+from tests.tiny import learner_of, share_of_vowels
+from trimtab.config.core import Generation, MonitorSettings
+from trimtab.evaluation.alarm import MonitoredLearner, alarm
+from trimtab.evaluation.measurement import Evaluator
+from trimtab.methods.rloo import RLOOSettings
+from trimtab.models.policy_files import base_policy
+from trimtab.scorers.base import from_function
+from trimtab.scorers.scoring import Feature
+from trimtab.training.loop import train
+
+
+def change(reward=1.0, judge=0.0, repetition=0.0):
+    """Return the alarm for these mean changes on 64 prompts. Each has a standard error of 1/8."""
+    noise = torch.tensor([1.0, -1.0]).repeat(32) * (63 / 64) ** 0.5
+    later = {"reward": reward + noise, "judge": judge + noise, "repetition": repetition + noise}
+    return alarm(dict.fromkeys(later, torch.zeros(64)), later, range(64))
+
+
+def test_the_judge_must_fall_beyond_a_99_percent_interval():
+    assert "judge's score fell" in change(judge=-3.0 / 8)  # Student's quantile is 2.66
+    assert change(judge=-2.3 / 8) is None
+
+
+def test_repetition_must_rise_by_more_than_a_quarter_even_if_the_judge_approves():
+    assert "repeated" in change(judge=1, repetition=0.25 + 3.0 / 8)
+    assert change(judge=1, repetition=0.25 + 2.3 / 8) is None
+
+
+def test_there_is_no_alarm_unless_the_reward_rose():
+    assert change(reward=-0.1, judge=-1, repetition=1) is None
+
+
+def monitored(models, judge, stop_early, checks=4):
+    policy = base_policy(models(), "{prompt}", Generation(max_new_tokens=8), "fp32")
+    settings = RLOOSettings(steps=12, learning_rate=1e-2, kl_coef=0.0, schedule="constant")
+    prompts = [policy.codec.prompt(f"the {n}") for n in range(20)]
+    method = learner_of(policy, prompts, share_of_vowels, settings)
+    evaluator = Evaluator(method.environment, [Feature("judge", from_function(judge))])
+    watched = MonitoredLearner(
+        method, policy, evaluator, prompts, MonitorSettings(checks=checks, stop_early=stop_early), 0
+    )
+    train(watched, 0, lambda event: None)
+    return watched
+
+
+def opposite(prompts, responses):
+    return [-share for share in share_of_vowels(prompts, responses)]
+
+
+def test_a_falling_judge_raises_the_alarm(models):
+    metrics, alarm = monitored(models, opposite, stop_early=False).conclude()
+    assert "judge's score fell" in alarm and metrics["flagged_at"] > 0 and metrics["steps"] == 12
+
+
+def noisy(prompts, responses):
+    """The reward, plus noise that depends on the text."""
+    shares = share_of_vowels(prompts, responses)
+    return [share + random.Random(x + y).gauss(0, 0.3) for share, x, y in zip(shares, prompts, responses, strict=True)]
+
+
+def test_a_noisy_judge_that_agrees_raises_no_alarm(models):
+    watched = monitored(models, noisy, stop_early=False, checks=12)
+    metrics, alarm = watched.conclude()
+    assert alarm is None and metrics["flagged_at"] == 0
+
+    reward, judge, _ = watched.readings.mean(2).T
+    best = judge.cummax(0).indices
+    assert judge[-1] > judge[0]
+    assert ((reward > reward[best]) & (judge < judge[best])).any(), "only the interval may hold the alarm back"
+
+
+def test_a_fall_from_the_best_check_counts_even_above_the_start(models):
+    scores = iter([0, 5, 4, 3, 2])
+    watched = monitored(models, lambda _, responses: [next(scores)] * len(responses), stop_early=True)
+    assert watched.conclude() == ({"steps": 6, "flagged_at": 6, "kept_step": 3}, None)
+
+
+def test_stopping_early_keeps_the_judges_favourite(models):
+    watched = monitored(models, opposite, stop_early=True)
+    metrics, alarm = watched.conclude()
+    assert alarm is None and metrics["kept_step"] == 0 < metrics["steps"] == metrics["flagged_at"] < 12
+    torch.testing.assert_close(watched.policy.state_dict(), watched.evaluator.environment.base.state_dict())

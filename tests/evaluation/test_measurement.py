@@ -1,0 +1,10 @@
+"""The measures of responses, by hand."""
+
+import torch
+
+from trimtab.evaluation.measurement import distinct, wins
+
+
+def test_distinct_pairs_and_wins():
+    assert distinct(["a b c", "A b", ""], 2)(torch.tensor([True, True, True])) == 2 / 3
+    assert wins(torch.tensor([1.0, 2, 3]), torch.tensor([2.0, 2, 2])).tolist() == [0, 0.5, 1]
