@@ -81,7 +81,7 @@ def grpo_fixed_point(group_size):
 def test_grpo_reaches_its_own_fixed_point():
     fixed_point = grpo_fixed_point(group_size=4)
     assert total_variation(fixed_point, LOG_TARGET) > 0.15, "it is not PPO's optimum"
-    result = tuned(GRPOSettings(kl_coef=BETA, samples_per_prompt=4, **TRAINING))
+    result = tuned(GRPOSettings(kl_coef=BETA, samples_per_prompt=4, **TRAINING | {"batch_size": 1024}))
     assert total_variation(result, fixed_point) <= 0.02
 
 
