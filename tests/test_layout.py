@@ -72,6 +72,5 @@ def test_imports_point_down():
 @pytest.mark.parametrize("method", METHODS)
 def test_only_its_own_folder_and_its_registration_name_a_method(method):
     naming = {path for path in SOURCE.rglob("*.py") if method in words_of_code(ast.parse(path.read_text()))}
-    assert {path for path in naming if SOURCE / "methods" / method not in path.parents} == {
-        SOURCE / "config/registry.py"
-    }
+    others = {path for path in naming if not path.with_suffix("").is_relative_to(SOURCE / "methods" / method)}
+    assert others == {SOURCE / "config/registry.py"}

@@ -122,12 +122,12 @@ def test_ilql():
     learner = ilql_on(policy, [Episode([0], [0, 1], [0.5, 3.0])], settings)
     heads = learner.heads
     # A new head outputs its bias, whatever the state.
-    for name, bias in {"v": [1], "q1": [2, 2], "q2": [0, log(3)], "target1": [4, 0], "target2": [3, 2]}.items():
+    for name, bias in {"v": [1], "q1": [5, 5], "q2": [0, log(3)], "target1": [4, 0], "target2": [3, 2]}.items():
         getattr(heads, name).outer.bias.data = torch.tensor(bias, dtype=torch.float64)
 
     terms = learner.loss(next(learner.batches(Step(1, 0, lambda event: None))))
     # Q's targets are 0.5 + 0.5 * 1 and 3. The smaller target head gives 3 and 0, so the advantages are 2 and -1.
-    q = ((2 - 1) ** 2 + (0 - 1) ** 2 + (2 - 3) ** 2 + (log(3) - 3) ** 2) / 2
+    q = ((5 - 1) ** 2 + (0 - 1) ** 2 + (5 - 3) ** 2 + (log(3) - 3) ** 2) / 2
     value = (0.7 * 2**2 + 0.3 * 1**2) / 2
     cql = (log(2) + log(4) + log(2) + log(4 / 3)) / 2
     lm = (2**2 + 2**-1) * log(2) / 2
@@ -139,7 +139,7 @@ def test_ilql():
     assert heads.q2.outer.bias.grad.tolist() == pytest.approx([-1 - 0.1 / 4, log(3) - 3 + 0.1 / 4])
 
     heads.update_targets(0.25)
-    assert heads.target1.outer.bias.tolist() == pytest.approx([3.5, 0.5])
+    assert heads.target1.outer.bias.tolist() == pytest.approx([4.25, 1.25])
 
 
 def test_the_reward_model():
