@@ -13,3 +13,5 @@ stringData:
   MLFLOW_TRACKING_TOKEN: ""
   HF_TOKEN: ""
   TRIMTAB_WEBHOOK: ""
+  OPENAI_API_KEY: "" # for the llm scorer
+  TRIMTAB_SCORER_TOKEN: "" # for the http scorer

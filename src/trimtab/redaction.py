@@ -11,6 +11,8 @@ SECRETS = (
     "HF_TOKEN",
     "MLFLOW_TRACKING_PASSWORD",
     "MLFLOW_TRACKING_TOKEN",
+    "OPENAI_API_KEY",
+    "TRIMTAB_SCORER_TOKEN",
     "TRIMTAB_WEBHOOK",
 )
 
@@ -23,7 +25,7 @@ def without_login(text: str) -> str:
 
 def redacted(text: str) -> str:
     """For messages that quote other people's errors, which may quote anything."""
-    for secret in (os.environ.get(name, "") for name in SECRETS):
+    for secret in (os.environ.get(name, "").strip() for name in SECRETS):
         if len(secret) >= 6:  # masking a shorter one would garble the message, and so give it away
             text = text.replace(secret, "***")
     return without_login(text)

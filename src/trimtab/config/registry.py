@@ -19,6 +19,8 @@ SCORERS = {
     "regex": "trimtab.scorers.regex:RegexSpec",
     "answer": "trimtab.scorers.answer:AnswerSpec",
     "length": "trimtab.scorers.length:LengthSpec",
+    "http": "trimtab.scorers.http:HttpSpec",
+    "llm": "trimtab.scorers.llm:LlmSpec",
     "sum": "trimtab.scorers.weighted_sum:SumSpec",
 }
 SAMPLERS = {"builtin": "trimtab.sampling.builtin:BuiltinSampler"}
