@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 ENV := .venv/installed
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test lint tools pipeline kills gpu-check bench bench-memory bench-data image container-check
+.PHONY: demo test lint tools pipeline kills gpu-check bench bench-agreement bench-memory bench-data image container-check
 
 demo: $(ENV)
 	test -f demo/trimtab.yaml || $(BIN)/trimtab init demo
@@ -40,6 +40,9 @@ gpu-check:
 bench: $(ENV) .peers/1.20.0/installed .peers/1.12.0/installed
 	$(BIN)/python -m benchmarks.versus .peers/1.20.0/bin/python .peers/1.12.0/bin/python $(BENCH_FLAGS)
 
+bench-agreement: $(ENV) .peers/trl/installed
+	PYTHONPATH=.peers/trl $(BIN)/python -m benchmarks.agreement
+
 bench-memory: $(ENV)
 	$(BIN)/python -m benchmarks.memory
 
@@ -56,6 +59,11 @@ container-check: $(ENV) image
 $(ENV): pyproject.toml images/requirements.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c images/requirements.txt -e '.[dev]'
+	touch $@
+
+# TRL alone, to be imported beside trimtab.
+.peers/trl/installed: $(ENV)
+	$(BIN)/pip install -q --no-deps --upgrade --target .peers/trl trl==1.20.0
 	touch $@
 
 .peers/%/installed: images/requirements.txt

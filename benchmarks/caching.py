@@ -22,7 +22,7 @@ def main() -> None:
     policy, sentiment = (hub.download_model(n, hub.model_revision(n), "*.safetensors") for n in (POLICY, CLASSIFIER))
     reward = RewardModel.new(policy, "{prompt}", "auto", seed=0)
     codec, rng = reward.codec, random.Random(0)
-    lines = files("trimtab").joinpath("starter/prompts.txt").read_text().splitlines()
+    lines = files("trimtab").joinpath("starter/sentiment/prompts.txt").read_text().splitlines()
     rows = [codec.encode(" ".join(rng.sample(lines, 30)))[:TOKENS] for _ in range(TEXTS)]
     texts = [Text("", codec.decode("", ids), ids) for ids in rows]
 

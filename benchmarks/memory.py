@@ -11,7 +11,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.versus.stopwatch import peak_bytes
-from tests.tiny import learner_of, make_config, make_tokenizer
+from tests.learners import learner_of
+from tests.tiny import make_config, make_tokenizer
 from trimtab.config.core import Generation, RewardSettings
 from trimtab.data.content import Prompt
 from trimtab.methods.memory import policy_peak, reward_peak
@@ -71,7 +72,7 @@ def long_update(folder, plain):
     policy, tokens = base_policy(folder, "{prompt}", GENERATION, "fp32"), ids[:, 16:]
     zeros, ones = torch.zeros_like(tokens).float(), tokens.new_ones(8).float()
     prompts = [Prompt("", row) for row in ids[:, :16].tolist()]
-    batch = Experience(prompts, tokens, tokens >= 0, [""] * 8, ones, zeros, zeros, zeros, ones, ones)
+    batch = Experience(prompts, tokens, tokens >= 0, [""] * 8, ones, zeros, zeros, zeros, ones, [{}] * 8, ones)
     accumulate(learner_of(policy, prompts, noise, RLOOSettings(micro_batch_tokens=ids.numel())), batch)
     return peak_bytes()
 

@@ -6,7 +6,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.timing import side_by_side
-from tests.tiny import learner_of, make_config, make_tokenizer
+from tests.learners import learner_of
+from tests.tiny import make_config, make_tokenizer
 from trimtab.config.core import Generation
 from trimtab.data.codec import Codec
 from trimtab.data.content import Prompt

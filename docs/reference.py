@@ -8,7 +8,14 @@ from trimtab.config.schema import DEFAULT_METHOD, Config
 
 PAGE, MARK = Path(__file__).with_name("config.md"), "<!-- `make pipeline` writes the rest. -->\n"
 SCHEMA = Config.model_json_schema()
-SECTIONS = {"data": "Data", "label": "Label", "reward": "Reward", "normalize": "Normalize", "cache": "Cache"}
+SECTIONS = {
+    "data": "Data",
+    "sft": "SFTSettings",
+    "label": "Label",
+    "reward": "Reward",
+    "normalize": "Normalize",
+    "cache": "Cache",
+}
 SECTIONS |= {"generation": "Generation", "monitor": "MonitorSettings", "evaluate": "Evaluate", "promote": "Promote"}
 SECTIONS |= {"platform": "Platform", "policy.constraints": "ConstraintSpec"}
 

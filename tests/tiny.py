@@ -1,14 +1,10 @@
 """Tiny random models and tokenizers, made without a download."""
 
 import random
-from types import SimpleNamespace
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
-
-from trimtab.methods.base import Task
-from trimtab.scorers.base import Completions, from_function
 
 GOOD, BAD = ["good", "great", "fine"], ["bad", "awful", "poor"]
 PLAIN = ["the", "food", "was", "and", "very", "service", "place", "we", "it", "soup", "room", "staff"]
@@ -72,18 +68,3 @@ def save_model(folder, architecture="gpt2", tokenizer="plain", seed=0, labels=No
 def share_of_vowels(prompts, responses):
     """A reward that a random model can learn in a few steps."""
     return [sum(letter in "aeiou" for letter in text) / (1 + len(text)) for text in responses]
-
-
-def learner_of(policy, prompts, reward, settings, constraints=(), features=()):
-    """`reward` is a plain function of prompts and responses, or None."""
-    return settings.build(Task(policy, prompts, reward and from_function(reward), 0, constraints, features))
-
-
-def ilql_on(policy, episodes, settings):
-    """ILQL on episodes as they are, with no end token added."""
-    rows = SimpleNamespace(map=lambda _: episodes)
-    return settings.build(Task(policy, [], None, 0, rows=rows))
-
-
-def scores_of(scorer, prompts, responses):
-    return scorer(Completions(prompts, responses)).values

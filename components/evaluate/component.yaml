@@ -5,6 +5,7 @@
 #    config: str
 #    execution: str
 #    normalize: str [Default: '']
+#    sft: str [Default: '']
 #    tokenize: str [Default: '']
 #    tune_policy: str [Default: '']
 # Outputs:
@@ -19,6 +20,10 @@ components:
         execution:
           parameterType: STRING
         normalize:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+        sft:
           defaultValue: ''
           isOptional: true
           parameterType: STRING
@@ -51,6 +56,8 @@ deploymentSpec:
         - '{{$.inputs.parameters[''normalize'']}}'
         - tune-policy
         - '{{$.inputs.parameters[''tune_policy'']}}'
+        - sft
+        - '{{$.inputs.parameters[''sft'']}}'
         command:
         - trimtab
         - step
@@ -81,6 +88,8 @@ root:
               componentInputParameter: execution
             normalize:
               componentInputParameter: normalize
+            sft:
+              componentInputParameter: sft
             tokenize:
               componentInputParameter: tokenize
             tune_policy:
@@ -94,6 +103,10 @@ root:
       execution:
         parameterType: STRING
       normalize:
+        defaultValue: ''
+        isOptional: true
+        parameterType: STRING
+      sft:
         defaultValue: ''
         isOptional: true
         parameterType: STRING

@@ -4,6 +4,7 @@
 # Inputs:
 #    config: str
 #    execution: str
+#    sft: str [Default: '']
 # Outputs:
 #    uri: str
 components:
@@ -14,6 +15,10 @@ components:
         config:
           parameterType: STRING
         execution:
+          parameterType: STRING
+        sft:
+          defaultValue: ''
+          isOptional: true
           parameterType: STRING
     outputDefinitions:
       parameters:
@@ -30,6 +35,8 @@ deploymentSpec:
         - '{{$.inputs.parameters[''execution'']}}'
         - --uri
         - '{{$.outputs.parameters[''uri''].output_file}}'
+        - sft
+        - '{{$.inputs.parameters[''sft'']}}'
         command:
         - trimtab
         - step
@@ -58,6 +65,8 @@ root:
               componentInputParameter: config
             execution:
               componentInputParameter: execution
+            sft:
+              componentInputParameter: sft
         taskInfo:
           name: label
   inputDefinitions:
@@ -65,6 +74,10 @@ root:
       config:
         parameterType: STRING
       execution:
+        parameterType: STRING
+      sft:
+        defaultValue: ''
+        isOptional: true
         parameterType: STRING
   outputDefinitions:
     parameters:

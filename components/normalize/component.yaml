@@ -4,6 +4,7 @@
 # Inputs:
 #    config: str
 #    execution: str
+#    sft: str [Default: '']
 #    tokenize: str [Default: '']
 #    train_reward: str [Default: '']
 # Outputs:
@@ -16,6 +17,10 @@ components:
         config:
           parameterType: STRING
         execution:
+          parameterType: STRING
+        sft:
+          defaultValue: ''
+          isOptional: true
           parameterType: STRING
         tokenize:
           defaultValue: ''
@@ -44,6 +49,8 @@ deploymentSpec:
         - '{{$.inputs.parameters[''tokenize'']}}'
         - train-reward
         - '{{$.inputs.parameters[''train_reward'']}}'
+        - sft
+        - '{{$.inputs.parameters[''sft'']}}'
         command:
         - trimtab
         - step
@@ -72,6 +79,8 @@ root:
               componentInputParameter: config
             execution:
               componentInputParameter: execution
+            sft:
+              componentInputParameter: sft
             tokenize:
               componentInputParameter: tokenize
             train_reward:
@@ -83,6 +92,10 @@ root:
       config:
         parameterType: STRING
       execution:
+        parameterType: STRING
+      sft:
+        defaultValue: ''
+        isOptional: true
         parameterType: STRING
       tokenize:
         defaultValue: ''

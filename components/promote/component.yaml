@@ -6,6 +6,7 @@
 #    evaluate: str [Default: '']
 #    execution: str
 #    normalize: str [Default: '']
+#    sft: str [Default: '']
 #    tokenize: str [Default: '']
 #    train_reward: str [Default: '']
 #    tune_policy: str [Default: '']
@@ -25,6 +26,10 @@ components:
         execution:
           parameterType: STRING
         normalize:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+        sft:
           defaultValue: ''
           isOptional: true
           parameterType: STRING
@@ -65,6 +70,8 @@ deploymentSpec:
         - '{{$.inputs.parameters[''tune_policy'']}}'
         - evaluate
         - '{{$.inputs.parameters[''evaluate'']}}'
+        - sft
+        - '{{$.inputs.parameters[''sft'']}}'
         command:
         - trimtab
         - step
@@ -97,6 +104,8 @@ root:
               componentInputParameter: execution
             normalize:
               componentInputParameter: normalize
+            sft:
+              componentInputParameter: sft
             tokenize:
               componentInputParameter: tokenize
             train_reward:
@@ -116,6 +125,10 @@ root:
       execution:
         parameterType: STRING
       normalize:
+        defaultValue: ''
+        isOptional: true
+        parameterType: STRING
+      sft:
         defaultValue: ''
         isOptional: true
         parameterType: STRING

@@ -4,6 +4,7 @@
 # Inputs:
 #    config: str
 #    execution: str
+#    sft: str [Default: '']
 #    tokenize: str [Default: '']
 # Outputs:
 #    uri: str
@@ -15,6 +16,10 @@ components:
         config:
           parameterType: STRING
         execution:
+          parameterType: STRING
+        sft:
+          defaultValue: ''
+          isOptional: true
           parameterType: STRING
         tokenize:
           defaultValue: ''
@@ -37,6 +42,8 @@ deploymentSpec:
         - '{{$.outputs.parameters[''uri''].output_file}}'
         - tokenize
         - '{{$.inputs.parameters[''tokenize'']}}'
+        - sft
+        - '{{$.inputs.parameters[''sft'']}}'
         command:
         - trimtab
         - step
@@ -65,6 +72,8 @@ root:
               componentInputParameter: config
             execution:
               componentInputParameter: execution
+            sft:
+              componentInputParameter: sft
             tokenize:
               componentInputParameter: tokenize
         taskInfo:
@@ -74,6 +83,10 @@ root:
       config:
         parameterType: STRING
       execution:
+        parameterType: STRING
+      sft:
+        defaultValue: ''
+        isOptional: true
         parameterType: STRING
       tokenize:
         defaultValue: ''

@@ -6,6 +6,7 @@
 #    config: str
 #    execution: str
 #    normalize: str [Default: '']
+#    sft: str [Default: '']
 #    tokenize: str [Default: '']
 # Outputs:
 #    uri: str
@@ -23,6 +24,10 @@ components:
         execution:
           parameterType: STRING
         normalize:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+        sft:
           defaultValue: ''
           isOptional: true
           parameterType: STRING
@@ -51,6 +56,8 @@ deploymentSpec:
         - '{{$.inputs.parameters[''normalize'']}}'
         - cache-rewards
         - '{{$.inputs.parameters[''cache_rewards'']}}'
+        - sft
+        - '{{$.inputs.parameters[''sft'']}}'
         command:
         - trimtab
         - step
@@ -83,6 +90,8 @@ root:
               componentInputParameter: execution
             normalize:
               componentInputParameter: normalize
+            sft:
+              componentInputParameter: sft
             tokenize:
               componentInputParameter: tokenize
         taskInfo:
@@ -98,6 +107,10 @@ root:
       execution:
         parameterType: STRING
       normalize:
+        defaultValue: ''
+        isOptional: true
+        parameterType: STRING
+      sft:
         defaultValue: ''
         isOptional: true
         parameterType: STRING

@@ -19,8 +19,8 @@ from trimtab.training.randomness import generator
 
 
 class TunedModel:
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
+    def __init__(self, policy: Policy, metrics: dict[str, float] | None = None) -> None:
+        self._policy, self.metrics = policy, metrics or {}
 
     @classmethod
     def load(cls, folder: Path) -> Self:

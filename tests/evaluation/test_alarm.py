@@ -4,7 +4,8 @@ import random
 
 import torch
 
-from tests.tiny import learner_of, share_of_vowels
+from tests.learners import learner_of
+from tests.tiny import share_of_vowels
 from trimtab.config.core import Generation, MonitorSettings
 from trimtab.evaluation.alarm import MonitoredLearner, alarm
 from trimtab.evaluation.measurement import Evaluator

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from tests import tabular
+from tests.learners import learner_of
 from tests.tabular import BETA, LOG_BASE, LOG_TARGET, PROMPT, TRAINING, exact, log_probs, total_variation
-from tests.tiny import learner_of
 from trimtab.methods.dpg import DPGSettings
 from trimtab.methods.grpo import GRPOSettings
 from trimtab.methods.ppo import PPOSettings

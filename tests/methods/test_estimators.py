@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from tests import tabular
+from tests.learners import learner_of
 from tests.tabular import BETA, LOG_BASE, LOG_TARGET, PROMPT, exact, log_probs
-from tests.tiny import learner_of
 from trimtab.data.content import Prompt
 from trimtab.errors import InputError
 from trimtab.methods.dpg import DPGSettings, estimators

@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import pytest
 
+from tests.learners import ilql_on
 from tests.tabular import Digits, Table
-from tests.tiny import ilql_on
 from trimtab.config.core import Generation
 from trimtab.data.content import Prompt
 from trimtab.methods.ilql import ILQLSettings

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from tests import tabular
+from tests.learners import ilql_on, learner_of
 from tests.methods.test_ilql import NodeTable
-from tests.tiny import ilql_on, learner_of
 from trimtab.config.core import Generation, RewardSettings
 from trimtab.methods.grpo import GRPOSettings
 from trimtab.methods.grpo.learner import group_advantages, k3

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from tests.tiny import scores_of
+from tests.learners import scores_of
 from trimtab.config.core import Generation
 from trimtab.data.codec import Codec
 from trimtab.data.content import Prompt

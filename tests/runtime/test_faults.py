@@ -145,7 +145,6 @@ def test_a_run_without_mlflow_finishes_and_a_later_run_logs_it(project, tmp_path
         ("[float('nan')] * len(responses)", "gave nan"),
         ("[float('inf')] * len(responses)", "gave inf"),
         ("[1.0]", "gave 1 scores for 32 responses"),
-        ("[1.0] * len(responses)", "constant reward"),
         ("1 / 0", "ZeroDivisionError"),
     ],
 )

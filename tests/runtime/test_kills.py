@@ -8,7 +8,7 @@ import tempfile
 
 import pytest
 
-from tests.project import VOWELS, texts, trimtab
+from tests.project import VOWELS, pairs, texts, trimtab
 from trimtab.store.artifacts import Artifact
 from trimtab.store.s3 import S3Storage
 from trimtab.training import loop
@@ -21,6 +21,8 @@ POLICIES = {
     "grpo": {"schedule": "cosine", "warmup_steps": 3},
     "ilql": {"head_width": 8, "target_every": 3, "sweep_every": 5, "sweep_samples": 4},
     "dpg": {"offline": True, "proposal_every": 3, "max_prompts": 2, "calibration_samples": 64},
+    "dpo": {"epochs": 2},
+    "kto": {"epochs": 1, "lora_rank": 2},
 }
 
 
@@ -48,12 +50,18 @@ def run_and_die(words, environment, scratch, countdown):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["reward", *POLICIES])
+@pytest.mark.parametrize("kind", ["reward", "sft", *POLICIES])
 def test_a_killed_run_ends_with_identical_weights(project, bucket, kind):
-    stage = "train-reward" if kind == "reward" else "tune-policy"
+    stage = {"reward": "train-reward", "sft": "sft"}.get(kind, "tune-policy")
     project.set(precision="auto")
     if kind == "reward":
         project.set(reward={"batch_size": 9, "checkpoint_every": 2})
+    elif kind == "sft":
+        rows = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in pairs(120)]
+        project.set(data__demonstrations=project.write("sft.jsonl", rows), sft={"batch_size": 9, "checkpoint_every": 2})
+    elif kind in ("dpo", "kto"):
+        policy = {"method": kind, "learning_rate": 0.003, "checkpoint_every": 2} | POLICIES[kind]
+        project.set(data={"preferences" if kind == "dpo" else "feedback": "pairs.jsonl"}, policy=policy)
     else:
         project.scored_by(VOWELS, policy=COMMON | POLICIES[kind] | {"method": kind})
         project.set(data__texts=project.write("texts.jsonl", texts(40)) if kind == "ilql" else None)

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from tests.tiny import scores_of
+from tests.learners import scores_of
 from trimtab.data.codec import Codec
 from trimtab.models.reward import RewardModel
 from trimtab.scorers import neural

@@ -10,8 +10,8 @@ from sentence_transformers import SentenceTransformer
 
 import trimtab as api
 from tests import tiny
+from tests.learners import scores_of
 from tests.project import VOWELS, texts, trimtab
-from tests.tiny import scores_of
 from trimtab.data.sources import Sources
 from trimtab.scorers.loading import Scorers
 from trimtab.scorers.similarity import SimilaritySpec

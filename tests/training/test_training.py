@@ -9,7 +9,8 @@ from pkgutil import resolve_name
 import pytest
 import torch
 
-from tests.tiny import ilql_on, learner_of, share_of_vowels
+from tests.learners import ilql_on, learner_of
+from tests.tiny import share_of_vowels
 from trimtab.config.core import Generation, RewardSettings
 from trimtab.distributed.ranks import micro_batches
 from trimtab.errors import Stopped, TrimtabError

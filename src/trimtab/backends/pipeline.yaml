@@ -59,6 +59,7 @@ components:
             name: comp-evaluate
           dependentTasks:
           - normalize
+          - sft
           - tokenize
           - tune-policy
           inputs:
@@ -72,6 +73,10 @@ components:
                 taskOutputParameter:
                   outputParameterKey: uri
                   producerTask: normalize
+              sft:
+                taskOutputParameter:
+                  outputParameterKey: uri
+                  producerTask: sft
               tokenize:
                 taskOutputParameter:
                   outputParameterKey: uri
@@ -86,6 +91,8 @@ components:
           cachingOptions: {}
           componentRef:
             name: comp-label
+          dependentTasks:
+          - sft
           inputs:
             parameters:
               config:
@@ -93,6 +100,10 @@ components:
               execution:
                 runtimeValue:
                   constant: '{{$.pipeline_job_uuid}}'
+              sft:
+                taskOutputParameter:
+                  outputParameterKey: uri
+                  producerTask: sft
           taskInfo:
             name: label
         normalize:
@@ -100,6 +111,7 @@ components:
           componentRef:
             name: comp-normalize
           dependentTasks:
+          - sft
           - tokenize
           - train-reward
           inputs:
@@ -109,6 +121,10 @@ components:
               execution:
                 runtimeValue:
                   constant: '{{$.pipeline_job_uuid}}'
+              sft:
+                taskOutputParameter:
+                  outputParameterKey: uri
+                  producerTask: sft
               tokenize:
                 taskOutputParameter:
                   outputParameterKey: uri
@@ -126,6 +142,7 @@ components:
           dependentTasks:
           - evaluate
           - normalize
+          - sft
           - tokenize
           - train-reward
           - tune-policy
@@ -144,6 +161,10 @@ components:
                 taskOutputParameter:
                   outputParameterKey: uri
                   producerTask: normalize
+              sft:
+                taskOutputParameter:
+                  outputParameterKey: uri
+                  producerTask: sft
               tokenize:
                 taskOutputParameter:
                   outputParameterKey: uri
@@ -158,6 +179,19 @@ components:
                   producerTask: tune-policy
           taskInfo:
             name: promote
+        sft:
+          cachingOptions: {}
+          componentRef:
+            name: comp-sft
+          inputs:
+            parameters:
+              config:
+                componentInputParameter: pipelinechannel--config
+              execution:
+                runtimeValue:
+                  constant: '{{$.pipeline_job_uuid}}'
+          taskInfo:
+            name: sft
         tokenize:
           cachingOptions: {}
           componentRef:
@@ -182,6 +216,7 @@ components:
           componentRef:
             name: comp-train-reward
           dependentTasks:
+          - sft
           - tokenize
           inputs:
             parameters:
@@ -190,6 +225,10 @@ components:
               execution:
                 runtimeValue:
                   constant: '{{$.pipeline_job_uuid}}'
+              sft:
+                taskOutputParameter:
+                  outputParameterKey: uri
+                  producerTask: sft
               tokenize:
                 taskOutputParameter:
                   outputParameterKey: uri
@@ -203,6 +242,7 @@ components:
           dependentTasks:
           - cache-rewards
           - normalize
+          - sft
           - tokenize
           inputs:
             parameters:
@@ -219,6 +259,10 @@ components:
                 taskOutputParameter:
                   outputParameterKey: uri
                   producerTask: normalize
+              sft:
+                taskOutputParameter:
+                  outputParameterKey: uri
+                  producerTask: sft
               tokenize:
                 taskOutputParameter:
                   outputParameterKey: uri
@@ -240,6 +284,10 @@ components:
         execution:
           parameterType: STRING
         normalize:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+        sft:
           defaultValue: ''
           isOptional: true
           parameterType: STRING
@@ -325,6 +373,10 @@ components:
           parameterType: STRING
         execution:
           parameterType: STRING
+        sft:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
     outputDefinitions:
       parameters:
         uri:
@@ -336,6 +388,10 @@ components:
         config:
           parameterType: STRING
         execution:
+          parameterType: STRING
+        sft:
+          defaultValue: ''
+          isOptional: true
           parameterType: STRING
         tokenize:
           defaultValue: ''
@@ -365,6 +421,10 @@ components:
           defaultValue: ''
           isOptional: true
           parameterType: STRING
+        sft:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
         tokenize:
           defaultValue: ''
           isOptional: true
@@ -376,6 +436,18 @@ components:
         tune_policy:
           defaultValue: ''
           isOptional: true
+          parameterType: STRING
+    outputDefinitions:
+      parameters:
+        uri:
+          parameterType: STRING
+  comp-sft:
+    executorLabel: exec-sft
+    inputDefinitions:
+      parameters:
+        config:
+          parameterType: STRING
+        execution:
           parameterType: STRING
     outputDefinitions:
       parameters:
@@ -447,6 +519,10 @@ components:
           parameterType: STRING
         execution:
           parameterType: STRING
+        sft:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
         tokenize:
           defaultValue: ''
           isOptional: true
@@ -468,6 +544,10 @@ components:
         execution:
           parameterType: STRING
         normalize:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+        sft:
           defaultValue: ''
           isOptional: true
           parameterType: STRING
@@ -515,6 +595,8 @@ deploymentSpec:
         - '{{$.inputs.parameters[''normalize'']}}'
         - tune-policy
         - '{{$.inputs.parameters[''tune_policy'']}}'
+        - sft
+        - '{{$.inputs.parameters[''sft'']}}'
         command:
         - trimtab
         - step
@@ -548,6 +630,8 @@ deploymentSpec:
         - '{{$.inputs.parameters[''execution'']}}'
         - --uri
         - '{{$.outputs.parameters[''uri''].output_file}}'
+        - sft
+        - '{{$.inputs.parameters[''sft'']}}'
         command:
         - trimtab
         - step
@@ -567,6 +651,8 @@ deploymentSpec:
         - '{{$.inputs.parameters[''tokenize'']}}'
         - train-reward
         - '{{$.inputs.parameters[''train_reward'']}}'
+        - sft
+        - '{{$.inputs.parameters[''sft'']}}'
         command:
         - trimtab
         - step
@@ -592,11 +678,28 @@ deploymentSpec:
         - '{{$.inputs.parameters[''tune_policy'']}}'
         - evaluate
         - '{{$.inputs.parameters[''evaluate'']}}'
+        - sft
+        - '{{$.inputs.parameters[''sft'']}}'
         command:
         - trimtab
         - step
         - stage
         - promote
+        image: trimtab:0.1.0
+    exec-sft:
+      container:
+        args:
+        - --config
+        - '{{$.inputs.parameters[''config'']}}'
+        - --execution
+        - '{{$.inputs.parameters[''execution'']}}'
+        - --uri
+        - '{{$.outputs.parameters[''uri''].output_file}}'
+        command:
+        - trimtab
+        - step
+        - stage
+        - sft
         image: trimtab:0.1.0
     exec-start:
       container:
@@ -644,6 +747,8 @@ deploymentSpec:
         - '{{$.outputs.parameters[''uri''].output_file}}'
         - tokenize
         - '{{$.inputs.parameters[''tokenize'']}}'
+        - sft
+        - '{{$.inputs.parameters[''sft'']}}'
         command:
         - trimtab
         - step
@@ -665,6 +770,8 @@ deploymentSpec:
         - '{{$.inputs.parameters[''normalize'']}}'
         - cache-rewards
         - '{{$.inputs.parameters[''cache_rewards'']}}'
+        - sft
+        - '{{$.inputs.parameters[''sft'']}}'
         command:
         - trimtab
         - step

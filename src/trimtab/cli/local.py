@@ -2,7 +2,8 @@
 
 import json
 import shlex
-from importlib.resources import files
+import textwrap
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -10,23 +11,25 @@ import typer
 
 from trimtab.cli.app import AsJson, ConfigFile, Sets, app
 from trimtab.cli.output import Result, answering, say, watch_stage
-from trimtab.errors import InputError
 
-STARTER = ("trimtab.yaml", "prompts.txt")
+
+class Recipe(StrEnum):
+    SENTIMENT = "sentiment"
+    CHAT = "chat"
+    VERIFIER = "verifier"
 
 
 @app.command()
-def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
-    """Write a working, commented config and its prompts."""
-    if taken := [name for name in STARTER if (folder / name).exists()]:
-        raise InputError(f"{folder / taken[0]} exists already, and is left as it is. Name another folder.")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for name in STARTER:
-            (folder / name).write_bytes(files("trimtab").joinpath("starter", name).read_bytes())
-    except OSError as error:
-        raise InputError(f"{folder}: {error.strerror}. Name another folder.") from error
-    say(f"Wrote {' and '.join(STARTER)}. Next: trimtab run {shlex.quote(str(folder / STARTER[0]))}")
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path(),
+    recipe: Annotated[
+        Recipe, typer.Option(help="A reward model and PPO; SFT and DPO; or GRPO on a checker.")
+    ] = Recipe.SENTIMENT,
+) -> None:
+    """Write a working, commented config and its small inputs."""
+    from trimtab.operations.recipes import CONFIG, write_recipe
+
+    say(f"Wrote {', '.join(write_recipe(recipe, folder))}. Next: trimtab run {shlex.quote(str(folder / CONFIG))}")
 
 
 @app.command()
@@ -54,6 +57,9 @@ def _show_validation(result: Result) -> None:
         say(f"{role}: {report['rows']} rows, {report.get('held_out', 0)} of them held out")
         say("  tokens: median {p50}, 90 % up to {p90}, 99 % up to {p99}, longest {p100}".format(**report["tokens"]))
         say(f"  example: {json.dumps(report['example'], ensure_ascii=False)[:1000]}")
+        if shown := report["rendered"]:
+            legend = ", with ⟦the tokens that earn loss⟧" if "⟦" in shown else ""
+            say(f"  as the model reads it{legend}:\n{textwrap.indent(shown[:2000], '    ')}")
         for what, places in report["places"].items():
             count, kind = (report["dropped"][what], "dropped for ") if what in report["dropped"] else (report[what], "")
             say(f"  {count} {kind}{what}: {'; '.join(places)}{'; ...' if count > len(places) else ''}")

@@ -6,10 +6,15 @@ from trimtab.cli.output import Result, cell, say, show_table
 from trimtab.config.schema import Config
 from trimtab.redaction import without_login
 from trimtab.runtime.mirror import history_of
-from trimtab.stages.catalog import STAGES
+from trimtab.stages.catalog import STAGES, tuned_by
 
 SAMPLES = 5
-COMPARED = {"reward": "Reward", "judge": "Judge's score", "judge_positive": "Share of positive samples"}
+COMPARED = {
+    "reward_raw": "Raw reward",
+    "reward": "Reward",
+    "judge": "Judge's score",
+    "judge_positive": "Share of positive samples",
+}
 
 
 def show_summary(config: Config, outcome: Result) -> None:
@@ -26,8 +31,8 @@ def show_summary(config: Config, outcome: Result) -> None:
         _show_evaluation(evaluation)
 
     say("\n" + " ".join([f"{outcome['verdict']}.", *outcome["reasons"]]))
-    if "tune-policy" in stages:
-        say(f"Model:  {stages['tune-policy']['uri']}")
+    if tuned := stages.get(tuned_by(stages)):
+        say(f"Model:  {tuned['uri']}")
     say(f"Report: {outcome['report']}")
     uri = without_login(config.tracking_uri)
     place = uri if uri.startswith("http") else f"mlflow ui --backend-store-uri {shlex.quote(uri)}"

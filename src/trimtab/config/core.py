@@ -15,8 +15,10 @@ class Generation:
 
     max_new_tokens: int = setting(24, "The longest response, in tokens.", ge=1)
     temperature: float = setting(1.0, "Used for sampling and for every log-probability.", gt=0)
-    stop: tuple[str, ...] = setting((), "A response ends with the first token that ends in one of these.")
-    stop_after: int = setting(0, "Stop tokens among this many first tokens do not count.", ge=0)
+    stop: tuple[str, ...] = setting(
+        (), "A response ends with the first of these that it holds. One character must end a token."
+    )
+    stop_after: int = setting(0, "Stop strings among this many first tokens do not count.", ge=0)
     missing_stop_reward: float = setting(-1.0, "With `stop`, the reward of a response that has none.")
     batch_size: int = setting(64, "Responses sampled at once. It bounds memory, not results.", ge=1)
     static: bool = setting(False, "Decode in steps of one shape, as a CUDA graph. It has never run on a GPU.")
@@ -25,6 +27,8 @@ class Generation:
     def __post_init__(self) -> None:
         if self.engine not in SAMPLERS:
             raise ValueError(f"engine must be one of {', '.join(SAMPLERS)}")
+        if "" in self.stop:
+            raise ValueError("stop cannot hold an empty string")
         if self.stop and self.stop_after >= self.max_new_tokens:
             raise ValueError("stop_after must be below max_new_tokens, or no response can stop")
 
@@ -53,6 +57,13 @@ class Training(MemorySettings):
     max_grad_norm: float | None = setting(1.0, "Longer gradients are scaled to this. `null` for none.", gt=0)
     micro_batch_tokens: int = setting(2048, "Tokens in one pass. It bounds memory, not results.", ge=1)
     checkpoint_every: int | None = setting(None, "Steps between checkpoints, besides the timed ones.", ge=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SFTSettings(Training):
+    epochs: float = setting(1.0, "Passes over the demonstrations.", gt=0)
+    batch_size: int = setting(16, "Demonstrations a step.", ge=1)
+    learning_rate: float = setting(2e-5, "The rate at the end of the warm-up.", gt=0)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -42,7 +42,7 @@ def checked(kind: Any, values: Any, where: object, base: Path | None = None) -> 
         raise InputError("\n".join(f"{where}: {fault}" for fault in faults)) from None
 
 
-_SECTIONS = ("data", "reward", "normalize", "cache", "generation", "policy", "monitor", "evaluate")
+_SECTIONS = ("data", "sft", "reward", "normalize", "cache", "generation", "policy", "monitor", "evaluate")
 
 
 class _Loader(yaml.SafeLoader):

@@ -9,6 +9,8 @@ METHODS = {  # the first is the default
     "grpo": "trimtab.methods.grpo:GRPOSettings",
     "ilql": "trimtab.methods.ilql:ILQLSettings",
     "dpg": "trimtab.methods.dpg.config:DPGConfig",
+    "dpo": "trimtab.methods.dpo:DPOSettings",
+    "kto": "trimtab.methods.kto:KTOSettings",
 }
 SCORERS = {
     "classifier": "trimtab.scorers.classifier:ClassifierSpec",

@@ -3,14 +3,24 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PlainSerializer, ValidationInfo, model_validator
 
 from trimtab.config.columns import COLUMN_NAMES
-from trimtab.config.core import Generation, MonitorSettings, Precision, RewardSettings
-from trimtab.config.locations import DataSource, Kind, ModelSource, StoreLocation, Text, TrackingLocation, dump
+from trimtab.config.core import Generation, MonitorSettings, Precision, RewardSettings, SFTSettings
+from trimtab.config.locations import (
+    DataSource,
+    Kind,
+    ModelSource,
+    StoreLocation,
+    Text,
+    TrackingLocation,
+    dump,
+    path_or_hub_id,
+)
 from trimtab.config.platform import Platform
 from trimtab.config.registry import METHODS
 from trimtab.config.scorers import ScorerSpec
@@ -32,14 +42,43 @@ def _has_prompt(template: str) -> str:
 Template = Annotated[str, AfterValidator(_has_prompt)]
 
 
+def is_template_text(value: str) -> bool:
+    return "{{" in value or "{%" in value
+
+
+def _chat_template(value: str, info: ValidationInfo) -> str:
+    """A file is read at once, so that the config carries its text to every pod and into every key."""
+    location = value if is_template_text(value) else path_or_hub_id(value, info.context)
+    if location.endswith((".jinja", ".jinja2", ".j2")) or (not is_template_text(location) and Path(location).is_file()):
+        if not Path(location).is_file() or not is_template_text(text := Path(location).read_text("utf-8-sig")):
+            raise ValueError(f"{value} is not a local file with a Jinja template")
+        return text
+    return location
+
+
+ChatTemplate = Annotated[
+    Text,
+    AfterValidator(_chat_template),
+    PlainSerializer(lambda v, info: info.context.locate("model", v) if info.context and not is_template_text(v) else v),
+]
+
+
 class Data(Section):
-    preferences: DataSource | None = Field(None, description="Comparisons to train a reward model on.")
-    validation: DataSource | None = Field(None, description="Comparisons to test it on. Default: split off.")
+    demonstrations: DataSource | None = Field(None, description="Dialogues or completions for the `sft` stage.")
+    feedback: DataSource | None = Field(None, description="Responses that are each marked good or bad.")
+    preferences: DataSource | None = Field(
+        None, description="Comparisons, for a reward model or for the policy itself."
+    )
+    validation: DataSource | None = Field(None, description="Comparisons or feedback to test on. Default: split off.")
     prompts: DataSource | None = Field(
-        None, description="Default: the preferences' prompts, else the texts' openings, else one empty prompt."
+        None, description="Other columns reach the scorers. Default: the other data's prompts, else one empty prompt."
     )
     texts: DataSource | None = Field(None, description="A corpus, for methods that learn from cached rewards.")
     prompt_template: Template = Field("{prompt}", description="Wraps every plain-text prompt, in every stage.")
+    chat_template: ChatTemplate | None = Field(None, description="A Jinja file, or a model to take it from.")
+    chat_template_args: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], JsonValue] = Field(
+        {}, description="Variables for the chat template: `{enable_thinking: false}`."
+    )
     columns: dict[Role, Text] = Field({}, description="Your columns' names, by role.")
     max_length: int = Field(512, ge=4, description="Tokens of prompt and response, or the model's limit.")
     validation_share: float = Field(0.1, gt=0, lt=1, description="The share of prompts that is held out.")
@@ -62,6 +101,7 @@ class Reward(RewardSettings):
 
 
 class Normalize(Section):
+    enabled: bool = Field(True, description="`normalize: false` sets this, and uses the reward as it is.")
     samples: int = Field(256, ge=2, description="Base samples to fit on.")
     mean: float = Field(0.0, description="Their mean reward afterwards.")
     std: float = Field(1.0, gt=0, description="Their standard deviation afterwards.")
@@ -72,6 +112,10 @@ class Cache(Section):
 
 
 DEFAULT_METHOD = next(iter(METHODS))
+
+
+def _default_policy() -> Any:
+    return resolve_name(METHODS[DEFAULT_METHOD])()
 
 
 def _method(value: Any) -> object:
@@ -115,12 +159,18 @@ class Config(Section):
         description="Default: `MLFLOW_TRACKING_URI`, else `sqlite:///mlflow.db`.",
     )
     data: Data = Data()
+    sft: SFTSettings = SFTSettings()
     label: Label | None = None
     reward: Reward = Reward()
-    normalize: Normalize = Normalize()
+    normalize: Annotated[
+        Normalize,
+        BeforeValidator(
+            lambda v: {"enabled": v} if isinstance(v, bool) else v, json_schema_input_type=Normalize | bool
+        ),
+    ] = Normalize()
     cache: Cache = Cache()
     generation: Generation = Generation()
-    policy: PolicyConfig = Field(default_factory=resolve_name(METHODS[DEFAULT_METHOD]))
+    policy: PolicyConfig = Field(default_factory=_default_policy)
     monitor: MonitorSettings = MonitorSettings()
     evaluate: Evaluate = Evaluate()
     promote: Promote | None = None
@@ -128,11 +178,24 @@ class Config(Section):
 
     @property
     def trains_reward(self) -> bool:
-        return bool(self.data.preferences or self.label) and not self.reward.scorer
+        return bool(self.data.preferences or self.label) and not (self.reward.scorer or self.policy_data)
 
     @property
     def has_reward(self) -> bool:
         return self.trains_reward or self.reward.scorer is not None
+
+    @property
+    def policy_data(self) -> str | None:
+        """`preferences` or `feedback`, if the policy learns from those directly."""
+        return self.policy.learns_from if self.policy.learns_from in ("preferences", "feedback") else None
+
+    @property
+    def method_name(self) -> str:
+        return self.policy.method if self.tunes_policy else "sft"
+
+    @property
+    def tunes_policy(self) -> bool:
+        return bool(self.has_reward or self.policy.named_constraints() or self.policy.learns_from != "prompts")
 
     @property
     def learns_from_texts(self) -> bool:
@@ -162,23 +225,34 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
-        data, constrained = self.data, self.policy.named_constraints()
+        data = self.data
         if self.label and data.preferences:
             raise ValueError("label and data.preferences both give comparisons. Keep one.")
-        if self.label and self.reward.scorer:
+        if self.label and self.reward.scorer and not self.policy_data:
             raise ValueError("label makes data for a reward model, which reward.scorer replaces. Keep one.")
         if self.reward.scorer and (self.reward.model or self.reward.min_accuracy):
             raise ValueError("reward.scorer replaces the reward model, so remove reward's other keys.")
-        if data.validation and not (data.preferences or self.label):
-            raise ValueError("data.validation tests a reward model, so it needs data.preferences or label.")
+        if data.validation and not (data.preferences or self.label or data.feedback):
+            raise ValueError("data.validation holds comparisons, so it needs data.preferences, label or data.feedback.")
+        if self.policy_data == "preferences" and not (data.preferences or self.label):
+            raise ValueError(f"policy.method: {self.policy.method} learns from comparisons. Set data.preferences.")
+        if (self.policy_data == "feedback") != bool(data.feedback) or (
+            data.feedback and (data.preferences or self.label)
+        ):
+            takers = [name for name, path in METHODS.items() if resolve_name(path).learns_from == "feedback"]
+            raise ValueError(f"data.feedback and method {' or '.join(takers)} go together, without comparisons.")
+        if self.policy_data and (self.reward.model or self.reward.min_accuracy):
+            raise ValueError(f"policy.method: {self.policy.method} trains no reward model, so remove reward's keys.")
+        if self.sft != SFTSettings() and not data.demonstrations:
+            raise ValueError("sft learns from demonstrations. Set data.demonstrations.")
         if self.learns_from_texts and not data.texts:
             raise ValueError(f"policy.method: {self.policy.method} learns from a corpus. Set data.texts.")
-        if not (self.has_reward or constrained or self.learns_from_texts):
+        if not self.tunes_policy and (not data.demonstrations or self.policy != _default_policy()):
             raise ValueError(
                 "there is nothing to learn from. Set data.preferences, label or reward.scorer, "
-                "or choose a method that takes policy.constraints."
+                "or policy.constraints for a method that takes them. data.demonstrations alone needs no policy section."
             )
-        if self.promote and not (self.has_reward or constrained or self.evaluate.judge):
+        if self.promote and self.rewards_in_texts and not self.evaluate.judge:
             raise ValueError("promote needs a scorer to compare models by. Set evaluate.judge.")
         if self.monitor.stop_early and not (self.evaluate.judge and self.has_reward):
             raise ValueError("monitor.stop_early compares a reward with a judge. Set both.")

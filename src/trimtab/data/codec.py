@@ -1,5 +1,6 @@
 """Text to tokens and back. Every stage goes through a `Codec`, so all of them build the same ids."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,9 +11,20 @@ from typing import Any, Self
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from trimtab.data.content import Content, Prompt, fill_template
+from trimtab.data.content import (
+    Content,
+    Messages,
+    Prompt,
+    Response,
+    as_message,
+    as_text,
+    fill_template,
+    without_reasoning,
+)
 from trimtab.data.tokenizer import load_tokenizer
 from trimtab.errors import InputError
+
+_TAG = re.compile(r"</?(?!start_of_|end_of_|unused|extra_id|mask)[a-z_]+>")
 
 
 def shared_length(sequences: Sequence[Sequence[Any]]) -> int:
@@ -31,32 +43,40 @@ class Codec:
     def load(cls, source: str | Path, template: str = "{prompt}") -> Self:
         return cls(*load_tokenizer(source), template)
 
-    def prompt(self, content: Content, limit: int | None = None) -> Prompt:
-        """What the policy continues. An empty prompt is the start token alone."""
+    def prompt(self, content: Content, limit: int | None = None, columns: dict[str, Any] | None = None) -> Prompt:
+        """Return what the policy continues. An empty prompt is the start token alone."""
         ids = self.encode(content) or [self.start]
-        return Prompt(content, self.keep_end(ids, min(limit or self.context, self.context)))
+        return Prompt(content, self.keep_end(ids, min(limit or self.context, self.context)), columns or {})
 
-    def encode(self, prompt: Content, response: str | None = None) -> list[int]:
-        """A prompt, or a prompt and its response as the one text that plain transformers would be given."""
+    def encode(self, prompt: Content, response: Response | None = None) -> list[int]:
+        """Encode a prompt, or a prompt and its response, as the one text that plain transformers would be given."""
+        answer = [] if response is None else [as_message(response)]
+        text: str = answer[0]["content"] if answer else ""
         if isinstance(prompt, str):
-            return self._opening + self._ids(f"{fill_template(self.template, prompt)}{response or ''}")
+            return self._opening + self.ids(f"{fill_template(self.template, prompt)}{text}")
+        if self.appends_tokens and not self.tokenizer.chat_template:  # an encoder, which reads dialogues as text
+            return self._opening + self.ids(as_text(prompt, text))
+        return self.ids(self.render(prompt + answer, add_generation_prompt=not answer))
+
+    def render(self, messages: Messages, add_generation_prompt: bool) -> str:
+        """Apply the chat template, which writes its own special tokens."""
         if not self.tokenizer.chat_template:
             raise InputError(
                 "the prompt is a list of chat messages, but the model has no chat template. "
-                "Use an instruction-tuned model, or plain-text prompts."
+                "Set data.chat_template, or use an instruction-tuned model or plain-text prompts."
             )
-        answer = [] if response is None else [{"role": "assistant", "content": response}]
+        turns = [{key: value for key, value in message.items() if key != "tools"} for message in messages]
         try:
-            text = self.tokenizer.apply_chat_template(
-                prompt + answer, tokenize=False, add_generation_prompt=response is None
+            return self.tokenizer.apply_chat_template(
+                turns, messages[0].get("tools"), tokenize=False, add_generation_prompt=add_generation_prompt
             )
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:
             raise InputError(f"the model's chat template refuses these messages: {error}") from error
-        return self._ids(text)  # a chat template writes its own special tokens
 
-    def scored_ids(self, prompt: Content, response: str) -> list[int]:
-        """Return the tokens that a reward model reads. It takes the score at the last one."""
-        ids = self.encode(prompt, response) or [self.start]
+    def scored_ids(self, prompt: Content, response: Response) -> list[int]:
+        """Return the tokens that a reward model reads, which leave the reasoning out. The last one is scored."""
+        answer = {key: value for key, value in as_message(response).items() if key != "reasoning_content"}
+        ids = self.encode(prompt, answer | {"content": without_reasoning(answer["content"])}) or [self.start]
         # transformers reads the last token that is not the padding token, even where a text really ends in it.
         while len(ids) > 1 and ids[-1] == self.padding:
             ids.pop()
@@ -72,7 +92,7 @@ class Codec:
             before, whole = self.encode(prompt), self.encode(prompt, response)
             if whole[: len(before)] == before:  # else a token spans the two
                 return whole[len(before) :]
-        return self._ids(response)
+        return self.ids(response)
 
     def decode(self, prompt: Content, response: list[int]) -> str:
         # SentencePiece drops a text's first space, which a continuation needs. An anchor keeps it.
@@ -87,13 +107,23 @@ class Codec:
         kept = ids[:1] if ids[0] == self.tokenizer.bos_token_id and limit > 1 else []
         return kept + ids[len(ids) - limit + len(kept) :]
 
-    def tokens_ending_in(self, ending: str) -> list[int]:
+    def tokens_ending_in(self, character: str) -> list[int]:
         anchor, width = self._anchor
         pieces = self.tokenizer.batch_decode([[*anchor, token] for token in range(len(self.tokenizer))])
-        tokens = [token for token, piece in enumerate(pieces) if piece[width:].endswith(ending)]
-        if not ending or not tokens:
-            raise InputError(f"generation.stop: no token of the model ends in {ending!r}. Use a shorter text.")
-        return tokens
+        return [token for token, piece in enumerate(pieces) if piece[width:].endswith(character)]
+
+    def spelled(self, ids: list[int]) -> str:
+        """Decode with every special token."""
+        anchor, width = self._anchor
+        return self.tokenizer.decode(anchor + ids, clean_up_tokenization_spaces=False)[width:]
+
+    @cached_property
+    def control_tokens(self) -> frozenset[int]:
+        """The special tokens that frame a text. Tags that belong to it, such as `<answer>`, are not among them."""
+        tokenizer = self.tokenizer
+        special = {id_: token.content for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
+        named = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id}
+        return frozenset(id_ for id_, text in special.items() if id_ in named or not _TAG.fullmatch(text))
 
     def room_for_prompt(self, max_new_tokens: int) -> int:
         if max_new_tokens >= self.context:
@@ -123,11 +153,13 @@ class Codec:
 
     @cached_property
     def _anchor(self) -> tuple[list[int], int]:
-        ids = self._ids("a")
+        ids = self.ids("a")
         return ids, len(self._text(ids))
 
-    def _ids(self, text: str) -> list[int]:
+    def ids(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def _text(self, ids: list[int]) -> str:
-        return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return self.tokenizer.decode(
+            [id_ for id_ in ids if id_ not in self.control_tokens], clean_up_tokenization_spaces=False
+        )

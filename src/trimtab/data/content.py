@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-# A message has `role` and `content`, and may have `tool_calls` and `reasoning_content`. The first one holds the `tools`.
+# A message has `role` and `content`, and maybe `tool_calls` or `reasoning_content`. The first one holds any `tools`.
 Message = dict[str, Any]
 Messages = list[Message]
 Content = str | Messages

@@ -2,22 +2,23 @@
 
 import re
 import string
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from trimtab.data.columns import Columns, number
-from trimtab.data.content import Content, Messages
+from trimtab.data.content import Content, Messages, Response, as_message
 from trimtab.data.judgements import graded, judged_rows
+from trimtab.data.messages import as_response, checked_text, read_message, with_tools
 from trimtab.data.sources import DataFile
-from trimtab.data.tables import Row
+from trimtab.data.tables import Row, plain_name
 
-SPEAKERS = {"human": "user", "gpt": "assistant"}
+GOOD_LABELS, BAD_LABELS = ("true", "1", "yes", "good", "up"), ("false", "0", "-1", "no", "bad", "down")
 
 
 class Preference(NamedTuple):
     prompt: Content
-    responses: list[str]
+    responses: Sequence[Response]
     grades: list[float]  # higher is better
 
 
@@ -28,13 +29,14 @@ class Reader(Columns):
         self.tokenizer = tokenizer
 
     def preferences(self, files: Iterable[DataFile]) -> Iterator[tuple[Row, Preference]]:
-        for row in judged_rows(self, self.rows(files)):
-            prompt, (answers, grades) = self._given_prompt(row), graded(self, row)
-            contents = [self._content(row, answer) for answer in answers]
-            if prompt is None and all(isinstance(content, str) for content in contents):
-                yield row, Preference(*_split_texts([str(content) for content in contents]), grades)
-            else:
-                yield row, Preference(*_split_dialogues(row, prompt, contents), grades)
+        return ((row, self._preference(row)) for row in judged_rows(self, self.rows(files)))
+
+    def _preference(self, row: Row) -> Preference:
+        prompt, (answers, grades) = self._given_prompt(row), graded(self, row)
+        contents = [self._content(row, answer) for answer in answers]
+        if prompt is None and all(isinstance(content, str) for content in contents):
+            return Preference(*_split_texts([str(content) for content in contents]), grades)
+        return Preference(*_split_dialogues(row, prompt, contents), grades)
 
     def has_blank_side(self, row: Row) -> bool:
         """In a pair, a blank cell is more likely a gap in the data than an answer."""
@@ -46,9 +48,51 @@ class Reader(Columns):
         role = "text" if self.has(row, "text") and not self.has(row, "prompt") else "prompt"
         prompt = self._content(row, _with_input(row, self.need(row, role)))
         answered = not isinstance(prompt, str) and len(prompt) > 1 and prompt[-1]["role"] == "assistant"
-        return prompt[:-1] if answered else prompt
+        return with_tools(row, prompt[:-1] if answered else prompt)
+
+    def other_columns(self, row: Row) -> dict[str, Any]:
+        """Return the cells beside the prompt, under their own names."""
+        role = "text" if self.has(row, "text") and not self.has(row, "prompt") else "prompt"
+        used = next((name for name in self.names[role] if row.plain.get(name) is not None), role)
+        return {name: cell for name, cell in row.cells.items() if plain_name(name) != used}
+
+    def demonstration(self, row: Row, as_chat: bool) -> tuple[Content, Response]:
+        """Return the last assistant turn, and all that comes before it. With `as_chat`, Alpaca rows become turns."""
+        is_alpaca = "instruction" in row.plain and "prompt" not in self.renamed
+        prompt, answer = self._given_prompt(row), self.get(row, "response")
+        answer = row.plain.get("output") if answer is None else answer
+        if prompt is None:
+            return self.turn(row)
+        if answer is None and not isinstance(prompt, str):
+            answers = [place for place, turn in enumerate(prompt) if turn["role"] == "assistant"]
+            prompt, answer = (prompt[: answers[-1]], prompt[answers[-1] : answers[-1] + 1]) if answers else (prompt, "")
+        elif answer is None and "output" not in row.plain:
+            answer = self.need(row, "response")
+        if is_alpaca and as_chat and isinstance(prompt, str):
+            prompt = [*_history(row), {"role": "user", "content": prompt}]
+        elif is_alpaca and (row.plain.get("system") or row.plain.get("history")) and isinstance(prompt, str):
+            raise row.error("its system and history columns need a chat template. Set data.chat_template.")
+        if isinstance(prompt, list) and row.plain.get("system") and [t["role"] for t in prompt[:1]] != ["system"]:
+            prompt = [{"role": "system", "content": checked_text(row, str(row.plain["system"]))}, *prompt]
+        prompt, [response] = _split_dialogues(row, prompt, [self._content(row, answer)])
+        return prompt, response
+
+    def feedback(self, files: Iterable[DataFile]) -> Iterator[tuple[Row, Preference]]:
+        """Yield single responses, graded 1 for good and 0 for bad. A pair gives one of each."""
+        for row in self.rows(files):
+            if self.has(row, "chosen"):
+                prompt, responses, grades = self._preference(row)
+                yield from ((row, Preference(prompt, [r], [g])) for r, g in zip(responses, grades, strict=True))
+            else:
+                prompt, response = self.turn(row)
+                yield row, Preference(prompt, [response], [_thumb(row, self.need(row, "label"))])
 
     def exchange(self, row: Row) -> tuple[Content, str]:
+        """Return a prompt and the text of its response."""
+        prompt, response = self.turn(row)
+        return prompt, as_message(response)["content"]
+
+    def turn(self, row: Row) -> tuple[Content, Response]:
         """A prompt and its response. A bare text is a response to the empty prompt."""
         if self.has(row, "response") and "text" not in self.renamed:
             prompt, answer = self._given_prompt(row), self.get(row, "response")
@@ -74,13 +118,13 @@ class Reader(Columns):
 
     def _content(self, row: Row, cell: Any) -> Content:
         if cell is None or isinstance(cell, str):
-            return _text(row, cell or "")
+            return checked_text(row, cell or "")
         if isinstance(cell, list) and {type(entry) for entry in cell} == {int}:
             return self._decoded(row, cell)
         turns = cell.get("messages", [cell]) if isinstance(cell, dict) else cell
         if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
             raise row.error(f"{str(cell)[:40]} is neither text nor chat messages. Write text in quotes.")
-        return [_message(row, turn) for turn in turns] or ""
+        return [read_message(row, turn) for turn in turns] or ""
 
     def _decoded(self, row: Row, ids: list[int]) -> str:
         """Ids outside the vocabulary are padding, which lies only at the ends."""
@@ -104,21 +148,23 @@ def _with_input(row: Row, prompt: Any) -> Any:
     return f"{prompt}\n{rest}" if is_first_half and isinstance(rest, str) and rest else prompt
 
 
-def _message(row: Row, turn: dict[str, Any]) -> dict[str, str]:
-    turn = Row(row.where, turn).plain
-    speaker, said = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
-    if isinstance(said, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in said):
-        said = "".join(str(part.get("text", part.get("value"))) for part in said)
-    if not isinstance(speaker, str) or not isinstance(said, str):
-        raise row.error('each message needs a role and text: {"role": "user", "content": "..."}.')
-    speaker = speaker.strip().lower()
-    return {"role": SPEAKERS.get(speaker, speaker), "content": _text(row, said)}
+def _history(row: Row) -> Messages:
+    """Alpaca's `history` column holds the earlier turns as pairs of question and answer."""
+    pairs = row.plain.get("history") or []
+    if not all(isinstance(pair, list) and [type(text) for text in pair] == [str, str] for pair in pairs):
+        raise row.error('its history must be a list of pairs: [["question", "answer"]].')
+    return [
+        {"role": role, "content": text}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
 
 
-def _text(row: Row, text: str) -> str:
-    if re.search("[\ud800-\udfff]", text):
-        raise row.error("its text holds half of a Unicode character, as if it was cut there. Remove it.")
-    return text
+def _thumb(row: Row, label: Any) -> float:
+    word = str(label).strip().lower().removesuffix(".0")
+    if word not in (*GOOD_LABELS, *BAD_LABELS):
+        raise row.error(f"its label is {str(label)[:40]!r}. Write true for a good response, and false for a bad one.")
+    return float(word in GOOD_LABELS)
 
 
 def _split_texts(texts: list[str]) -> tuple[str, list[str]]:
@@ -127,11 +173,11 @@ def _split_texts(texts: list[str]) -> tuple[str, list[str]]:
     return prompt, [text[len(prompt) :] for text in texts]
 
 
-def _split_dialogues(row: Row, prompt: Content | None, answers: list[Content]) -> tuple[Content, list[str]]:
+def _split_dialogues(row: Row, prompt: Content | None, answers: list[Content]) -> tuple[Content, list[Response]]:
     """Answers may be texts, single messages, or dialogues that repeat the prompt or stand in for it."""
     dialogues = [answer for answer in answers if not isinstance(answer, str)]
     if not dialogues:
-        return prompt or "", [str(answer) for answer in answers]
+        return with_tools(row, prompt or ""), [str(answer) for answer in answers]
     lead: Messages = dialogues[0][:-1]
     if any(turns[:-1] != lead or turns[-1]["role"] != "assistant" for turns in dialogues):
         raise row.error("the dialogues must end with the assistant's message, and differ only there.")
@@ -139,8 +185,8 @@ def _split_dialogues(row: Row, prompt: Content | None, answers: list[Content]) -
         lead = prompt + lead
     if not lead and not prompt:
         raise row.error("the assistant's messages answer nothing. Add a prompt column.")
-    responses = [answer if isinstance(answer, str) else answer[-1]["content"] for answer in answers]
-    return lead or [{"role": "user", "content": str(prompt)}], responses
+    responses = [answer if isinstance(answer, str) else as_response(answer[-1]) for answer in answers]
+    return with_tools(row, lead or [{"role": "user", "content": str(prompt)}]), responses
 
 
 def clean_spacing(text: str) -> str:

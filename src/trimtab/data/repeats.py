@@ -1,7 +1,6 @@
 """Find comparisons that repeat or contradict an earlier one."""
 
 import sqlite3
-from collections.abc import Sequence
 
 from trimtab.data.records import Preference
 from trimtab.store.hashing import digest
@@ -14,9 +13,9 @@ class Repeats:
 
     def note(self, preference: Preference) -> str | None:
         """`duplicates` or `contradictions`, if the same responses to the same prompt came before."""
-        graded: Sequence[tuple[str, float]] = sorted(zip(preference.responses, preference.grades, strict=True))
+        graded = sorted(zip(map(str, preference.responses), preference.grades, strict=True))
         question = digest([preference.prompt, [response for response, _ in graded]])[:16]
-        answer = str([grade == max(preference.grades) for _, grade in graded])
+        answer = str([grade == max(preference.grades) and (len(graded) > 1 or grade > 0) for _, grade in graded])
         if earlier := self.seen.execute("SELECT answer FROM seen WHERE question = ?", (question,)).fetchone():
             return "duplicates" if earlier[0] == answer else "contradictions"
         self.seen.execute("INSERT INTO seen VALUES (?, ?)", (question, answer))

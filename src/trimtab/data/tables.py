@@ -9,6 +9,7 @@ import gzip
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -181,3 +182,12 @@ def _find_header(name: str, path: Path, columns: Collection[str]) -> tuple[int, 
             f"({', '.join(sorted(columns)[:8])}, ...). Add a header, or name your columns in data.columns."
         )
     return max(found, key=lambda place: found[place])
+
+
+@contextmanager
+def blaming(row: Row) -> Iterator[None]:
+    """Add the row's place to any InputError."""
+    try:
+        yield
+    except InputError as error:
+        raise row.error(str(error)) from error

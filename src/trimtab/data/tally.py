@@ -15,6 +15,7 @@ PLACES = 10
 REMARKS = {
     "truncated": "were cut to fit data.max_length",
     "no_prompt": "have no prompt; if it is in a column of another name, set data.columns: {prompt: NAME}",
+    "unrendered": "hold tools, tool calls or reasoning that the chat template leaves out; see data.chat_template",
     "duplicates": "repeat an earlier comparison, and count twice",
     "contradictions": "contradict an earlier comparison of the same responses; both are kept",
     "overlap": "have a prompt that overlaps with training; they are kept, so accuracy may look better than it is",
@@ -26,6 +27,7 @@ class Tally:
     name: str  # the config key
     remarks: tuple[str, ...] = ("truncated",)  # those that this data is checked for
     example: Any = None
+    rendered: str | None = None  # the example as the model reads it
     lengths: Counter[int] = field(default_factory=Counter)
     dropped: Counter[str] = field(default_factory=Counter)
     remarked: Counter[str] = field(default_factory=Counter)
@@ -61,10 +63,11 @@ class Tally:
         return {
             "rows": rows,
             "dropped": dict(self.dropped),
-            **{remark: self.remarked[remark] for remark in self.remarks},
+            **{remark: self.remarked[remark] for remark in (*self.remarks, *self.remarked)},
             "places": dict(self.places),
             "tokens": {f"p{share}": self._percentile(share) for share in (50, 90, 99, 100)},
             "example": self.example,
+            "rendered": self.rendered,
         }
 
     def _count(self, counter: Counter[str], what: str, row: Row) -> None:
@@ -76,3 +79,6 @@ class Tally:
         lengths, wanted = sorted(self.lengths), share * self.lengths.total() / 100
         reached = accumulate(self.lengths[length] for length in lengths)
         return next(length for length, count in zip(lengths, reached, strict=True) if count >= wanted)
+
+
+Report = dict[str, dict[str, Any]]  # what `Tally.close` returns, by the data's role

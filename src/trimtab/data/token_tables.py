@@ -14,8 +14,9 @@ from trimtab.data.content import Prompt
 T = TypeVar("T")
 
 IDS = pa.list_(pa.int32())
-COMPARISONS = pa.schema({"shared": IDS, "tails": pa.list_(IDS), "best": IDS})
-PROMPTS = pa.schema({"prompt": pa.string(), "ids": IDS, "held_out": pa.bool_()})  # `prompt` is JSON
+COMPARISONS = pa.schema({"shared": IDS, "tails": pa.list_(IDS), "best": IDS, "prompt_id": pa.int64()})
+DEMONSTRATIONS = pa.schema({"ids": IDS, "trained": pa.list_(pa.bool_()), "prompt_id": pa.int64()})
+PROMPTS = pa.schema({"prompt": pa.string(), "ids": IDS, "held_out": pa.bool_(), "columns": pa.string()})  # both as JSON
 TEXTS = pa.schema(
     {
         "text": pa.string(),
@@ -73,6 +74,12 @@ class Records(Sequence[T], Generic[T]):
     def map(self, record: Callable[..., Any]) -> "Records[Any]":
         return Records(self.table, record)
 
+    def column(self, name: str) -> list[Any]:
+        return self.table[name].to_pylist()
+
+    def take(self, rows: Sequence[int]) -> "Records[T]":
+        return Records(self.table.take(pa.array(rows, pa.int64())), self.record)
+
 
 class Prompts(NamedTuple):
     tuning: Sequence[Prompt]
@@ -80,12 +87,33 @@ class Prompts(NamedTuple):
     held_out: bool  # false if there were too few, so that the two are the same
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
+    def read(cls, folder: Path, read_columns: Callable[[], list[str]]) -> Self:
+        """The first release stored no columns, so `read_columns` gets them from the data again."""
         table = pq.read_table(folder / "prompts.parquet")
+        if "columns" not in table.column_names:
+            table = table.append_column("columns", pa.array(read_columns() or ["{}"] * len(table)))
 
         def side(held_out: bool) -> Sequence[Prompt]:
             rows = table.filter(pc.equal(table["held_out"], held_out))
-            return Records(rows, lambda prompt, ids, held_out: Prompt(json.loads(prompt), ids))
+            return Records(
+                rows, lambda prompt, ids, held_out, columns: Prompt(json.loads(prompt), ids, json.loads(columns))
+            )
 
         tuning, evaluation = side(False), side(True)
         return cls(tuning or evaluation, evaluation or tuning, bool(tuning and evaluation))
+
+
+class Split(NamedTuple):
+    """The rows of train.parquet and validation.parquet. If either is empty, the other stands in for it."""
+
+    train: Records[Any]
+    validation: Records[Any]
+    held_out: bool
+
+    @classmethod
+    def read(cls, folder: Path, record: Callable[..., Any] = dict, columns: Sequence[str] | None = None) -> Self:
+        train, validation = (
+            Records(pq.read_table(folder / f"{side}.parquet", columns=columns), record)
+            for side in ("train", "validation")
+        )
+        return cls(train or validation, validation or train, bool(train and validation))

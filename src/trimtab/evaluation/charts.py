@@ -12,7 +12,13 @@ from matplotlib.ticker import MaxNLocator
 from trimtab.tracking.history import History
 
 BLUE, ORANGE, GREY = "#2563eb", "#d97706", "#9ca3af"
-CURVES = {"reward": "Reward", "kl": "KL from the base model (nats)", "entropy": "Entropy of a response (nats)"}
+CURVES = {
+    "reward_raw": "Reward, raw",
+    "reward": "Reward",
+    "tied_groups": "Share of groups whose rewards all tie",
+    "kl": "KL from the base model (nats)",
+    "entropy": "Entropy of a response (nats)",
+}
 
 
 class Chart(NamedTuple):

@@ -45,12 +45,15 @@ class Resampling:
     def of(self, statistic: Callable[[Tensor], float]) -> Estimate:
         """Return a statistic with its interval. `statistic` takes a boolean mask of the rows to use."""
         value = statistic(torch.ones_like(self.rounds[0]))
-        margin = self.width * torch.tensor([statistic(rows) for rows in self.rounds]).std().item()
+        rounds = torch.tensor([statistic(rows) for rows in self.rounds])
+        margin = (
+            self.width * rounds[~rounds.isnan()].std().item()
+        )  # a round can miss all the rows that a scorer applies to
         return Estimate(value, value - margin, value + margin)
 
     def mean(self, values: Tensor) -> Estimate:
         values = values.double().cpu()
-        return self.of(lambda rows: values[rows].mean().item())
+        return self.of(lambda rows: values[rows].nanmean().item())
 
     def share(self, values: Tensor) -> Estimate:
         """Estimate a proportion. The interval includes Wilson's, so it has width even when all the rows agree."""

@@ -34,6 +34,7 @@ class Evaluator:
     def measure(self, policy: Policy, prompts: Sequence[Prompt], rng: torch.Generator) -> Measured:
         rollouts = self.environment.roll_out(policy, prompts, rng)
         columns = {"reward": rollouts.rewards} if self.environment.reward else {}
+        columns |= rollouts.reward_columns()
         columns |= {feature.name: feature.of(rollouts) for feature in self.features}
         columns |= {
             "kl": rollouts.kl.sum(1),

@@ -14,6 +14,7 @@ from trimtab.tracking.history import History
 
 SAMPLES = 12
 MEASURES = {
+    "reward_raw": "Reward, raw",
     "reward": "Reward",
     "win_rate": "Win rate over the base, by reward",
     "judge": "Judge's score",
@@ -34,6 +35,11 @@ def render(outcome: dict[str, Any], stored: Mapping[str, History], config: dict[
     evaluation, reward = metrics.get("evaluate", {}), histories["train-reward"]
     targets = {name.removesuffix("_target"): value for name, value in evaluation.items() if name.endswith("_target")}
     measures = {name: f"{name} (target {value:g})" for name, value in targets.items()} | MEASURES
+    parts = {
+        name: f"Reward part {name.removeprefix('reward/')}, raw"
+        for name in evaluation
+        if name.startswith("reward/") and f"{name}_low" in evaluation and not name.endswith("_base")
+    }
     own_curves = resolve_name(METHODS[config["policy"]["method"]]).curves
     samples = histories["evaluate"].tables.get("samples", [])
 
@@ -45,14 +51,19 @@ def render(outcome: dict[str, Any], stored: Mapping[str, History], config: dict[
         config=config,
         config_text=yaml.safe_dump(config, sort_keys=False, allow_unicode=True),
         evaluation=evaluation,
-        measures={name: title for name, title in measures.items() if name in evaluation},
+        measures={name: title for name, title in (measures | parts).items() if name in evaluation},
         betas=_betas(evaluation),
         reward=metrics.get("train-reward"),
         normalize=metrics.get("normalize"),
         against_kl=list(charts.against_kl(histories["tune-policy"])),
         curves=list(
-            charts.curves(histories["tune-policy"], {n: measures[n] for n in targets} | charts.CURVES | own_curves)
+            charts.curves(
+                histories["tune-policy"], {n: measures[n] for n in targets} | charts.CURVES | own_curves | parts
+            )
         ),
+        sft=metrics.get("sft"),
+        sft_curves=list(charts.curves(histories["sft"], {"loss": "Training loss"})),
+        accuracy=metrics.get("tune-policy", {}).get("accuracy"),
         diagnostics=[
             *charts.curves(reward, {"loss": "Training loss"}),
             *charts.calibration(reward.tables.get("calibration", [])),

@@ -17,6 +17,8 @@ from trimtab.scorers.base import Scorer
 from trimtab.tracking.events import Subscriber
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from trimtab.config.scorers import ConstraintSpec, FeatureSpec
     from trimtab.data.token_tables import Records
     from trimtab.models.memory import Memory
@@ -38,11 +40,13 @@ class Task:
     held_out_prompts: Sequence[Prompt] = ()
     rows: Records[Any] | None = None  # the table that the method learns from, if it samples nothing
     emit: Subscriber = lambda event: None
+    held_out_rows: Records[Any] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Method(Training):
-    learns_from: ClassVar[str] = "prompts"  # which it samples responses to; or "texts", with cached rewards
+    # "prompts", which it samples responses to; "texts", with cached rewards; "preferences"; or "feedback"
+    learns_from: ClassVar[str] = "prompts"
     policy_class: ClassVar[str] = "trimtab.models.policy:Policy"
     curves: ClassVar[dict[str, str]] = {}  # the titles of its own metrics that the report draws
 
@@ -65,6 +69,10 @@ class Method(Training):
     def evaluate(self, task: Task) -> dict[str, float]:
         """Return more metrics for the `evaluate` stage, from the tuned policy and held-out prompts."""
         return {}
+
+    def held_out_accuracy(self, policy: Policy, reference: Policy, rows: Records[Any]) -> Tensor:
+        """Return one number for each row, whose mean is the policy's accuracy. Without a scorer, the gate uses it."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, kw_only=True)

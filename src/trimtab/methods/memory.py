@@ -1,6 +1,6 @@
 """Estimate the peak memory of one rank, for training a reward model or a policy."""
 
-from trimtab.config.core import Generation, RewardSettings, Training
+from trimtab.config.core import Generation, RewardSettings, SFTSettings, Training
 from trimtab.methods.base import Method
 from trimtab.models.memory import LIBRARIES, Memory, Size
 
@@ -10,6 +10,11 @@ def reward_peak(size: Size, settings: RewardSettings, row_tokens: int, bf16: boo
     return (
         LIBRARIES + memory.trained() + memory.activations(_tokens_per_pass(settings, settings.batch_size, row_tokens))
     )
+
+
+def sft_peak(size: Size, settings: SFTSettings, row_tokens: int, bf16: bool) -> float:
+    memory, tokens = Memory(size, settings, bf16), _tokens_per_pass(settings, settings.batch_size, row_tokens)
+    return LIBRARIES + memory.trained() + memory.activations(tokens) + memory.logits(tokens)
 
 
 def policy_peak(

@@ -1,5 +1,6 @@
 """Sample responses, score them, and read them with the frozen base model."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from trimtab.errors import TrimtabError
 from trimtab.models.policy import Policy
 from trimtab.sampling.sampler import Samples, sample_for_ratios
 from trimtab.scorers.base import Scorer
-from trimtab.scorers.scoring import score
+from trimtab.scorers.scoring import score_in_detail
 from trimtab.training.loop import Step
 from trimtab.training.randomness import shuffled
 
@@ -23,6 +24,7 @@ from trimtab.training.randomness import shuffled
 class Rollouts(Samples):
     base_logp: Tensor  # [rows, longest]
     rewards: Tensor  # [rows], zero without a reward
+    reward_details: list[dict[str, float]]  # each row's raw reward and its parts, by their metrics' names
 
     @property
     def kl(self) -> Tensor:
@@ -36,12 +38,23 @@ class Rollouts(Samples):
                 "Lower policy.learning_rate, or raise policy.kl_coef."
             )
 
+    def reward_columns(self) -> dict[str, Tensor]:
+        """Return the raw reward and its parts, with NaN where one does not apply. One that never does is left out."""
+        names = dict.fromkeys(name for row in self.reward_details for name in row)
+        columns = {name: [row.get(name, math.nan) for row in self.reward_details] for name in names}
+        return {
+            name: torch.tensor(values, dtype=torch.float64)
+            for name, values in columns.items()
+            if not all(map(math.isnan, values))
+        }
+
     def summary(self) -> dict[str, Tensor]:
         return {
             "kl": self.kl.sum(1).mean(),
             "entropy": -self.logp.sum(1).mean(),
             "length": self.mask.sum(1).double().mean(),
             "finished": self.finished.double().mean(),
+            **{name: values.nanmean() for name, values in self.reward_columns().items()},
         }
 
 
@@ -56,15 +69,15 @@ class Environment:
     def roll_out(self, policy: Policy, prompts: Sequence[Prompt], rng: torch.Generator) -> Rollouts:
         samples = sample_for_ratios(policy, prompts, rng, self.budget)
         base_logp = samples.logp if policy is self.base else self.base.read(samples, self.budget).logp
-        rewards = samples.logp.new_zeros(len(prompts))
+        rewards, details = samples.logp.new_zeros(len(prompts)), [dict[str, float]()] * len(prompts)
         if self.reward:
-            rewards = rewards_of(self.reward, samples, policy.generation).to(rewards)
-        return Rollouts(**vars(samples), base_logp=base_logp, rewards=rewards)
+            rewards, details = rewards_of(self.reward, samples, policy.generation)
+        return Rollouts(**vars(samples), base_logp=base_logp, rewards=rewards.to(samples.logp), reward_details=details)
 
 
-def rewards_of(reward: Scorer, samples: Samples, generation: Generation) -> Tensor:
-    scores = score(reward, samples)
-    return scores.where(samples.finished, generation.missing_stop_reward) if generation.stop else scores
+def rewards_of(reward: Scorer, samples: Samples, generation: Generation) -> tuple[Tensor, list[dict[str, float]]]:
+    scores, details = score_in_detail(reward, samples)
+    return scores.where(samples.finished, generation.missing_stop_reward) if generation.stop else scores, details
 
 
 def prompt_rows(count: int, step: Step, batch_size: int, samples_per_prompt: int) -> list[int]:

@@ -55,7 +55,9 @@ class Policy(Network):
         ends = lm.generation_config.eos_token_id
         ends = [codec.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
         self.end_tokens = [token for token in dict.fromkeys(ends) if token is not None]
-        self.stop_tokens = [token for ending in generation.stop for token in codec.tokens_ending_in(ending)]
+        by_token = {text: codec.tokens_ending_in(text) for text in generation.stop if len(text) == 1}
+        self.stop_tokens = [token for tokens in by_token.values() for token in tokens]
+        self.stop_texts = [text for text in generation.stop if not by_token.get(text)]
         self._check_head()
 
     @property

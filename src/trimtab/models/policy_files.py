@@ -68,5 +68,15 @@ def save_policy(policy: Policy, folder: Path) -> None:
     (folder / SETTINGS).write_bytes(to_json(settings | policy.extra_settings()))
 
 
+def save_generation(folder: Path, generation: Generation) -> None:
+    """Change how a saved policy samples."""
+    saved = from_json((folder / SETTINGS).read_bytes(), folder / SETTINGS)
+    (folder / SETTINGS).write_bytes(to_json(saved | {"generation": asdict(generation)}))
+    plain = GenerationConfig.from_pretrained(
+        folder, temperature=generation.temperature, max_new_tokens=generation.max_new_tokens
+    )
+    plain.save_pretrained(folder)
+
+
 def _heads(policy: Policy) -> nn.Module:
     return nn.ModuleDict({name: module for name, module in policy.named_children() if name != "lm"})

@@ -43,7 +43,11 @@ def scored_rows(sources: Sources, reward: str, file: str) -> Iterator[dict[str, 
     scorer = Scorers(sources, precision="fp32").load(RewardModelSpec(reward_model=reward))
     for rows in _chunks(reader.rows(files)):
         prompts, responses = zip(*map(reader.exchange, rows), strict=True)
-        for row, value in zip(rows, scorer(Completions(list(prompts), list(responses))).values, strict=True):
+        for row, value in zip(
+            rows,
+            scorer(Completions(list(prompts), list(responses), columns=[row.cells for row in rows])).values,
+            strict=True,
+        ):
             yield row.cells | {"score": value}
 
 
@@ -61,13 +65,13 @@ class Sampling:
 
 def generated_rows(sources: Sources, source: str, file: str, how: Sampling) -> Iterator[dict[str, Any]]:
     reader = Reader({})
-    contents = [reader.prompt(row) for row in reader.rows(sources.data(file))]
+    contents = [(reader.prompt(row), reader.other_columns(row)) for row in reader.rows(sources.data(file))]
     if not contents:
         raise InputError(f'{file} has no prompts. For an empty one, write {{"prompt": ""}}.')
     if how.acceptance and (how.best_of > 1 or how.temperature is not None or how.max_new_tokens):
         raise InputError("--qrs samples the target as it was tuned, so leave the other sampling flags out.")
-    if (artifact := _artifact(source)) and artifact.manifest.stage != "tune-policy":
-        raise InputError(f"{source} is from {artifact.manifest.stage}. Use tune-policy's URI.")
+    if (artifact := _artifact(source)) and artifact.manifest.stage not in ("sft", "tune-policy"):
+        raise InputError(f"{source} is from {artifact.manifest.stage}. Use tune-policy's URI, or sft's.")
     folder = sources.model(source)
     policy, origin, rng = load_policy(folder), Origin.read(folder), generator("generate", how.seed)
     reward = _reward(sources, how.reward, artifact, origin) if how.best_of > 1 or how.acceptance else None
@@ -76,7 +80,10 @@ def generated_rows(sources: Sources, source: str, file: str, how: Sampling) -> I
     rejection = _rejection(sources, policy, origin, reward, rng) if how.acceptance else None
 
     with sampling_with(policy, how.max_new_tokens, how.temperature, how.beta):
-        for chunk in _chunks(map(policy.codec.prompt, contents), max(1, ROWS_AT_ONCE // how.samples)):
+        for chunk in _chunks(
+            (policy.codec.prompt(content, columns=cells) for content, cells in contents),
+            max(1, ROWS_AT_ONCE // how.samples),
+        ):
             prompts = [prompt for prompt in chunk for _ in range(how.samples)]
             if rejection and how.acceptance:
                 texts = [text for prompt in chunk for text in rejection.sample(prompt, how.samples, how.acceptance)]

@@ -12,7 +12,7 @@ from trimtab.tracking.history import HISTORY, History
 from trimtab.tracking.run import Run
 from trimtab.tracking.server import explained
 
-DATA_ROLES = ("preferences", "validation", "prompts", "texts")
+DATA_ROLES = ("demonstrations", "feedback", "preferences", "validation", "prompts", "texts")
 
 
 def announce(execution: Execution) -> Run:
@@ -22,9 +22,9 @@ def announce(execution: Execution) -> Run:
         run.log_config(begun["config"])
         run.set_tags(
             {
-                "mlflow.runName": f"{config.policy.method}-{time.strftime('%m%d-%H%M%S', time.gmtime(begun['time']))}",
+                "mlflow.runName": f"{config.method_name}-{time.strftime('%m%d-%H%M%S', time.gmtime(begun['time']))}",
                 "mlflow.source.name": "trimtab",
-                "trimtab.method": config.policy.method,
+                "trimtab.method": config.method_name,
                 "trimtab.code_version": begun["code_version"],
                 "trimtab.image": begun["image"],
                 "trimtab.orchestrator_run": None if begun["process"] else execution.name,

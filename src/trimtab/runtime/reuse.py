@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from trimtab.config.schema import Config
 from trimtab.errors import InputError, TransientError
 from trimtab.runtime.execution import Execution
+from trimtab.stages.catalog import tuned_by
 from trimtab.store.artifacts import Artifact
 from trimtab.tracking.registry import Registry
 
@@ -44,7 +45,7 @@ def record_result(execution: Execution, artifact: Artifact, cached: bool, second
 def _registry_agrees(config: Config, artifact: Artifact, inputs: Mapping[str, Artifact]) -> bool:
     """The verdict's home is the registry, which may have been wiped or rolled back."""
     try:
-        version = Registry(config.tracking_uri, config.name).holding(inputs["tune-policy"].digest)
+        version = Registry(config.tracking_uri, config.name).holding(inputs[tuned_by(inputs)].digest)
     except TransientError:
         return True  # nothing is new, so an outage is no reason to fail
     verdict = version and version.verdict(artifact.manifest.key)

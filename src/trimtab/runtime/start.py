@@ -61,6 +61,6 @@ def _preflight(execution: Execution, plan: Record, first: str) -> None:
     with temporary_sources(config.tracking_uri, config.allow_pickle) as sources:
         sources.pins = plan["pins"]
         preflight.check_models(config, sources)
-        if first == "label":  # it comes before `tokenize`, which would find bad data
+        if first in ("sft", "label"):  # they come before `tokenize`, which would find bad data
             with preflight.quietly():
                 preflight.check_data(config, sources)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,13 +16,14 @@ from trimtab.models.policy import Policy
 from trimtab.models.vocabulary import Head, draw, output_head
 from trimtab.sampling.decoding import start_decoding
 from trimtab.sampling.sampler import Samples
+from trimtab.sampling.stopping import StopStrings
 
 TOKENS_BETWEEN_END_CHECKS = 32  # with fixed shapes; each check synchronises the CPU with the GPU
 
 
 class BuiltinSampler:
     def load(self, policy: Policy) -> None:
-        self.policy = policy
+        self.policy, self.stops = policy, StopStrings(policy)
 
     @torch.no_grad()
     def sample(self, prompts: Sequence[Prompt], settings: Generation, rng: torch.Generator) -> Samples:
@@ -38,8 +40,11 @@ class BuiltinSampler:
         if logp.isnan().any():
             raise TrimtabError("The model's probabilities are not finite. Lower learning_rate.")
         samples = Samples(list(prompts), tokens, mask, [], finished, logp, values)
-        texts = [policy.codec.decode(p.content, ids) for p, ids in zip(prompts, samples.ids(), strict=True)]
-        return replace(samples, texts=texts)
+        return replace(samples, texts=list(map(self._text, prompts, samples.ids(), finished.tolist())))
+
+    def _text(self, prompt: Prompt, ids: list[int], finished: bool) -> str:
+        decode = partial(self.policy.codec.decode, prompt.content)
+        return self.stops.trimmed(decode(ids), decode(ids[:-1])) if finished and self.policy.stop_texts else decode(ids)
 
     def _decode(self, head: Head, prompts: Sequence[Prompt], uniform: Tensor) -> tuple[Tensor, ...]:
         count, longest = uniform.shape
@@ -59,7 +64,9 @@ class BuiltinSampler:
             values[rows, step] = self.policy.values(states)
 
             ended, stopped = is_end[drawn], is_stop[drawn] & (step >= self.settings.stop_after)
-            finished[rows] |= active & (stopped if self.policy.stop_tokens else ended)
+            if self.policy.stop_texts and step >= self.settings.stop_after:
+                stopped |= self.stops.completed_by_last(tokens[rows, : step + 1])
+            finished[rows] |= active & (stopped if self.settings.stop else ended)
             active = active & ~(ended | stopped)
             if step == longest - 1 or self._all_ended(active, step):
                 break

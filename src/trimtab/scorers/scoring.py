@@ -2,18 +2,21 @@
 
 import logging
 import math
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from trimtab.data.content import as_text
 from trimtab.distributed import ranks
 from trimtab.errors import InputError
 from trimtab.sampling.sampler import Samples
 from trimtab.scorers.base import Completions, Scorer, Scores
 
 log = logging.getLogger(__name__)
+
+MIN_STD = 1e-8
 
 
 def score(scorer: Scorer, samples: Samples) -> Tensor:
@@ -62,10 +65,9 @@ class Normalization(NamedTuple):
         raw = raw.double()
         if len(raw) < 2 or not raw.isfinite().all():
             raise InputError("Normalising needs at least two scores, all of them finite.")
-        if (raw_std := raw.std(correction=0).item()) < 1e-8:
+        if (raw_std := raw.std(correction=0).item()) < MIN_STD:
             raise InputError(
-                f"All {len(raw)} samples scored {raw[0].item():g}, and a constant reward teaches nothing. "
-                "Check the scorer. If what it looks for is rare, raise normalize.samples."
+                f"All {len(raw)} rewards are {raw[0].item():g}, and a constant reward teaches nothing. Check them."
             )
         return cls(std / raw_std, mean - std / raw_std * raw.mean().item())
 
@@ -96,3 +98,21 @@ def repetition(text: str) -> float:
     """The share of a text's word pairs that it has used before."""
     pairs = list(pairwise(text.lower().split()))
     return 1 - len(set(pairs)) / len(pairs) if pairs else 0.0
+
+
+def fit_normalization(
+    raw: Tensor, samples: Samples, mean: float = 0.0, std: float = 1.0, enabled: bool = True
+) -> Normalization:
+    """Fit to the base model's samples. A constant reward is only a warning, since a sparse one may still be found."""
+    if is_constant := raw.std(correction=0) < MIN_STD:
+        shown = list(islice(zip(samples.prompts, samples.texts, strict=True), 0, None, max(1, len(raw) // 3)))[:3]
+        log.warning(
+            "All %d samples of the base model scored %g, and a constant reward teaches nothing. Check the scorer, "
+            "and that generation.max_new_tokens leaves room for an answer. Some of them: %s",
+            len(raw),
+            raw[0].item(),
+            "; ".join(f"{as_text(p.content, '')[-100:].strip()!r} -> {text[:200]!r}" for p, text in shown),
+        )
+    if not enabled:
+        return Normalization()
+    return Normalization(1.0, mean - raw[0].item()) if is_constant else Normalization.fit(raw, mean, std)

@@ -62,7 +62,7 @@ class _Scored:
         config, normalize = job.config, job.inputs["normalize"]
         self.per_token, self.scored, self.offset = config.cache.per_token, 0, 0.0
         scorer, self.normalization = job.scorers.raw(normalize, config.reward.scorer)
-        model = job.sources.model(config.model, weights=False)
+        model = job.original_model(weights=False)
         self.codec = Codec.load(model, config.data.prompt_template)
         self.scorer = PrefixScorer(scorer, self.codec)
         key = [

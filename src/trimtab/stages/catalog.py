@@ -4,7 +4,7 @@ The work of a stage is the function `run` in the module of the same name. This m
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,20 +12,36 @@ from trimtab.config.platform import Platform
 from trimtab.config.schema import Config
 from trimtab.errors import InputError
 
-_MODEL = ("model", "precision", "data.prompt_template")
+_CHAT = ("data.chat_template", "data.chat_template_args")
+_MODEL = ("model", "precision", "data.prompt_template", *_CHAT)
 _SAMPLING = (*_MODEL, "generation", "seed")
 _SCORING = (*_SAMPLING, "reward.scorer")
 _READING = tuple(
     f"data.{key}" for key in ("prompt_template", "columns", "max_length", "validation_share", "max_dropped_share")
 )
-_COMPARISONS = (*_READING, "backbone", "data.preferences", "data.validation")
 _OPENINGS = ("data.texts", "data.clean_spacing", "data.opening_words")
 
 
 def _prompts(config: Config) -> tuple[str, ...]:
     data = config.data
-    source = ("data.preferences", "data.validation") if data.preferences else _OPENINGS
-    return (*_READING, "model", "data.prompts", *(() if data.prompts else source))
+    others = (*_OPENINGS, "data.feedback", *(() if data.texts or data.feedback else ("data.demonstrations",)))
+    source = ("data.preferences", "data.validation") if data.preferences else others
+    return (*_READING, *_CHAT, "model", "data.prompts", *(() if data.prompts else source))
+
+
+def _comparisons(config: Config) -> tuple[str, ...]:
+    return (*_READING, *_CHAT, "backbone", "policy_data", "data.preferences", "data.feedback", "data.validation")
+
+
+def _tuned_on(config: Config) -> str | None:
+    if not config.policy_data:
+        return "prompts"
+    return None if config.monitor.checks and config.evaluate.judge else "comparisons"  # the judge's checks need prompts
+
+
+def _gated(config: Config) -> tuple[str, ...]:
+    held_out = () if config.tunes_policy else (*_READING, "data.demonstrations")
+    return ("promote", "name", "tracking_uri", "evaluate.judge", "policy", "data.max_length", *_SCORING, *held_out)
 
 
 def _judged(config: Config) -> tuple[str, ...]:
@@ -34,7 +50,8 @@ def _judged(config: Config) -> tuple[str, ...]:
 
 def _evaluated(config: Config) -> list[str]:
     names = ["kl", "kl_original", "length", "finished", "repetition", "distinct_1", "distinct_2", "distinct_3"]
-    names += ["reward", "win_rate"] if config.has_reward else []
+    names += ["reward", "reward_raw", "reward_unscored", "win_rate"] if config.has_reward else []
+    names += [f"reward/{part}" for part in config.reward.scorer.part_names()] if config.reward.scorer else []
     names += ["judge", "judge_positive", "judge_win_rate"] if config.evaluate.judge else []
     return [*names, *config.policy.named_constraints()]
 
@@ -49,7 +66,10 @@ class Stage:
     is_needed: Callable[[Config], object] = lambda config: True
     headline: tuple[str, ...] = ()  # the metrics that a run's summary shows
     metrics: Callable[[Config], Sequence[str]] = lambda config: ()  # those that `promote.limits` may bound
-    part: str | None = "prompts"  # the part of `tokenize` that it reads; None for all
+    ignores: Callable[[Config], Sequence[str]] = lambda config: ()  # upstream stages that this config makes irrelevant
+    part: Callable[[Config], str | None] = lambda config: (
+        "prompts"
+    )  # the part of `tokenize` that it reads; None for all
     parts: Callable[[Config], Mapping[str, Sequence[str]]] = lambda config: {}  # its own parts, and what each reads
     gpus: Literal["none", "one", "all"] = "one"
     version: int = 1  # raise it when the same inputs would give another result
@@ -57,10 +77,21 @@ class Stage:
 
 _IN_ORDER = (
     Stage(
+        "sft",
+        "Fine-tune the model on demonstrations. The result stands in for it in later stages.",
+        prefix="sft",
+        reads=lambda c: ("sft", "seed", "data.demonstrations", *_MODEL, *_READING),
+        is_needed=lambda c: c.data.demonstrations,
+        headline=("loss_base", "loss"),
+        metrics=lambda c: ("loss",),
+        gpus="all",
+    ),
+    Stage(
         "label",
         "Make model-labelled comparisons: sample the base model, and let a scorer pick the best of k.",
         prefix="label",
         reads=lambda c: ("label", *_SAMPLING, *_prompts(c)),
+        upstream=("sft",),
         is_needed=lambda c: c.label,
         headline=("comparisons",),
     ),
@@ -68,22 +99,23 @@ _IN_ORDER = (
         "tokenize",
         "Read, check, split and tokenise the data into Parquet.",
         prefix="data",
-        reads=lambda c: ("data", "model", "backbone", "rewards_in_texts"),
+        reads=lambda c: ("data", "model", "backbone", "rewards_in_texts", "policy_data"),
         upstream=("label",),
-        headline=("preferences/rows", "texts/rows", "prompts/rows"),
-        parts=lambda c: {"comparisons": _COMPARISONS, "prompts": _prompts(c)},
+        headline=("preferences/rows", "feedback/rows", "texts/rows", "prompts/rows"),
+        parts=lambda c: {"comparisons": _comparisons(c), "prompts": _prompts(c)},
         gpus="none",
     ),
     Stage(
         "train-reward",
         "Fit a scalar reward model to the comparisons.",
         prefix="reward",
-        reads=lambda c: ("reward_training", "backbone", "precision", "seed", "data.prompt_template"),
-        upstream=("tokenize",),
+        reads=lambda c: ("reward_training", "backbone", "precision", "seed", "data.prompt_template", *_CHAT),
+        upstream=("tokenize", "sft"),
+        ignores=lambda c: ("sft",) if c.reward.model else (),
         is_needed=lambda c: c.trains_reward,
         headline=("accuracy", "longer_wins_accuracy"),
         metrics=lambda c: ("accuracy", "calibration_error", "length_correlation", "validation_loss", "validation_rows"),
-        part="comparisons",
+        part=lambda c: "comparisons",
         gpus="all",
     ),
     Stage(
@@ -91,7 +123,7 @@ _IN_ORDER = (
         "Fit the reward's gain and bias on the base model's samples.",
         prefix="normalize",
         reads=lambda c: ("normalize", *_SCORING),
-        upstream=("tokenize", "train-reward"),
+        upstream=("tokenize", "train-reward", "sft"),
         is_needed=lambda c: c.has_reward,
         headline=("gain", "bias"),
         metrics=lambda c: ("gain", "bias", "length_correlation"),
@@ -104,15 +136,18 @@ _IN_ORDER = (
         upstream=("tokenize", "normalize"),
         is_needed=lambda c: c.learns_from_texts,
         headline=("rows", "scored_rows"),
-        part=None,
+        part=lambda c: None,
     ),
     Stage(
         "tune-policy",
         "Tune the policy by the config's method.",
         prefix="policy",
         reads=lambda c: ("policy", *_SCORING, *_judged(c)),
-        upstream=("tokenize", "normalize", "cache-rewards"),
-        headline=("steps", "beta"),
+        upstream=("tokenize", "normalize", "cache-rewards", "sft"),
+        is_needed=lambda c: c.tunes_policy,
+        headline=("steps", "beta", "accuracy"),
+        metrics=lambda c: ("accuracy",) if c.policy_data else (),
+        part=_tuned_on,
         gpus="all",
     ),
     Stage(
@@ -120,7 +155,7 @@ _IN_ORDER = (
         "Compare the tuned policy with the base model on held-out prompts.",
         prefix="evaluate",
         reads=lambda c: ("evaluate", "policy", *_SCORING),
-        upstream=("tokenize", "normalize", "tune-policy"),
+        upstream=("tokenize", "normalize", "tune-policy", "sft"),
         headline=("kl", "win_rate"),
         metrics=_evaluated,
     ),
@@ -128,10 +163,11 @@ _IN_ORDER = (
         "promote",
         "Register the policy, and make it the champion if it passes the gate.",
         prefix="promote",
-        reads=lambda c: ("promote", "name", "tracking_uri", "evaluate.judge", "policy", "data.max_length", *_SCORING),
-        upstream=("tokenize", "train-reward", "normalize", "tune-policy", "evaluate"),
+        reads=_gated,
+        upstream=("tokenize", "train-reward", "normalize", "tune-policy", "evaluate", "sft"),
         is_needed=lambda c: c.promote,
         headline=("promoted", "version"),
+        part=lambda c: None if c.policy_data else "prompts",
     ),
 )
 STAGES = {stage.name: stage for stage in _IN_ORDER}
@@ -146,7 +182,13 @@ def stages_of(config: Config, until: str = "") -> dict[str, list[str]]:
     _check_names(config, needed)
     if not (wanted := [name for name in needed if not until or order.index(name) <= order.index(until)]):
         raise InputError(f"--until {until}: this config does not need that stage. Name a later one.")
-    return {name: [other for other in STAGES[name].upstream if other in wanted] for name in wanted}
+    relevant = {name: set(wanted) - set(STAGES[name].ignores(config)) for name in wanted}
+    return {name: [other for other in STAGES[name].upstream if other in relevant[name]] for name in wanted}
+
+
+def tuned_by(stages: Collection[str]) -> str:
+    """Return which of these stages made the model that is evaluated and promoted."""
+    return "tune-policy" if "tune-policy" in stages else "sft"
 
 
 def gpus_of(step: str, platform: Platform) -> int:

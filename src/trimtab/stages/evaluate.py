@@ -11,8 +11,9 @@ from trimtab.evaluation.intervals import Estimate, Resampling
 from trimtab.evaluation.measurement import Evaluator, Measured, wins
 from trimtab.methods.base import Task
 from trimtab.methods.rollouts import Environment, Rollouts, draw_prompts, sample_table
-from trimtab.models.policy_files import base_policy
+from trimtab.models.policy import Policy
 from trimtab.scorers.scoring import Feature
+from trimtab.stages.catalog import tuned_by
 from trimtab.stages.job import Job, Results
 from trimtab.stages.origin import Origin
 from trimtab.tracking.events import FreshSamples
@@ -23,10 +24,11 @@ log = logging.getLogger(__name__)
 
 def run(job: Job) -> Results:
     config, settings = job.config, job.config.policy
-    base, policy = job.base_policy().freeze(), job.load_policy(job.input("tune-policy"))
+    base, policy = job.base_policy(folder=job.original_model()).freeze(), job.tuned_policy()
+    reference = job.base_policy().freeze() if {"sft", "tune-policy"} <= job.inputs.keys() else base
     constraints = job.scorers.constraints(settings.named_constraints())
     judge = [Feature("judge", job.scorers.load(config.evaluate.judge))] if config.evaluate.judge else []
-    evaluator = Evaluator(Environment(base, job.reward), judge + [c.feature for c in constraints])
+    evaluator = Evaluator(Environment(reference, job.reward), judge + [c.feature for c in constraints])
     prompts = draw_prompts(job.prompts.evaluation, config.evaluate.samples, config.seed)
     if not job.prompts.held_out:
         log.warning("No prompts were held out, so these figures are from fresh samples on the tuning prompts.")
@@ -40,15 +42,15 @@ def run(job: Job) -> Results:
     _keep_samples(job, before, after)
 
     resampling = Resampling(prompts)
-    results: Results = {}
-    for name, estimate in (_compared(before, after, resampling) | _drift(job, after.rollouts, resampling)).items():
+    drift, results = _drift(job, base, after.rollouts, resampling), Results()
+    for name, estimate in (_compared(before, after, resampling) | drift).items():
         results |= estimate.as_metrics(name)
     results |= {f"{constraint.feature.name}_target": constraint.moment for constraint in constraints}
     results |= settings.evaluate(Task(policy, prompts, job.reward, config.seed, features=judge, emit=job.emit))
 
     if reason := alarm(before.columns, after.columns, prompts):
         log.warning("Alarm. %s", reason)
-    job.reasons += [reason] if reason else job.inputs["tune-policy"].manifest.reasons
+    job.reasons += [reason] if reason else job.inputs[tuned_by(job.inputs)].manifest.reasons
     return results | {"alarm": bool(job.reasons), "held_out": job.prompts.held_out, "samples": len(prompts)}
 
 
@@ -61,17 +63,21 @@ def _compared(before: Measured, after: Measured, resampling: Resampling) -> dict
     return estimates
 
 
-def _drift(job: Job, rollouts: Rollouts, resampling: Resampling) -> dict[str, Estimate]:
-    """For a model tuned from a tuned model, the KL from the first of its line."""
-    config = job.config
-    if not (parent := Origin.read(job.sources.model(config.model))):
-        return {}
-    model = parent.original["model"]
-    try:
-        folder = replace(job.sources, pins={f"model {model}": parent.original["pin"]}).model(model)
-        original = base_policy(folder, config.data.prompt_template, config.generation, config.precision)
-    except InputError as error:
-        log.warning("kl_original is left out, since the original base model cannot be loaded: %s", error)
+def _drift(job: Job, base: Policy, rollouts: Rollouts, resampling: Resampling) -> dict[str, Estimate]:
+    """For a model that was tuned from a tuned model, return the KL from the first model of that line."""
+    if parent := Origin.read(job.sources.model(job.config.model)):
+        model = parent.original["model"]
+        try:
+            folder = replace(job.sources, pins={f"model {model}": parent.original["pin"]}).model(model)
+            original = job.base_policy(folder=folder)
+            if original.vocabulary != base.vocabulary:
+                raise InputError("it has another vocabulary.")
+        except InputError as error:
+            log.warning("kl_original is left out, since the original base model cannot be used: %s", error)
+            return {}
+    elif "sft" in job.inputs:
+        original = base
+    else:
         return {}
     return {"kl_original": resampling.mean((rollouts.logp - original.read(rollouts).logp).sum(1))}
 

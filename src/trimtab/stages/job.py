@@ -4,16 +4,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from trimtab.config.core import MemorySettings
 from trimtab.config.schema import Config
+from trimtab.data.preparation import columns_json
+from trimtab.data.records import Reader
 from trimtab.data.sources import Sources
 from trimtab.data.token_tables import Prompts
 from trimtab.models.policy import Policy
 from trimtab.models.policy_files import base_policy, load_policy
 from trimtab.scorers.base import Scorer
 from trimtab.scorers.loading import Scorers
+from trimtab.stages.base_model import base_model
+from trimtab.stages.keys import View
 from trimtab.store.artifacts import Artifact, Store
 from trimtab.tracking.events import Subscriber
 from trimtab.tracking.run import Run
@@ -42,11 +46,25 @@ class Job:
     def write(self, name: str, record: dict[str, Any]) -> None:
         (self.folder / name).write_bytes(to_json(record))
 
-    def base_policy(self, memory: MemorySettings = MemorySettings(), kind: type[Policy] = Policy) -> Policy:
-        config, folder = self.config, self.sources.model(self.config.model)
+    def original_model(self, weights: bool = True) -> Path:
+        return base_model(self.config.model, self.config.data, self.sources, weights)
+
+    def starting_model(self) -> Path:
+        """Return the model that tuning starts from, and measures its KL from: that of `sft`, if there is one."""
+        return self.input("sft") if "sft" in self.inputs else self.original_model()
+
+    def base_policy(
+        self, memory: MemorySettings = MemorySettings(), kind: type[Policy] = Policy, folder: Path | None = None
+    ) -> Policy:
+        """Load a plain language model, by default the starting one, to sample as the config says."""
+        config, folder = self.config, folder or self.starting_model()
         return base_policy(
             folder, config.data.prompt_template, config.generation, config.precision, memory, config.seed, kind
         )
+
+    def tuned_policy(self) -> Policy:
+        """Load the model that this run made."""
+        return self.load_policy(self.input("tune-policy")) if "tune-policy" in self.inputs else self.base_policy()
 
     def load_policy(self, folder: Path) -> Policy:
         """Load a tuned policy. It samples as it was tuned to, but within this run's memory settings."""
@@ -60,7 +78,16 @@ class Job:
 
     @cached_property
     def prompts(self) -> Prompts:
-        return Prompts.read(self.input("tokenize"))
+        return Prompts.read(self.input("tokenize"), self._prompt_columns)
+
+    @property
+    def whole_config(self) -> Config:
+        return cast(View, self.config).unrestricted()
+
+    def _prompt_columns(self) -> list[str]:
+        data = self.whole_config.data
+        reader, files = Reader(data.columns), self.sources.data(data.prompts) if data.prompts else []
+        return [columns_json(reader.other_columns(row)) for row in reader.rows(files)]
 
     @cached_property
     def reward(self) -> Scorer | None:

@@ -13,7 +13,12 @@ from trimtab.store.hashing import digest
 
 # Settings that only bound memory or time. Every key hashes these values, whatever the config says.
 _TRAINING = {"micro_batch_tokens": 2048, "gradient_checkpointing": False, "checkpoint_every": None, "fsdp": False}
-_MEMORY_ONLY = {"generation": {"batch_size": 64, "static": False}, "reward": _TRAINING, "policy": _TRAINING}
+_MEMORY_ONLY = {
+    "generation": {"batch_size": 64, "static": False},
+    "sft": _TRAINING,
+    "reward": _TRAINING,
+    "policy": _TRAINING,
+}
 
 # The first release hashed these settings even at their defaults. Any other setting counts only once it is changed,
 # so that adding one leaves every key as it was. Never add to this list.
@@ -40,7 +45,8 @@ class Keys:
     def __init__(self, config: Config, sources: Sources) -> None:
         self.config = config
         values = dump(config, sources.digest, for_key=True, exclude={"platform"})
-        self.written = _without_new_defaults(values, dump(config, None, exclude_defaults=True))
+        changed = dump(config, None, exclude_defaults=True)
+        self.written = {name: _without_new_defaults(value, changed.get(name)) for name, value in values.items()}
         self.hashed = self.written | {name: self.written[name] | fixed for name, fixed in _MEMORY_ONLY.items()}
 
     def manifest(self, stage: Stage, upstream: Mapping[str, Manifest]) -> Manifest:
@@ -61,13 +67,14 @@ class Keys:
                 "reward_training": {k: v for k, v in values["reward"].items() if k in vars(config.reward_training)},
                 "tracking_uri": without_login(config.tracking_uri),
             }
+            | ({"policy_data": config.policy_data} if config.policy_data else {})
         )
 
         def key(paths: Sequence[str], inputs: Mapping[str, str]) -> str:
             read = {path: values[path] for path in paths if path in values}
             return digest([stage.name, stage.version, read, inputs])[:32]
 
-        inputs = {name: made.narrow_keys.get(stage.part or "", made.key) for name, made in upstream.items()}
+        inputs = {name: made.narrow_keys.get(stage.part(config) or "", made.key) for name, made in upstream.items()}
         # Prompts come from the data alone. Comparisons may come from `label`.
         parts = {part: key(paths, {} if part == "prompts" else inputs) for part, paths in stage.parts(config).items()}
         return Manifest(stage.name, key(stage.reads(config), inputs), narrow_keys=parts)
@@ -100,6 +107,10 @@ class View:
 
     def __init__(self, section: Any, paths: Sequence[str]) -> None:
         self._section, self._paths = section, paths
+
+    def unrestricted(self) -> Any:
+        """For values that an upstream stage's key covers."""
+        return self._section
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._section, name)

@@ -21,14 +21,15 @@ def run(job: Job) -> Results:
     config, settings = job.config, job.config.label
     assert settings
     policy, scorer = job.base_policy(), job.scorers.load(settings.scorer)
-    contents = [prompt for _, prompt in Preparation(config.data, job.sources, policy.codec.tokenizer).prompts()]
+    preparation = Preparation(job.whole_config.data, job.sources, policy.codec)
+    given = [(prompt, preparation.columns(row)) for row, prompt in preparation.prompts()]
     total, k, rng, kept = settings.comparisons, settings.samples, generator("label", config.seed), 0
 
     with (job.folder / COMPARISONS).open("w", encoding="utf-8") as file:
         for start in range(0, total, COMPARISONS_PER_BATCH):
             stop = min(start + COMPARISONS_PER_BATCH, total)
-            chosen = shuffled(len(contents), config.seed, start, stop)
-            prompts = [policy.codec.prompt(contents[row], config.data.max_length) for row in chosen]
+            chosen = shuffled(len(given), config.seed, start, stop)
+            prompts = [policy.codec.prompt(given[row][0], config.data.max_length, given[row][1]) for row in chosen]
             samples = sample(policy, [prompt for prompt in prompts for _ in range(k)], rng)
             rows = [
                 {

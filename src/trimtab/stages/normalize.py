@@ -1,11 +1,11 @@
-"""Fit the gain and bias that give the base model's samples the wanted mean and spread."""
+"""Fit the gain and bias that give the base model's samples the wanted mean and standard deviation."""
 
 from trimtab.config.locations import dump
 from trimtab.evaluation.diagnostics import correlation
 from trimtab.methods.rollouts import draw_prompts, sample_table
 from trimtab.sampling.sampler import sample
 from trimtab.scorers.loading import NORMALIZATION
-from trimtab.scorers.scoring import Normalization, score
+from trimtab.scorers.scoring import fit_normalization, score
 from trimtab.stages.job import Job, Results
 from trimtab.store.hashing import digest
 from trimtab.tracking.events import FreshSamples
@@ -22,7 +22,7 @@ def run(job: Job) -> Results:
     prompts = draw_prompts(job.prompts.tuning, config.normalize.samples, config.seed)
     samples = sample(job.base_policy(), prompts, generator("normalize", config.seed))
     raw = score(scorer, samples)
-    gain, bias = Normalization.fit(raw, config.normalize.mean, config.normalize.std)
+    gain, bias = fit_normalization(raw, samples, config.normalize.mean, config.normalize.std, config.normalize.enabled)
 
     fitted = {"gain": gain, "bias": bias, "samples": len(raw)}
     described = {"scorer": spec and spec.model_dump(), "scorer_digest": identity}

@@ -9,27 +9,41 @@ from pathlib import Path
 from trimtab.config.schema import Config
 from trimtab.config.scorers import ScorerSpec
 from trimtab.data.codec import Codec
-from trimtab.data.preparation import Report
+from trimtab.data.demonstrations import write_demonstrations
+from trimtab.data.records import Reader
 from trimtab.data.sources import Sources
-from trimtab.methods.memory import policy_peak, reward_peak
+from trimtab.data.tally import Report
+from trimtab.errors import InputError
+from trimtab.methods.memory import policy_peak, reward_peak, sft_peak
 from trimtab.models.hardware import best_device, uses_bf16
 from trimtab.models.memory import Size
 from trimtab.scorers.loading import Scorers
+from trimtab.stages.base_model import base_model
 from trimtab.stages.tokenize import prepare
 
 
 def check_models(config: Config, sources: Sources) -> None:
-    codec = Codec.load(sources.model(config.model, weights=False))
+    plain, folder = sources.model(config.model, weights=False), base_model(config.model, config.data, sources, False)
+    codec = Codec.load(folder)
     codec.room_for_prompt(config.generation.max_new_tokens)
-    for ending in config.generation.stop:
-        codec.tokens_ending_in(ending)
+    can_learn_tokens = config.data.demonstrations and not config.sft.lora_rank
+    if folder != plain and not can_learn_tokens and len(codec.tokenizer) > len(Codec.load(plain).tokenizer):
+        raise InputError(
+            "data.chat_template adds tokens that the model has never seen, and only full fine-tuning can teach them. "
+            "Set data.demonstrations, without sft.lora_rank."
+        )
     for spec in filter(None, _scorers(config)):
         spec.check(Scorers(sources))
+    _check_columns(config, sources)
 
 
 def check_data(config: Config, sources: Sources) -> Report:
     with tempfile.TemporaryDirectory(dir=sources.scratch) as folder:
-        return prepare(config, sources, [], Path(folder))
+        report, data = {}, config.data
+        if data.demonstrations:
+            codec = Codec.load(base_model(config.model, data, sources, weights=False), data.prompt_template)
+            report = write_demonstrations(data, sources, codec, Path(folder))
+        return report | prepare(config, sources, [], Path(folder))
 
 
 def estimate_memory(config: Config, sources: Sources, report: Report) -> dict[str, float]:
@@ -42,11 +56,14 @@ def estimate_memory(config: Config, sources: Sources, report: Report) -> dict[st
         scorer = Size.of(sources.model(config.backbone, weights=False))
         comparison = config.label.samples * response if config.label else 2 * tokens["preferences"]
         peaks["train-reward"] = reward_peak(scorer, config.reward_training, comparison, bf16)
-    size, row = (
-        Size.of(sources.model(config.model, weights=False)),
-        tokens["texts"] if config.learns_from_texts else response,
-    )
-    peaks["tune-policy"] = policy_peak(size, config.policy, generation, row, bf16, scorer)
+    size = Size.of(sources.model(config.model, weights=False))
+    if config.data.demonstrations:
+        peaks = {"sft": sft_peak(size, config.sft, tokens["demonstrations"], bf16), **peaks}
+    if config.tunes_policy:
+        row = tokens.get(config.policy.learns_from, response) if config.policy.learns_from != "prompts" else response
+        peaks["tune-policy"] = policy_peak(
+            size, config.policy, generation, row * (1 + (config.policy_data == "preferences")), bf16, scorer
+        )
     return {stage: round(peak / 1e9, 1) for stage, peak in peaks.items()}
 
 
@@ -63,3 +80,19 @@ def quietly() -> Iterator[None]:
 def _scorers(config: Config) -> Iterator[ScorerSpec | None]:
     yield from (config.label.scorer if config.label else None, config.reward.scorer, config.evaluate.judge)
     yield from (each.scorer for each in (config.policy.named_constraints() | config.policy.named_features()).values())
+
+
+def _check_columns(config: Config, sources: Sources) -> None:
+    """Refuse prompts that lack a column which a scorer needs."""
+    if not (
+        needed := {name for spec in filter(None, _scorers(config)) for name in spec.needed_columns(Scorers(sources))}
+    ):
+        return
+    reader, found = Reader(config.data.columns), set[str]()
+    for row in reader.rows(sources.data(config.data.prompts)) if config.data.prompts else ():
+        found.update(reader.other_columns(row))
+    if missing := sorted(needed - found):
+        raise InputError(
+            f"A scorer needs the column {missing[0]}, but the other columns of data.prompts are: "
+            f"{', '.join(sorted(found)) or 'none'}. Add it there, or mend the name."
+        )

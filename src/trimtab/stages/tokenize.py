@@ -4,8 +4,11 @@ from pathlib import Path
 
 from trimtab.config.schema import Config
 from trimtab.data.codec import Codec
-from trimtab.data.preparation import Preparation, Report
+from trimtab.data.comparisons import ComparisonWriter
+from trimtab.data.preparation import Preparation
 from trimtab.data.sources import DataFile, Sources
+from trimtab.data.tally import Report
+from trimtab.stages.base_model import backbone_model, base_model
 from trimtab.stages.job import Job, Results
 from trimtab.stages.label import COMPARISONS
 
@@ -25,18 +28,17 @@ def run(job: Job) -> Results:
 
 
 def prepare(config: Config, sources: Sources, labels: list[DataFile], folder: Path) -> Report:
-    def codec(model: str) -> Codec:
-        return Codec.load(sources.model(model, weights=False), config.data.prompt_template)
-
-    data, policy_codec, reward_codec = config.data, codec(config.model), codec(config.backbone)
-    same_ids = policy_codec.tokenizer.get_vocab() == reward_codec.tokenizer.get_vocab()
-    preparation = Preparation(data, sources, policy_codec.tokenizer if same_ids else None)
+    data = config.data
+    codec = Codec.load(base_model(config.model, data, sources, weights=False), data.prompt_template)
+    reward_codec = Codec.load(backbone_model(config, sources, weights=False), data.prompt_template)
+    preparation = Preparation(data, sources, codec, codec.tokenizer.get_vocab() == reward_codec.tokenizer.get_vocab())
+    comparisons = ComparisonWriter(data, sources, preparation.reader, reward_codec, config.policy_data)
     report: Report = {}
-    if files := sources.data(data.preferences) if data.preferences else labels:
-        report |= preparation.write_comparisons(reward_codec, files, folder)
+    if data.preferences or data.feedback or labels:
+        report |= comparisons.write(labels, folder)
     elif data.validation:  # its labels are not made yet
-        report |= preparation.check_validation(reward_codec, folder)
-    prompts, held_out = preparation.write_prompts(policy_codec, folder)
+        report |= comparisons.check_validation(data.validation, folder)
+    prompts, held_out = preparation.write_prompts(folder)
     if data.texts:
-        report |= preparation.write_texts(policy_codec, held_out, config.rewards_in_texts, folder)
+        report |= preparation.write_texts(held_out, config.rewards_in_texts, folder)
     return report | prompts

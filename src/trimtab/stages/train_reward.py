@@ -3,13 +3,12 @@
 import logging
 import time
 
-import pyarrow.parquet as pq
-
-from trimtab.data.token_tables import Records
+from trimtab.data.token_tables import Split
 from trimtab.distributed import ranks
 from trimtab.evaluation.diagnostics import diagnose
 from trimtab.methods.reward_modelling import Comparison, RewardModelling
 from trimtab.models.reward import RewardModel
+from trimtab.stages.base_model import backbone_model
 from trimtab.stages.job import Job, Results
 from trimtab.tracking.events import FreshSamples
 from trimtab.training.loop import train
@@ -19,20 +18,18 @@ log = logging.getLogger(__name__)
 
 def run(job: Job) -> Results:
     config, tokens = job.config, job.input("tokenize")
-    training, validation = (
-        Records(pq.read_table(tokens / f"{side}.parquet"), Comparison) for side in ("train", "validation")
-    )
-    backbone = job.sources.model(config.backbone)
+    rows = Split.read(tokens, Comparison, list(Comparison._fields))
+    backbone = job.input("sft") if "sft" in job.inputs else backbone_model(job.whole_config, job.sources)
     model = RewardModel.new(
         backbone, config.data.prompt_template, config.precision, config.seed, config.reward_training
     )
-    method = RewardModelling(model, training or validation, config.reward_training)
+    method = RewardModelling(model, rows.train, config.reward_training)
 
     started = time.monotonic()
     resumed_from = train(method, config.seed, job.emit, job.checkpoints)
     seconds = time.monotonic() - started
 
-    metrics, calibration = diagnose(model, validation or training)
+    metrics, calibration = diagnose(model, rows.validation)
     model.make_plain()
     if ranks.is_rank_zero():
         model.save(job.folder)

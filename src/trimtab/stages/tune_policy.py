@@ -1,12 +1,14 @@
 """Tune the policy by the config's method."""
 
 import time
+from dataclasses import replace
 from pkgutil import resolve_name
 from typing import Any
 
 import pyarrow.parquet as pq
 
-from trimtab.data.token_tables import Records
+from trimtab.data.split import prompt_id
+from trimtab.data.token_tables import Records, Split
 from trimtab.distributed import ranks
 from trimtab.evaluation.alarm import MonitoredLearner
 from trimtab.evaluation.measurement import Evaluator
@@ -23,7 +25,8 @@ from trimtab.training.loop import Learner, train
 def run(job: Job) -> Results:
     config = job.config
     policy = job.base_policy(config.policy, resolve_name(config.policy.policy_class))
-    learner = config.policy.build(_task(job, policy))
+    task = _task(job, policy)
+    learner = config.policy.build(task)
     monitored = _monitored(job, learner, policy)
 
     started = time.monotonic()
@@ -39,28 +42,32 @@ def run(job: Job) -> Results:
     policy.make_plain()
     if ranks.is_rank_zero():
         save_policy(policy, job.folder)
-        record_origin(job, learner)
+        record_origin(job, _trained_prompts(task), _target(job, learner))
     return results
 
 
 def _task(job: Job, policy: Policy) -> Task:
     settings = job.config.policy
-    rows: Records[Any] | None = None
-    if settings.learns_from == "texts":
-        rows = Records(pq.read_table(job.input("cache-rewards"), filters=[("held_out", "=", False)]), dict)
-    constraints = job.scorers.constraints(settings.named_constraints())
-    features = [job.scorers.feature(name, spec) for name, spec in settings.named_features().items()]
-    return Task(
-        policy,
-        job.prompts.tuning,
-        job.reward,
-        job.config.seed,
-        constraints,
-        features,
-        job.prompts.evaluation,
-        rows,
-        job.emit,
+    task = Task(
+        policy, job.prompts.tuning, job.reward, job.config.seed, held_out_prompts=job.prompts.evaluation, emit=job.emit
     )
+    if settings.learns_from == "texts":
+        table = pq.read_table(job.input("cache-rewards"), filters=[("held_out", "=", False)])
+        task = replace(task, rows=Records(table.rename_columns({"opening_id": "prompt_id"}), dict))
+    elif settings.learns_from != "prompts":
+        rows = Split.read(job.input("tokenize"))
+        task = replace(task, rows=rows.train, held_out_rows=rows.validation)
+    features = [job.scorers.feature(name, spec) for name, spec in settings.named_features().items()]
+    return replace(task, constraints=job.scorers.constraints(settings.named_constraints()), features=features)
+
+
+def _trained_prompts(task: Task) -> list[int]:
+    return task.rows.column("prompt_id") if task.rows else [prompt_id(prompt.content) for prompt in task.prompts]
+
+
+def _target(job: Job, learner: Learner[Any]) -> dict[str, Any] | None:
+    constraints = [spec.model_dump() | {"name": name} for name, spec in job.config.policy.named_constraints().items()]
+    return (target := learner.describe_target()) and {"constraints": constraints, **target}
 
 
 def _monitored(job: Job, learner: Learner[Any], policy: Policy) -> MonitoredLearner | None:

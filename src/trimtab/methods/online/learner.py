@@ -62,6 +62,9 @@ class OnlineLearner(Learner[Experience]):
         kl = rollouts.kl.sum(1)
         step.emit(FreshSamples(step.number, sample_table(rollouts, reward=rollouts.rewards, kl=kl)))
         step.log(**rollouts.summary(), reward=rollouts.rewards.mean(), kl_coef=self.kl_coef)
+        if settings.samples_per_prompt > 1:  # a group whose rewards are all equal teaches nothing
+            groups = rollouts.rewards.split(settings.samples_per_prompt)
+            step.log(tied_groups=torch.stack([group.min() == group.max() for group in groups]).double().mean())
 
         experience = self.experience(rollouts)
         for _ in range(settings.epochs):

@@ -1,0 +1,123 @@
+"""The SFT, DPO and KTO losses beside TRL's, from the same weights and rows of text, which each side tokenises.
+
+It needs TRL, so `make bench-agreement` runs it. It fails if a loss differs by more than 1e-4.
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import trl
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.project import pairs
+from tests.tiny import save_model
+from trimtab.config.core import Generation, SFTSettings
+from trimtab.config.reading import checked
+from trimtab.config.schema import Data, PolicyConfig
+from trimtab.data.comparisons import ComparisonWriter
+from trimtab.data.demonstrations import write_demonstrations
+from trimtab.data.records import Reader
+from trimtab.data.sources import Sources
+from trimtab.data.token_tables import Split
+from trimtab.methods.base import Task
+from trimtab.methods.sft import SFT, as_demonstration
+from trimtab.models.policy_files import base_policy
+from trimtab.training.loop import Step
+
+TOLERANCE, ROWS, BETA = 1e-4, 8, 0.3
+
+
+def rows_for(method, chat):
+    def turn(role, text):
+        return [{"role": role, "content": text.strip()}] if chat else text
+
+    rows = [
+        {
+            "prompt": turn("user", row["prompt"]),
+            "chosen": turn("assistant", row["chosen"] * (1 + n % 3)),
+            "rejected": turn("assistant", row["rejected"]),
+        }
+        for n, row in enumerate(pairs(ROWS))
+    ]
+    if method == "dpo":
+        return rows
+    single = [
+        {"prompt": row["prompt"], "completion": row["chosen" if n % 2 else "rejected"]} for n, row in enumerate(rows)
+    ]
+    return single if method == "sft" else [row | {"label": bool(n % 2)} for n, row in enumerate(single)]
+
+
+def our_loss(method, rows, reference, tuned, folder):
+    """Return the loss, and the order in which the batch held the rows."""
+    role = {"sft": "demonstrations", "dpo": "preferences", "kto": "feedback"}[method]
+    (file := folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    data, sources = Data(**{role: str(file)}, validation_share=1e-9), Sources(folder, "")
+    policy = base_policy(reference, "{prompt}", Generation(), "fp32")
+    if method == "sft":
+        write_demonstrations(data, sources, policy.codec, folder)
+        table = Split.read(folder).train.map(as_demonstration)
+        learner = SFT(policy, table, table, SFTSettings(batch_size=ROWS), 0)
+    else:
+        ComparisonWriter(data, sources, Reader({}), policy.codec, role).write([], folder)
+        table = Split.read(folder).train
+        settings = checked(PolicyConfig, {"method": method, "beta": BETA, "batch_size": ROWS, "epochs": 2}, method)
+        learner = settings.build(Task(policy, [], None, 0, rows=table, held_out_rows=table))
+        learner.read_reference()
+    policy.lm.load_state_dict(tuned.state_dict())
+    step = Step(1 if method == "sft" else 2, 0, lambda event: None)  # the first would read the reference again
+    loss = learner.loss(next(learner.batches(step)))["loss"].item()
+    if method == "kto":
+        print(f"  (its KL term is {step.logged['mismatched_kl'][0]:.3f})")
+    return loss, learner.schedule.rows(step.number)
+
+
+def trl_loss(method, rows, reference, tuned, folder):
+    name, tokenizer = method.upper(), AutoTokenizer.from_pretrained(reference)
+    own = {} if method == "sft" else {"beta": BETA}
+    config = getattr(trl, f"{name}Config")(
+        folder, per_device_train_batch_size=ROWS, use_cpu=True, bf16=False, report_to=[], **own
+    )
+    models = {} if method == "sft" else {"ref_model": AutoModelForCausalLM.from_pretrained(reference)}
+    trainer = getattr(trl, f"{name}Trainer")(
+        tuned, args=config, train_dataset=Dataset.from_list(rows), processing_class=tokenizer, **models
+    )
+    return trainer.compute_loss(trainer.model.eval(), trainer.data_collator(list(trainer.train_dataset))).item()
+
+
+def moved(reference):
+    """Return weights some way from the reference, under which all responses are likelier, so that KTO's KL counts."""
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(reference), AutoTokenizer.from_pretrained(reference)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    for row in pairs(6, seed=1):
+        ids = tokenizer(
+            row["prompt"] + row["chosen"] + row["rejected"] + tokenizer.eos_token, return_tensors="pt"
+        ).input_ids
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+def main():
+    worst = 0.0
+    for chat in (False, True):
+        for method in ("sft", "dpo", "kto"):
+            with tempfile.TemporaryDirectory() as name:
+                folder, rows = Path(name), rows_for(method, chat)
+                reference = save_model(folder / "model", "llama", "chat" if chat else "plain")
+                tuned = moved(reference)
+                ours, order = our_loss(method, rows, reference, tuned, folder)
+                # KTO pairs a prompt with the next row's response here, and with the previous one's in TRL.
+                theirs = trl_loss(method, [rows[row] for row in reversed(order)], reference, tuned, name)
+            worst = max(worst, abs(ours - theirs))
+            print(f"{method}, {'chat' if chat else 'plain'}: {ours:.6f} beside TRL {trl.__version__}'s {theirs:.6f}")
+    print(f"The largest difference is {worst:.1e}.")
+    sys.exit(worst > TOLERANCE)
+
+
+if __name__ == "__main__":
+    main()

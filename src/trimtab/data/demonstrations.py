@@ -1,0 +1,65 @@
+"""Read, check, split and tokenise the demonstrations that `sft` learns from."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+from trimtab.config.schema import Data
+from trimtab.data.codec import Codec
+from trimtab.data.content import Content, Response
+from trimtab.data.records import Reader
+from trimtab.data.sources import DataFile, Sources
+from trimtab.data.split import is_held_out, prompt_id
+from trimtab.data.tables import Row, blaming
+from trimtab.data.tally import Report, Tally
+from trimtab.data.token_tables import DEMONSTRATIONS, TableWriter
+from trimtab.data.truncation import fit
+from trimtab.data.turns import Demonstration, encode_dialogue, is_partly_unrendered, marked
+
+log = logging.getLogger(__name__)
+
+
+def read_demonstrations(reader: Reader, files: list[DataFile], codec: Codec) -> Iterator[tuple[Row, Content, Response]]:
+    return ((row, *reader.demonstration(row, bool(codec.tokenizer.chat_template))) for row in reader.rows(files))
+
+
+def first_prompt(prompt: Content) -> Content:
+    """Return what comes before a dialogue's first answer. A dialogue is held out by this, and evaluated on it."""
+    if isinstance(prompt, str):
+        return prompt
+    return prompt[: next((n for n, turn in enumerate(prompt) if n and turn["role"] == "assistant"), None)]
+
+
+def write_demonstrations(data: Data, sources: Sources, codec: Codec, folder: Path) -> Report:
+    """Write train.parquet and validation.parquet."""
+    tally, held_count = Tally("data.demonstrations"), 0
+    reader, files = Reader(data.columns, codec.tokenizer), sources.data(str(data.demonstrations))
+    with (
+        TableWriter(folder / "train.parquet", DEMONSTRATIONS) as train,
+        TableWriter(folder / "validation.parquet", DEMONSTRATIONS) as validation,
+    ):
+        for row, prompt, response in read_demonstrations(reader, files, codec):
+            if not str(response).strip():
+                tally.drop(row, "empty response")
+                continue
+            with blaming(row):
+                whole = encode_dialogue(codec, prompt, response)
+                unrendered = is_partly_unrendered(codec, prompt, [response]) and "unrendered"
+            fitted = [_fit(codec, each, data.max_length) for each in whole]
+            held = is_held_out(first_prompt(prompt) or str(response), data.validation_share)
+            held_count += held
+            for each in fitted:
+                (validation if held else train).add(**each._asdict(), prompt_id=prompt_id(first_prompt(prompt)))
+            remarks = (fitted != whole and "truncated", unrendered)
+            tally.keep(row, {"prompt": prompt, "response": response}, max(len(each.ids) for each in whole), *remarks)
+            tally.rendered = tally.rendered or marked(codec, fitted[-1])
+    report = tally.close(data.max_dropped_share)
+    if not (train.count and validation.count):
+        log.warning("There are too few demonstrations to hold any out, so the loss is that on the training data.")
+    return {"demonstrations": report | {"held_out": held_count if train.count else 0}}
+
+
+def _fit(codec: Codec, row: Demonstration, limit: int) -> Demonstration:
+    first = row.trained.index(True)
+    prompt, [rest], _ = fit(codec, row.ids[:first], [row.ids[first:]], limit)
+    return Demonstration(prompt + rest, [False] * len(prompt) + row.trained[first : first + len(rest)])

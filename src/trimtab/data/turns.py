@@ -1,0 +1,86 @@
+"""Find the tokens that a policy should learn to write: each assistant turn, with the token that ends it.
+
+Few chat templates mark those tokens. So a dialogue is rendered up to a turn and through it, and the two are compared.
+"""
+
+from collections.abc import Sequence
+from itertools import groupby
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from trimtab.data.codec import Codec
+from trimtab.data.content import END_THINK, THINK, Content, Message, Response, as_message
+
+
+class Turn(NamedTuple):
+    prompt: list[int]
+    response: list[int]
+
+
+class Demonstration(NamedTuple):
+    ids: list[int]
+    trained: list[bool]  # true for the tokens that earn loss
+
+
+def encode_turn(codec: Codec, prompt: Content, response: Response) -> Turn:
+    message, end = as_message(response), [id_ for id_ in [codec.tokenizer.eos_token_id] if id_ is not None]
+    if isinstance(prompt, str):
+        return Turn(codec.encode(prompt) or [codec.start], codec.continuation(prompt, message["content"]) + end)
+
+    before, whole = codec.render(prompt, True), codec.render([*prompt, message], False)
+    if not whole.startswith(before):
+        before, whole = _as_generated(before, whole, message)
+    prompt_ids, ids = codec.ids(before), codec.ids(whole)
+    ids = ids[len(prompt_ids) :] if ids[: len(prompt_ids)] == prompt_ids else codec.ids(whole[len(before) :])
+    # Templates often put a line break after the end token, which a policy never gets to write.
+    ends = [place for place, id_ in enumerate(ids) if id_ in codec.control_tokens]
+    is_ended = ends and not codec.spelled(ids[ends[-1] + 1 :]).strip()
+    return Turn(prompt_ids, ids[: ends[-1] + 1] if is_ended else ids + end)
+
+
+def _as_generated(before: str, whole: str, message: Message) -> tuple[str, str]:
+    """Reconcile a template that opens the reasoning in its generation prompt, but cuts it from stored answers."""
+    inline, closed, answer = message["content"].rpartition(END_THINK)
+    reasoning = message.get("reasoning_content") or inline.lstrip().removeprefix(THINK)
+    shared = commonprefix([before, whole])  # noqa: RUF071
+    if not before.rstrip().endswith(THINK) or not (reasoning or closed):
+        return shared, whole
+    ending = (
+        whole[whole.rindex(answer.strip()) :] if answer.strip() and answer.strip() in whole else whole[len(shared) :]
+    )
+    return before, f"{before}{reasoning.lstrip()}{END_THINK}{ending}"
+
+
+def encode_dialogue(codec: Codec, prompt: Content, response: Response) -> list[Demonstration]:
+    """Return one row for the whole dialogue, or more where the template rewrites earlier turns."""
+    turns = [] if isinstance(prompt, str) else [(prompt[:n], turn) for n, turn in enumerate(prompt) if n]
+    earlier = [encode_turn(codec, before, turn) for before, turn in turns if turn["role"] == "assistant"]
+    rows: list[Demonstration] = []
+    for turn in [*earlier, encode_turn(codec, prompt, response)]:
+        known = rows.pop().trained if rows and turn.prompt[: len(rows[-1].ids)] == rows[-1].ids else []
+        trained = known + [False] * (len(turn.prompt) - len(known)) + [True] * len(turn.response)
+        rows.append(Demonstration(turn.prompt + turn.response, trained))
+    return rows
+
+
+def is_partly_unrendered(codec: Codec, prompt: Content, responses: Sequence[Response] = ()) -> bool:
+    """Return whether the chat template passes over tools, tool calls or a response's `reasoning_content`."""
+    if isinstance(prompt, str) or not codec.tokenizer.chat_template:
+        return False
+    calls = [*prompt[0].get("tools", ()), *(call for turn in prompt for call in turn.get("tool_calls", ()))]
+    checks: list[tuple[list[Any], str, Response]] = [(calls, "", "")] if calls else []
+    checks += [(r.get("tool_calls", []), r.get("reasoning_content", ""), r) for r in responses if isinstance(r, dict)]
+    for named, reasoning, response in checks:
+        text = codec.spelled([id_ for ids in encode_turn(codec, prompt, response) for id_ in ids])
+        if not all(
+            part in text for part in (reasoning.strip(), *(each.get("function", each)["name"] for each in named))
+        ):
+            return True
+    return False
+
+
+def marked(codec: Codec, row: Demonstration) -> str:
+    """Return the row as the model reads it, with ⟦ and ⟧ around the tokens that earn loss."""
+    runs = groupby(zip(row.ids, row.trained, strict=True), key=lambda pair: pair[1])
+    pieces = ((codec.spelled([id_ for id_, _ in run]), trained) for trained, run in runs)
+    return "".join(f"⟦{piece}⟧" if trained else piece for piece, trained in pieces)

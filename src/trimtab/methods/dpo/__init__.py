@@ -1,0 +1,24 @@
+"""DPO: the settings. The method itself is in learner.py."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from trimtab.methods.base import Task
+from trimtab.methods.preference import PreferenceSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class DPOSettings(PreferenceSettings):
+    learns_from = "preferences"
+
+    method: Literal["dpo"] = "dpo"
+
+    def build(self, task: Task) -> Any:
+        from trimtab.methods.dpo.learner import DPO
+
+        return DPO(task, self)
+
+    def held_out_accuracy(self, policy: Any, reference: Any, rows: Any) -> Any:
+        from trimtab.methods.dpo.learner import DPO
+
+        return DPO.accuracy_of(policy, reference, rows)

@@ -1,0 +1,24 @@
+"""KTO: the settings. The method itself is in learner.py."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from trimtab.methods.base import Task
+from trimtab.methods.preference import PreferenceSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class KTOSettings(PreferenceSettings):
+    learns_from = "feedback"
+
+    method: Literal["kto"] = "kto"
+
+    def build(self, task: Task) -> Any:
+        from trimtab.methods.kto.learner import KTO
+
+        return KTO(task, self)
+
+    def held_out_accuracy(self, policy: Any, reference: Any, rows: Any) -> Any:
+        from trimtab.methods.kto.learner import KTO
+
+        return KTO.accuracy_of(policy, reference, rows)

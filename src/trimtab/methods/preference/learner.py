@@ -1,0 +1,108 @@
+"""What the methods that learn from graded responses share: log-probabilities, and the reference's, computed once.
+
+Before its first update the policy is the reference. So it reads all the data then, and no second model is loaded.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from trimtab.data.batching import INFERENCE_TOKENS, pad, pad_to_mask
+from trimtab.data.content import Prompt
+from trimtab.distributed import ranks
+from trimtab.methods.base import Task
+from trimtab.methods.preference import PreferenceSettings
+from trimtab.methods.reward_modelling import Comparison, Comparisons
+from trimtab.models.policy import Policy, Responses
+from trimtab.training.loop import Learner, Step
+from trimtab.training.randomness import Epochs
+
+if TYPE_CHECKING:
+    from trimtab.data.token_tables import Records
+
+ROWS_READ_AT_ONCE = 1024
+
+
+@dataclass(frozen=True)
+class Graded(Comparisons):
+    reference_logp: Tensor  # [rows, most responses]
+
+
+def as_comparison(shared: list[int], tails: list[list[int]], best: list[int], **_: Any) -> Comparison:
+    return Comparison(shared, tails, best)
+
+
+def response_logprobs(policy: Policy, rows: Sequence[Comparison], width: int) -> Tensor:
+    """Return each response's log-probability: [rows, width], with 0 in the gaps. A row's prompt is computed once."""
+    tokens, mask = pad([tail for row in rows for tail in row.tails], policy.device)
+    responses = Responses([Prompt("", row.shared) for row in rows for _ in row.tails], tokens, mask)
+    logp = pad_to_mask(policy.logprobs(policy.states(responses), tokens[mask], temperature=1), mask).sum(1)
+    present = torch.arange(width) < torch.tensor([len(row.tails) for row in rows])[:, None]
+    return pad_to_mask(logp, present.to(policy.device))
+
+
+@torch.no_grad()
+def read_logprobs(policy: Policy, rows: Iterable[Comparison], width: int, budget: int = INFERENCE_TOKENS) -> Tensor:
+    """Return `response_logprobs` for any number of rows, on the CPU and without gradients."""
+
+    def read(chunk: list[Comparison]) -> Tensor:
+        def compute(part: range) -> list[Tensor]:
+            return [response_logprobs(policy, chunk[part.start : part.stop], width)]
+
+        return ranks.gathered(compute, Comparisons(chunk).lengths(), budget)[0].cpu()
+
+    remaining = iter(rows)
+    return torch.cat([read(chunk) for chunk in iter(lambda: list(islice(remaining, ROWS_READ_AT_ONCE)), [])])
+
+
+class PreferenceLearner(Learner[Any]):
+    settings: PreferenceSettings
+    reference_logp: Tensor  # [rows, most responses]
+    held_out_reference_logp: Tensor
+
+    def __init__(self, task: Task, settings: PreferenceSettings) -> None:
+        super().__init__()
+        assert task.rows is not None and task.held_out_rows is not None
+        self.policy, self.settings = task.policy, settings
+        self.rows, self.held_out = task.rows.map(as_comparison), task.held_out_rows.map(as_comparison)
+        self.schedule = Epochs(len(self.rows), settings.epochs, settings.batch_size, task.seed)
+        self.steps, self.width = self.schedule.steps, max(len(row.tails) for row in chain(self.rows, self.held_out))
+        self.register_buffer("reference_logp", torch.zeros(len(self.rows), self.width, dtype=torch.float64))
+        self.register_buffer("held_out_reference_logp", self.reference_logp.new_zeros(len(self.held_out), self.width))
+
+    @staticmethod
+    def accuracy(log_ratios: Tensor, rows: Sequence[Comparison]) -> Tensor:
+        """Return one number for each row, whose mean is the accuracy of the implicit reward."""
+        raise NotImplementedError
+
+    @classmethod
+    def accuracy_of(cls, policy: Policy, reference: Policy, table: "Records[Any]") -> Tensor:
+        rows = table.map(as_comparison)
+        width = max(len(row.tails) for row in rows)
+        return cls.accuracy(read_logprobs(policy, rows, width) - read_logprobs(reference, rows, width), rows)
+
+    def read_reference(self) -> None:
+        visited = self.schedule.visited()
+        self.reference_logp[visited] = self.read(self.rows[row] for row in visited).double()
+        self.held_out_reference_logp.copy_(self.read(self.held_out))
+
+    def read(self, rows: Iterable[Comparison]) -> Tensor:
+        return read_logprobs(self.policy, rows, self.width, self.settings.micro_batch_tokens)
+
+    def batch_of(self, step: Step) -> Graded:
+        if step.number == 1:
+            self.read_reference()
+        rows = self.schedule.rows(step.number)
+        return Graded([self.rows[row] for row in rows], self.reference_logp[rows])
+
+    def log_ratios(self, batch: Graded) -> Tensor:
+        logp = response_logprobs(self.policy, batch.rows, self.width)
+        return logp - batch.reference_logp.to(logp)
+
+    def finish(self, step: int) -> dict[str, float]:
+        ratios = self.read(self.held_out) - self.held_out_reference_logp
+        return {"accuracy": self.accuracy(ratios, self.held_out).mean().item()}

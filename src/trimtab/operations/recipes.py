@@ -1,0 +1,62 @@
+"""The working examples that `trimtab init` writes. Their configs lie in starter/, and their small data is made here."""
+
+import json
+from calendar import month_name
+from collections.abc import Iterator
+from importlib.resources import files
+from itertools import pairwise, product
+from pathlib import Path
+from string import ascii_uppercase
+from typing import Any
+
+from trimtab.errors import InputError
+
+CONFIG = "trimtab.yaml"
+
+Rows = list[dict[str, Any]]
+
+
+def write_recipe(recipe: str, folder: Path) -> list[str]:
+    """Write a recipe's files, and return their names. Nothing is overwritten."""
+    contents = {file.name: file.read_text("utf-8") for file in files("trimtab").joinpath("starter", recipe).iterdir()}
+    for name, rows in {"chat": _chat, "verifier": _sums}.get(recipe, dict)().items():
+        contents[name] = "".join(json.dumps(row) + "\n" for row in rows)
+    if taken := [name for name in contents if (folder / name).exists()]:
+        raise InputError(f"{folder / taken[0]} exists already, and is left as it is. Name another folder.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, text in contents.items():
+            (folder / name).write_text(text, "utf-8")
+    except OSError as error:
+        raise InputError(f"{folder}: {error.strerror}. Name another folder.") from error
+    return sorted(contents)
+
+
+def _sums() -> dict[str, Rows]:
+    pairs = product(range(1, 21), repeat=2)
+    return {"sums.jsonl": [{"prompt": [_turn("user", f"What is {a} + {b}?")], "result": a + b} for a, b in pairs]}
+
+
+def _chat() -> dict[str, Rows]:
+    """The demonstrations answer in a sentence and in a word alike. The preferences favour the sentence."""
+    demonstrations, preferences = [], []
+    for number, (question, sentence, word) in enumerate(_facts()):
+        asked = [_turn("user", question)]
+        full, curt = [_turn("assistant", sentence)], [_turn("assistant", word)]
+        demonstrations.append({"messages": asked + (full if number % 2 else curt)})
+        preferences.append({"prompt": asked, "chosen": full, "rejected": curt})
+    return {"demonstrations.jsonl": demonstrations, "preferences.jsonl": preferences}
+
+
+def _facts() -> Iterator[tuple[str, str, str]]:
+    """Yield questions, each with its answer as a sentence and as a word."""
+    for kind, series in (("month", month_name[1:]), ("letter", ascii_uppercase), ("number", list(map(str, range(41))))):
+        for first, second in pairwise(series):
+            yield f"Which {kind} comes after {first}?", f"The {kind} after {first} is {second}.", second
+            yield f"Name the {kind} before {second}.", f"The {kind} before {second} is {first}.", first
+    for a, b in product(range(1, 10), repeat=2):
+        yield f"What is {a} plus {b}?", f"The sum of {a} and {b} is {a + b}.", str(a + b)
+
+
+def _turn(role: str, content: str) -> dict[str, str]:
+    return {"role": role, "content": content}

@@ -1,0 +1,33 @@
+"""Decide where a response meets one of `generation.stop`.
+
+A single character counts only at the end of a token, so `.` does not end a response at `.com`. That test runs on the
+device. Any other string is looked for in the text of the latest tokens, however they fall.
+"""
+
+from os.path import commonprefix
+
+import torch
+from torch import Tensor
+
+from trimtab.models.policy import Policy
+
+
+class StopStrings:
+    def __init__(self, policy: Policy) -> None:
+        self.codec, self.in_text = policy.codec, policy.stop_texts
+        self.window = max((len(text.encode()) for text in self.in_text), default=0)  # a token holds at least a byte
+
+    def completed_by_last(self, tokens: Tensor) -> Tensor:
+        """Return whether each row's last token completes a stop string. `tokens` is [rows, length so far]."""
+        latest = tokens[:, -self.window :].tolist()
+        return torch.tensor([self._count(ids) > self._count(ids[:-1]) for ids in latest], device=tokens.device)
+
+    def trimmed(self, text: str, before: str) -> str:
+        """Cut what the last token holds beyond the stop string. `before` is the text without that token."""
+        known = len(commonprefix([before, text]))  # noqa: RUF071
+        starts = {stop: text.find(stop, max(0, known - len(stop) + 1)) for stop in self.in_text}
+        return text[: min((start + len(stop) for stop, start in starts.items() if start >= 0), default=None)]
+
+    def _count(self, ids: list[int]) -> int:
+        text = self.codec.spelled(ids)
+        return sum(text.count(stop) for stop in self.in_text)

@@ -1,0 +1,28 @@
+"""The config's `model` as every stage sees it: with `data.chat_template` and its arguments, if there are any."""
+
+from pathlib import Path
+
+from trimtab.config.schema import Config, Data, is_template_text
+from trimtab.data.sources import Sources
+from trimtab.models.chat_template import with_chat_template
+from trimtab.store.hashing import digest
+
+
+def base_model(model: str, data: Data, sources: Sources, weights: bool = True) -> Path:
+    """Return the model's folder. Without `weights`, it may hold only the config and the tokenizer."""
+    plain = sources.model(model, weights)
+    if not (data.chat_template or data.chat_template_args):
+        return plain
+    folder = sources.scratch / f"templated-{digest([model, weights])[:16]}"
+    if not folder.exists():
+        given = data.chat_template
+        template = sources.model(given, weights=False) if given and not is_template_text(given) else given
+        with_chat_template(plain, template, data.chat_template_args, folder, weights)
+    return folder
+
+
+def backbone_model(config: Config, sources: Sources, weights: bool = True) -> Path:
+    """Return the reward model's backbone. One that is not the policy's model keeps its own chat template."""
+    if config.backbone == config.model:
+        return base_model(config.model, config.data, sources, weights)
+    return sources.model(config.backbone, weights)

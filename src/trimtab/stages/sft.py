@@ -1,0 +1,44 @@
+"""Fine-tune the model on demonstrations."""
+
+import time
+
+from trimtab.config.core import Generation
+from trimtab.data.codec import Codec
+from trimtab.data.demonstrations import write_demonstrations
+from trimtab.data.token_tables import Split
+from trimtab.distributed import ranks
+from trimtab.methods.sft import SFT, as_demonstration
+from trimtab.models.policy_files import base_policy, save_policy
+from trimtab.stages.job import Job, Results
+from trimtab.stages.origin import record_origin
+from trimtab.training.loop import train
+
+
+def run(job: Job) -> Results:
+    config = job.config
+    folder = job.original_model()
+    codec = Codec.load(folder, config.data.prompt_template)
+    rows = demonstrations(job, codec)
+    # Its key holds no `generation`, so the saved model gets room for the longest demonstration.
+    generation = Generation(max_new_tokens=min(codec.context // 2, max(sum(row["trained"]) for row in rows.train)))
+    policy = base_policy(folder, config.data.prompt_template, generation, config.precision, config.sft, config.seed)
+    learner = SFT(
+        policy, rows.train.map(as_demonstration), rows.validation.map(as_demonstration), config.sft, config.seed
+    )
+
+    started = time.monotonic()
+    resumed_from = train(learner, config.seed, job.emit, job.checkpoints)
+    results = {"steps": learner.steps, "resumed_from": resumed_from, "train_seconds": time.monotonic() - started}
+    results |= learner.finish(learner.steps)
+    policy.make_plain()
+    if ranks.is_rank_zero():
+        save_policy(policy, job.folder)
+        record_origin(job, rows.train.column("prompt_id"))
+    return results | {"rows": len(rows.train), "held_out": rows.held_out}
+
+
+def demonstrations(job: Job, codec: Codec) -> Split:
+    folder = job.sources.scratch / "demonstrations"
+    folder.mkdir(exist_ok=True)
+    write_demonstrations(job.config.data, job.sources, codec, folder)
+    return Split.read(folder)
