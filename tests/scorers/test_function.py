@@ -6,6 +6,7 @@ import textwrap
 
 import pytest
 
+from tests.project import trimtab
 from trimtab.errors import InputError
 from trimtab.scorers.base import Completions
 from trimtab.scorers.function import users_function
@@ -180,3 +181,12 @@ with timeouts.time_limit(0.3):
 """
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
     assert ended.returncode == status and 'File "<string>"' in ended.stderr
+
+
+@pytest.mark.slow
+def test_the_score_command_passes_columns_and_prints_null_where_nothing_applies(project):
+    project.write("some.py", "def score(completions, **columns): return columns.get('n') or map(len, completions)")
+    reward = project.scored_by({"function": "some.py:score"}).stages("--until", "normalize")["normalize"]["uri"]
+    project.write("rows.jsonl", [{"prompt": "a", "response": "b", "n": n} for n in (1, None)])
+    scored, unscored = trimtab("score", reward, project.folder / "rows.jsonl").lines
+    assert math.isfinite(scored["score"]) and unscored["score"] is None

@@ -4,6 +4,7 @@ import pytest
 
 from tests.learners import scores_of
 from trimtab.data.codec import Codec
+from trimtab.errors import InputError
 from trimtab.models.reward import RewardModel
 from trimtab.scorers import neural
 from trimtab.scorers.base import from_function
@@ -80,3 +81,9 @@ def test_a_vocabulary_of_the_same_size_is_not_taken_for_the_same(models):
     assert PrefixScorer(scorer, codec).prefixes([text])[0] == pytest.approx(
         scores_of(scorer, [""] * len(starts), starts), abs=1e-5
     )
+
+
+def test_a_text_without_a_score_is_refused(models):
+    scorer = PrefixScorer(from_function(lambda _, responses: [math.nan] * len(responses)), Codec.load(models()))
+    with pytest.raises(InputError, match="no score for ' was'"):
+        scorer.whole([Text("it", " was", [5])])

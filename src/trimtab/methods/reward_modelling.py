@@ -81,4 +81,4 @@ class RewardModelling(Learner[Comparisons]):
     @torch.no_grad()
     def _scale_head(self, batch: Comparisons) -> None:
         std = self.model.read(batch.branches()).std(correction=0)
-        self.model.classifier.score.weight /= std.clamp(min=1e-2)
+        self.model.head.weight /= std.clamp(min=1e-2)

@@ -15,7 +15,7 @@ from trimtab.errors import InputError
 def load_model(
     auto_class: Any, source: str | Path, new_heads: tuple[str, ...] = (), **overrides: Any
 ) -> PreTrainedModel:
-    """fp32 weights on the CPU, with dropout off. Only modules in `new_heads` may be absent."""
+    """fp32 weights on the CPU, with dropout off. Only modules in `new_heads` may be absent, or of another shape."""
     with explaining_load_errors(source):
         model, report = auto_class.from_pretrained(
             source,
@@ -25,10 +25,15 @@ def load_model(
             ignore_mismatched_sizes=True,  # so that the report names them
             **overrides,
         )
-    faults = [f"{name} is missing" for name in report["missing_keys"] if name.split(".")[0] not in new_heads]
+
+    def is_needed(name: str) -> bool:
+        return name.removeprefix(f"{model.base_model_prefix}.").split(".")[0] not in new_heads
+
+    faults = [f"{name} is missing" for name in report["missing_keys"] if is_needed(name)]
     faults += [
         f"{name} has shape {list(stored)} where {list(wanted)} is needed"
         for name, stored, wanted in report["mismatched_keys"]
+        if is_needed(name)
     ]
     if faults:
         more = f" and {len(faults) - 5} more" if len(faults) > 5 else ""
@@ -40,10 +45,10 @@ def load_model(
     return model.eval()
 
 
-def load_skeleton(source: str | Path) -> PreTrainedModel:
-    """A language model's shapes, with no weights."""
+def load_skeleton(source: str | Path, auto_class: Any = AutoModelForCausalLM) -> PreTrainedModel:
+    """A model's shapes, with no weights."""
     with explaining_load_errors(source), torch.device("meta"):
-        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(source, trust_remote_code=False))
+        return auto_class.from_config(AutoConfig.from_pretrained(source, trust_remote_code=False))
 
 
 def _fuse_activations(model: nn.Module) -> None:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from transformers import AutoModelForSequenceClassification, PreTrainedModel
+
 from trimtab.config.core import MemorySettings
 from trimtab.distributed.sharding import blocks_of
 from trimtab.models.hardware import linear_layers
@@ -28,10 +30,17 @@ class Size:
 
     @classmethod
     def of(cls, source: str | Path) -> Self:
-        lm = load_skeleton(source)
+        return cls._of(load_skeleton(source))
+
+    @classmethod
+    def of_reward_model(cls, backbone: str | Path) -> Self:
+        return cls._of(load_skeleton(backbone, AutoModelForSequenceClassification))
+
+    @classmethod
+    def _of(cls, lm: PreTrainedModel) -> Self:
         config = lm.config.get_text_config()
         weights = [layer.weight for layer in linear_layers(lm.base_model).values()]
-        vocabulary, width = lm.get_output_embeddings().weight.shape
+        vocabulary, width = (lm.get_output_embeddings() or lm.get_input_embeddings()).weight.shape
         heads = getattr(config, "num_attention_heads", 1)
         return cls(
             parameters=lm.num_parameters(),

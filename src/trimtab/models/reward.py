@@ -1,27 +1,29 @@
-"""A scalar head on the last real token of a causal backbone."""
+"""A sequence classifier with one output, on a causal backbone or an encoder."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import cast
 
 import torch
-from torch import Tensor
-from transformers import AutoModelForSequenceClassification, PreTrainedModel
+from torch import Tensor, nn
+from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
 
 from trimtab.config.core import MemorySettings, Precision
-from trimtab.data.batching import INFERENCE_TOKENS, split_by_budget
+from trimtab.data.batching import INFERENCE_TOKENS, pad, split_by_budget
 from trimtab.data.codec import Codec
-from trimtab.errors import InputError
-from trimtab.models.hardware import at_least_fp32
+from trimtab.models.hardware import at_least_fp32, linear_layers
 from trimtab.models.loading import load_model
 from trimtab.models.network import Network
 from trimtab.models.packing import Branch, final_states
 from trimtab.versions import from_json, to_json
 
 SETTINGS = "trimtab-reward.json"
+HEADS = ("score", "classifier", "pre_classifier", "pooler", "head")  # what a pretrained backbone may lack
 
 
 class RewardModel(Network):
+    """A scalar head on the last real token of a causal backbone. `new` and `load` also take an encoder."""
+
     def __init__(self, classifier: PreTrainedModel, codec: Codec, precision: Precision = "auto") -> None:
         super().__init__(codec, precision)
         self.classifier = classifier.eval()
@@ -30,28 +32,34 @@ class RewardModel(Network):
     def transformer(self) -> PreTrainedModel:
         return self.classifier
 
-    @classmethod
+    @property
+    def head(self) -> nn.Linear:
+        """The layer that gives the score."""
+        return self.classifier.score
+
+    @staticmethod
     def new(
-        cls,
         backbone: str | Path,
         template: str,
         precision: Precision,
         seed: int,
         memory_settings: MemorySettings = MemorySettings(),
-    ) -> Self:
-        classifier = load_model(AutoModelForSequenceClassification, backbone, ("score",), num_labels=1)
-        if not hasattr(classifier, "score"):
-            raise InputError(f"{backbone} is not a causal language model. Set reward.model to one.")
-        weight = classifier.score.weight
+    ) -> "RewardModel":
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)  # for the new layers below an encoder's last
+            classifier = load_model(AutoModelForSequenceClassification, backbone, HEADS, num_labels=1)
+        model = _wrap(classifier, Codec.load(backbone, template), precision)
+        weight = model.head.weight
         noise = torch.randn(weight.shape, generator=torch.Generator().manual_seed(seed))
         weight.data.copy_(noise / (weight.shape[1] + 1) ** 0.5)
-        return cls(classifier, Codec.load(backbone, template), precision).prepare(memory_settings, seed)
+        if model.head.bias is not None:  # comparisons cannot teach it, so Adam would only amplify rounding errors
+            model.head.bias.requires_grad_(False).zero_()
+        return model.prepare(memory_settings, seed)
 
-    @classmethod
-    def load(cls, folder: Path, precision: Precision = "auto") -> Self:
+    @staticmethod
+    def load(folder: Path, precision: Precision = "auto") -> "RewardModel":
         template = from_json((folder / SETTINGS).read_bytes(), folder / SETTINGS)["prompt_template"]
-        classifier = load_model(AutoModelForSequenceClassification, folder)
-        return cls(classifier, Codec.load(folder, template), precision)
+        return _wrap(load_model(AutoModelForSequenceClassification, folder), Codec.load(folder, template), precision)
 
     def save(self, folder: Path) -> None:
         # With a padding token, plain transformers can score batches.
@@ -64,10 +72,58 @@ class RewardModel(Network):
         """The raw score at each wanted token."""
         with self.autocast():
             states = final_states(self.backbone, branches)
-        return self.classifier.score(at_least_fp32(states)).squeeze(-1)
+        return self.head(at_least_fp32(states)).squeeze(-1)
 
     @torch.no_grad()
     def read(self, branches: Sequence[Branch]) -> Tensor:
         """`forward` without gradients, for any number of branches."""
         runs = split_by_budget([len(branch.prefix) + len(branch.tail) for branch in branches], INFERENCE_TOKENS)
         return torch.cat([self(branches[rows.start : rows.stop]) for rows in runs])
+
+
+class EncoderRewardModel(RewardModel):
+    """An encoder such as BERT, under its own classification head. Tokens see both ways, so texts share no work."""
+
+    def __init__(self, classifier: PreTrainedModel, codec: Codec, precision: Precision = "auto") -> None:
+        super().__init__(classifier, codec, precision)
+        self.opening, self.closing = _special_tokens(codec.tokenizer)
+        self.limit = readable_tokens(classifier, codec.tokenizer, codec.context)
+
+    @property
+    def head(self) -> nn.Linear:
+        return cast(nn.Linear, list(linear_layers(self.classifier).values())[-1])
+
+    def forward(self, branches: Sequence[Branch]) -> Tensor:
+        """The raw score of each whole text."""
+        rows = [self._framed(branch.prefix + branch.tail) for branch in branches]
+        ids, mask = pad(rows, self.device, value=self.codec.padding)
+        # The last layer is run again in fp32, since scores in bf16 would often tie.
+        head, features = self.head, []
+        with head.register_forward_pre_hook(lambda _, inputs: features.extend(inputs)), self.autocast():
+            self.classifier(input_ids=ids, attention_mask=mask.long())
+        return head(at_least_fp32(features[0])).squeeze(-1)
+
+    def _framed(self, ids: list[int]) -> list[int]:
+        """Put a text between the tokenizer's special tokens. One that is too long loses its start."""
+        text = ids[len(self.opening) :] if ids[: len(self.opening)] == self.opening else ids
+        room = self.limit - len(self.opening) - len(self.closing)
+        return self.opening + text[-room:] + self.closing
+
+
+def readable_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, positions: int) -> int:
+    """Return the longest input. RoBERTa counts positions from after its padding index, so its 514 are 512."""
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)
+    return min(positions if padding is None else positions - padding - 1, tokenizer.model_max_length)
+
+
+def _special_tokens(tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[int]]:
+    """Return what the tokenizer puts before a text, and after it."""
+    encoded = tokenizer("a", return_special_tokens_mask=True)
+    own = [place for place, is_special in enumerate(encoded["special_tokens_mask"]) if not is_special]
+    return encoded["input_ids"][: own[0]], encoded["input_ids"][own[-1] + 1 :]
+
+
+def _wrap(classifier: PreTrainedModel, codec: Codec, precision: Precision) -> RewardModel:
+    kind = RewardModel if hasattr(classifier, "score") else EncoderRewardModel
+    return kind(classifier, codec, precision)

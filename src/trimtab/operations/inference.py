@@ -1,5 +1,6 @@
 """Score a file's rows with a reward, and answer a file's prompts with a policy."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -43,12 +44,9 @@ def scored_rows(sources: Sources, reward: str, file: str) -> Iterator[dict[str, 
     scorer = Scorers(sources, precision="fp32").load(RewardModelSpec(reward_model=reward))
     for rows in _chunks(reader.rows(files)):
         prompts, responses = zip(*map(reader.exchange, rows), strict=True)
-        for row, value in zip(
-            rows,
-            scorer(Completions(list(prompts), list(responses), columns=[row.cells for row in rows])).values,
-            strict=True,
-        ):
-            yield row.cells | {"score": value}
+        scores = scorer(Completions(list(prompts), list(responses), columns=[row.cells for row in rows]))
+        for row, value in zip(rows, scores.values, strict=True):
+            yield row.cells | {"score": None if math.isnan(value) else value}
 
 
 @dataclass(frozen=True)

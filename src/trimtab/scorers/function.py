@@ -121,7 +121,8 @@ def _result(call: Callable[[], Any], count: int) -> Any:
 
 
 def _only(batch: Completions, row: int) -> Completions:
-    return replace(batch, **{name: [rows[row]] for name, rows in vars(batch).items() if isinstance(rows, list)})
+    fields: dict[str, Any] = {name: [rows[row]] for name, rows in vars(batch).items() if isinstance(rows, list)}
+    return replace(batch, **fields)
 
 
 def _place(batch: Completions, at_fault: list[str]) -> str:

@@ -15,7 +15,7 @@ from trimtab.models import reward
 from trimtab.models.hardware import autocast, best_device, cast_frozen_to_bf16, uses_bf16
 from trimtab.models.loading import load_model
 from trimtab.models.packing import Branch
-from trimtab.models.reward import RewardModel
+from trimtab.models.reward import EncoderRewardModel, RewardModel, readable_tokens
 from trimtab.scorers.base import Completions, Scorer, Scores
 
 
@@ -35,6 +35,17 @@ class CausalScorer:
         return Scores(self.model.read(branches).tolist())
 
 
+class EncoderScorer:
+    """The raw score of a reward model that was trained on an encoder."""
+
+    def __init__(self, model: EncoderRewardModel) -> None:
+        self.model = model.freeze().to(best_device())
+
+    def __call__(self, batch: Completions) -> Scores:
+        texts = list(map(self.model.codec.scored_ids, batch.prompts, batch.responses))
+        return Scores(by_length(lambda rows: self.model.read([Branch([], ids, 1) for ids in rows]), texts).tolist())
+
+
 class Classifier:
     """The log-odds of one label or, if the outputs are independent, its logit."""
 
@@ -42,7 +53,7 @@ class Classifier:
         self.model, self.label, self.template = model.to(best_device()), label, template
         self.tokenizer, context = load_tokenizer(folder)
         self.tokenizer.truncation_side = "left"  # the response matters most
-        self.limit = min(context, self.tokenizer.model_max_length)
+        self.limit = readable_tokens(model, self.tokenizer, context)
         self.bf16 = uses_bf16(precision, model.device)
         if self.bf16:
             cast_frozen_to_bf16(model.requires_grad_(False))
@@ -68,7 +79,8 @@ class Classifier:
 def load_reward_model(folder: Path, template: str, precision: Precision) -> Scorer:
     """Load any classifier with one output. A causal one is read in packed rows, which is faster."""
     if (folder / reward.SETTINGS).exists():
-        return CausalScorer(RewardModel.load(folder, precision))
+        trained = RewardModel.load(folder, precision)
+        return EncoderScorer(trained) if isinstance(trained, EncoderRewardModel) else CausalScorer(trained)
     model = load_model(AutoModelForSequenceClassification, folder)
     if (outputs := model.config.num_labels) != 1:
         raise InputError(f"{folder} has {outputs} outputs. Use it as a classifier, with a label.")

@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 from trimtab.data.codec import Codec
 from trimtab.data.content import Content, fill_template
+from trimtab.errors import InputError
 from trimtab.models.packing import Branch
 from trimtab.scorers.base import Completions, Scorer
+from trimtab.scorers.checks import quoted
 from trimtab.scorers.neural import CausalScorer
 
 Query = tuple[Content, str]
@@ -92,6 +94,11 @@ class PrefixScorer:
             names, batch = zip(*distinct[start : start + 4096], strict=True)
             completions = Completions([prompt for prompt, _ in batch], [response for _, response in batch])
             scores.update(zip(names, self.scorer(completions).values, strict=True))
+        if unscored := next((query for query in queries if math.isnan(scores[repr(query)])), None):
+            raise InputError(
+                f"The scorer gave no score for {quoted(unscored[1])}, after the prompt {quoted(unscored[0])}. "
+                "Cached rewards need one for every text, and with cache.per_token for every start of a text."
+            )
         return [scores[repr(query)] for query in queries]
 
 

@@ -9,7 +9,7 @@ import re
 import urllib.request
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field
@@ -51,7 +51,7 @@ Url = Annotated[Text, AfterValidator(_public_url)]
 
 
 class RemoteSpec(Spec):
-    unhashed = ("timeout", "retries", "concurrency")
+    unhashed: ClassVar[tuple[str, ...]] = ("timeout", "retries", "concurrency")
 
     timeout: float = Field(60.0, gt=0, le=1e6)  # seconds for one request, to the end of its reply
     retries: int = Field(3, ge=0, le=100)

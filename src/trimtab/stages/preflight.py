@@ -53,7 +53,7 @@ def estimate_memory(config: Config, sources: Sources, report: Report) -> dict[st
     response = tokens.get("prompts", 1) + generation.max_new_tokens
     peaks, scorer = {}, None
     if config.trains_reward:
-        scorer = Size.of(sources.model(config.backbone, weights=False))
+        scorer = Size.of_reward_model(sources.model(config.backbone, weights=False))
         comparison = config.label.samples * response if config.label else 2 * tokens["preferences"]
         peaks["train-reward"] = reward_peak(scorer, config.reward_training, comparison, bf16)
     size = Size.of(sources.model(config.model, weights=False))
