@@ -19,6 +19,7 @@ from trimtab.data.records import Reader
 from trimtab.data.sources import Sources, temporary_sources
 from trimtab.data.tables import Row
 from trimtab.data.token_tables import Split
+from trimtab.data.turns import end_of_turn
 from trimtab.errors import InputError
 from trimtab.methods.base import Task
 from trimtab.methods.rollouts import draw_prompts
@@ -30,7 +31,7 @@ from trimtab.scorers.base import Scorer, TextFunction
 from trimtab.scorers.function import users_function
 from trimtab.scorers.loading import Scorers
 from trimtab.scorers.scoring import Constraint, Feature, fit_normalization, score
-from trimtab.stages.base_model import base_model
+from trimtab.stages.base_model import base_model, check_new_tokens
 from trimtab.tracking.events import Subscriber, broadcast
 from trimtab.training.loop import Learner, train
 from trimtab.training.randomness import generator
@@ -82,6 +83,7 @@ def tune(
     emit = broadcast(*subscribers)
 
     with temporary_sources(_tracking_uri()) as sources:
+        check_new_tokens(_located(model), data, sources, learns_from == "demonstrations" and not settings.lora_rank)
         scorers, folder = Scorers(sources, prompt_template), base_model(_located(model), data, sources)
         scorer = _scorer(scorers, reward, "reward") if reward else None
         wanted = [_constraint(scorers, each, number) for number, each in enumerate(constraints, start=1)]
@@ -91,6 +93,7 @@ def tune(
 
     learner: Learner[Any]
     if rows and learns_from == "demonstrations":
+        tuned.add_end_tokens(end_of_turn(tuned.codec))
         learner = SFT(tuned, rows.train.map(as_demonstration), rows.validation.map(as_demonstration), settings, seed)
     elif rows:
         learner = settings.build(Task(tuned, [], None, seed, rows=rows.train, held_out_rows=rows.validation, emit=emit))

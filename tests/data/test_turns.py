@@ -7,9 +7,12 @@ import pytest
 
 from tests.tiny import GOOD, PLAIN, sentence
 from trimtab.data.codec import Codec
+from trimtab.data.content import without_reasoning
+from trimtab.data.demonstrations import demonstration
 from trimtab.data.records import Reader
 from trimtab.data.tables import Row
-from trimtab.data.turns import encode_dialogue, is_partly_unrendered, marked
+from trimtab.data.turns import encode_dialogue, end_of_turn, is_partly_unrendered, marked
+from trimtab.errors import InputError
 
 CHATML = "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
 OPEN = "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
@@ -121,7 +124,7 @@ SHAREGPT = {
 
 @pytest.mark.parametrize("cells", [OPENAI, SHAREGPT])
 def test_tools_and_their_calls_reach_the_template_or_are_reported(codec_with, cells):
-    prompt, response = Reader({}).demonstration(Row("here", cells), as_chat=True)
+    prompt, response = demonstration(Reader({}), Row("here", cells), as_chat=True)
     [row] = encode_dialogue(codec := codec_with(TOOLS), prompt, response)
     assert marked(codec, row) == (
         "[weather]<|start|>user\nwe<|end|><|start|>assistant\n⟦weather(Oslo)<|end|>⟧"
@@ -140,6 +143,12 @@ SYSTEM = {"role": "system", "content": "be"}
         {"messages": [SYSTEM, user("a"), assistant("b"), user("c\nd"), assistant("e")]},
         {"Messages": [SYSTEM, user("a"), assistant("b"), user("c\nd"), assistant("e"), user("unanswered")]},
         {"prompt": [SYSTEM, user("a"), assistant("b"), user("c\nd")], "completion": [assistant("e")]},
+        {"prompt": "a", "messages": [SYSTEM, user("a"), assistant("b"), user("c\nd"), assistant("e")]},
+        {
+            "response": "e",
+            "tools": ["hammer"],
+            "messages": [SYSTEM, user("a"), assistant("b"), user("c\nd"), assistant("e")],
+        },
         {"system": "be", "history": [["a", "b"]], "instruction": "c", "input": "d", "output": "e"},
         {
             "system": "be",
@@ -151,7 +160,7 @@ SYSTEM = {"role": "system", "content": "be"}
     ],
 )
 def test_every_layout_gives_the_same_demonstration(cells):
-    assert Reader({}).demonstration(Row("here", cells), as_chat=True) == (
+    assert demonstration(Reader({}), Row("here", cells), as_chat=True) == (
         [SYSTEM, user("a"), assistant("b"), user("c\nd")],
         "e",
     )
@@ -161,3 +170,36 @@ def test_tags_reach_a_scorer_and_control_tokens_do_not(codec_with):
     codec = codec_with(None)
     codec.tokenizer.add_tokens(["<answer>", "<end_of_turn>"], special_tokens=True)
     assert codec.decode("", codec.ids("<|start|><answer>good<end_of_turn><|end|>")) == "<answer>good"
+
+
+def test_a_prompt_beside_a_text_column_is_refused_as_ambiguous():
+    with pytest.raises(InputError, match="no response column"):
+        demonstration(Reader({}), Row("here", {"prompt": "a", "text": "b"}), as_chat=False)
+
+
+def test_a_template_that_moves_the_system_message_keeps_it_in_the_prompt(codec_with):
+    template = (
+        "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}[I]"
+        "{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }} {% endif %}{{ m.content }}[/I]"
+        "{% else %}{{ m.content }}<|end|>{% endif %}{% endfor %}"
+    )
+    assert shown(codec_with(template), SYSTEM, user("we"), assistant("good")) == ["[I]be we[/I]⟦good<|end|>⟧"]
+
+
+@pytest.mark.parametrize(
+    ("answer", "wanted"), [("<think>\nhm\n</think>\n\nd", "hm\n</think>\n\nd"), ("<b>", "</think><b>")]
+)
+def test_an_answer_keeps_its_exact_text_after_a_prompt_that_opens_the_reasoning(codec_with, answer, wanted):
+    [row] = shown(codec_with(OPENS_REASONING), user("we"), assistant(answer))
+    assert row.endswith(f"<think>⟦{wanted}<|end|>⟧")
+
+
+def test_reasoning_that_the_prompt_opened_and_the_limit_cut_off_has_no_answer(codec_with):
+    codec = codec_with(OPENS_REASONING)
+    responses = [codec.decode([user("we")], codec.ids(text)) for text in ("maybe 7", "maybe 7</think>8")]
+    assert list(map(without_reasoning, responses)) == ["", "8"]
+
+
+def test_the_end_of_a_turn_need_not_be_the_tokenizers_end_token(codec_with):
+    codec = codec_with(CHATML.replace("<|end|>", "<|start|>") + OPEN)
+    assert codec.spelled(end_of_turn(codec)) == "<|start|>"

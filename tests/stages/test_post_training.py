@@ -232,3 +232,9 @@ def test_a_recipe_runs_as_it_is_written(tmp_path, models, database, recipe, last
     ]
     result = trimtab("run", tmp_path / "trimtab.yaml", "--json", *(word for value in sets for word in ("--set", value)))
     assert list(result.json["stages"])[-1] == last
+
+
+def test_with_a_validation_file_kto_is_evaluated_on_that_files_prompts(project):
+    dev = [row | {"prompt": f"new {n // 2}"} for n, row in enumerate(thumbs(7))]
+    data = {"feedback": project.write("thumbs.jsonl", thumbs(60)), "validation": project.write("dev.jsonl", dev)}
+    assert project.set(data=data, policy={"method": "kto"}).validate()["prompts"]["held_out"] == 7

@@ -12,6 +12,9 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from trimtab.data.content import (
+    END_THINK,
+    PROBE,
+    THINK,
     Content,
     Messages,
     Prompt,
@@ -98,7 +101,15 @@ class Codec:
         # SentencePiece drops a text's first space, which a continuation needs. An anchor keeps it.
         continues = isinstance(prompt, str) and fill_template(self.template, prompt)
         anchor, width = self._anchor if continues else ([], 0)
-        return self._text(anchor + response)[width:]
+        text = self._text(anchor + response)[width:]
+        # Without the tag that the prompt holds, reasoning that was cut off would pass for an answer.
+        is_unfinished = not isinstance(prompt, str) and self.opens_reasoning and END_THINK not in text
+        return THINK + text if is_unfinished else text
+
+    @cached_property
+    def opens_reasoning(self) -> bool:
+        """Whether the chat template's generation prompt ends in `<think>`."""
+        return THINK in str(self.tokenizer.chat_template) and self.render(PROBE, True).rstrip().endswith(THINK)
 
     def keep_end(self, ids: list[int], limit: int) -> list[int]:
         """The last `limit` tokens. A start token stays, since models that have one rely on it."""

@@ -10,6 +10,7 @@ Content = str | Messages
 Response = str | Message  # a message where it has more than text
 
 THINK, END_THINK = "<think>", "</think>"
+PROBE: Messages = [{"role": "user", "content": "Question"}]  # rendered to find out how a chat template behaves
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from trimtab.config.schema import Data
 from trimtab.data.codec import Codec
-from trimtab.data.content import Content, Response
-from trimtab.data.records import Reader
+from trimtab.data.content import Content, Messages, Response
+from trimtab.data.messages import checked_text, with_tools
+from trimtab.data.records import Reader, split_dialogues
 from trimtab.data.sources import DataFile, Sources
 from trimtab.data.split import is_held_out, prompt_id
 from trimtab.data.tables import Row, blaming
@@ -18,9 +19,68 @@ from trimtab.data.turns import Demonstration, encode_dialogue, is_partly_unrende
 
 log = logging.getLogger(__name__)
 
+DIALOGUE_COLUMNS = ("messages", "conversations")
+
 
 def read_demonstrations(reader: Reader, files: list[DataFile], codec: Codec) -> Iterator[tuple[Row, Content, Response]]:
-    return ((row, *reader.demonstration(row, bool(codec.tokenizer.chat_template))) for row in reader.rows(files))
+    return ((row, *demonstration(reader, row, bool(codec.tokenizer.chat_template))) for row in reader.rows(files))
+
+
+def demonstration(reader: Reader, row: Row, as_chat: bool) -> tuple[Content, Response]:
+    """Return all that comes before the last assistant turn, and that turn. With `as_chat`, Alpaca rows become turns."""
+    is_renamed = reader.renamed.keys() & {"prompt", "response", "text"}
+    dialogue = next((cell for name in DIALOGUE_COLUMNS if isinstance(cell := row.plain.get(name), list)), None)
+    turns = "" if is_renamed else reader.content(row, dialogue)
+    if isinstance(turns, list) and (turns[-1]["role"] == "assistant" or not reader.has(row, "response")):
+        prompt, response = _until_last_answer(row, turns)  # other columns beside a whole dialogue only repeat it
+    elif "instruction" in row.plain and "output" in row.plain and not is_renamed:
+        prompt, response = _alpaca(reader, row, as_chat)
+    else:
+        if isinstance(reader.get(row, "prompt"), str) and "text" not in reader.renamed:
+            reader.need(row, "response")  # a `text` column beside a prompt could be its answer, or repeat it
+        prompt, response = reader.turn(row)
+    return _with_system(row, prompt, as_chat), response
+
+
+def _with_system(row: Row, prompt: Content, as_chat: bool) -> Content:
+    if not (system := row.plain.get("system")):
+        return prompt
+    if not as_chat:
+        raise row.error("its system column needs a chat template. Set data.chat_template.")
+    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if any(turn["role"] == "system" for turn in turns):
+        return turns
+    rest = [{key: turn[key] for key in turn if key != "tools"} for turn in turns]
+    return with_tools(row, [{"role": "system", "content": checked_text(row, str(system))}, *rest])
+
+
+def _alpaca(reader: Reader, row: Row, as_chat: bool) -> tuple[Content, Response]:
+    prompt, output = str(reader.given_prompt(row) or ""), checked_text(row, str(row.plain["output"] or ""))
+    if as_chat:
+        return [*_history(row), {"role": "user", "content": prompt}], output
+    if row.plain.get("history"):
+        raise row.error("its history column needs a chat template. Set data.chat_template.")
+    return prompt, f"\n{output}"
+
+
+def _until_last_answer(row: Row, turns: Messages) -> tuple[Content, Response]:
+    answers = [place for place, turn in enumerate(turns) if turn["role"] == "assistant"]
+    if not answers or not answers[-1]:
+        return turns, ""  # it is dropped, and counted
+    prompt, [response] = split_dialogues(row, None, [turns[: answers[-1] + 1]])
+    return prompt, response
+
+
+def _history(row: Row) -> Messages:
+    """Alpaca's `history` column holds the earlier turns as pairs of question and answer."""
+    pairs = row.plain.get("history") or []
+    if not all(isinstance(pair, list) and [type(text) for text in pair] == [str, str] for pair in pairs):
+        raise row.error('its history must be a list of pairs: [["question", "answer"]].')
+    return [
+        {"role": role, "content": text}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
 
 
 def first_prompt(prompt: Content) -> Content:

@@ -35,6 +35,8 @@ def with_tools(row: Row, prompt: Content) -> Content:
     nested = [cell.get("tools") for cell in row.plain.values() if isinstance(cell, dict) and "messages" in cell]
     if isinstance(prompt, str) or not (cell := next(filter(None, [row.plain.get("tools"), *nested]), None)):
         return prompt
+    if "{" not in str(cell):  # it holds no schemas, so it is an ordinary column of that name
+        return prompt
     tools = _functions(row, cell, "tools")
     return [prompt[0] | {"tools": tools}, *prompt[1:]] if tools else prompt
 

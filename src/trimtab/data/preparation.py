@@ -41,10 +41,8 @@ class Preparation:
         data = self.data
         if data.prompts:
             return ((row, self.reader.prompt(row)) for row in self._rows(data.prompts))
-        if data.preferences:
-            return self._prompts_of(data.preferences)
-        if data.feedback:
-            return _distinct((row, each.prompt) for row, each in self.reader.feedback(self.sources.data(data.feedback)))
+        if graded := data.preferences or data.feedback:
+            return self._prompts_of(graded)
         if data.demonstrations and not data.texts:
             found = read_demonstrations(self.reader, self.sources.data(data.demonstrations), self.codec)
             return _distinct((row, first_prompt(prompt)) for row, prompt, _ in found)
@@ -115,15 +113,16 @@ class Preparation:
     def _split_prompts(self) -> Iterator[tuple[Row, Content, bool]]:
         """A validation file's own prompts are the held-out ones, where it has any. Otherwise the hash decides."""
         data, own = self.data, []
-        if data.validation and data.preferences and not data.prompts:
+        if data.validation and (data.preferences or data.feedback) and not data.prompts:
             seen = {prompt_id(prompt) for _, prompt in self.prompts()}
             own = [(row, p, True) for row, p in self._prompts_of(data.validation) if prompt_id(p) not in seen]
         for row, prompt in self.prompts():
             yield row, prompt, not own and is_held_out(prompt, data.validation_share)
         yield from own
 
-    def _prompts_of(self, preferences: str) -> Iterator[tuple[Row, Content]]:
-        return _distinct((row, each.prompt) for row, each in self.reader.preferences(self.sources.data(preferences)))
+    def _prompts_of(self, source: str) -> Iterator[tuple[Row, Content]]:
+        read = self.reader.feedback if self.data.feedback else self.reader.preferences
+        return _distinct((row, each.prompt) for row, each in read(self.sources.data(source)))
 
     def _rows(self, source: str) -> Iterator[Row]:
         return self.reader.rows(self.sources.data(source))

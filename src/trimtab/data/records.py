@@ -32,11 +32,11 @@ class Reader(Columns):
         return ((row, self._preference(row)) for row in judged_rows(self, self.rows(files)))
 
     def _preference(self, row: Row) -> Preference:
-        prompt, (answers, grades) = self._given_prompt(row), graded(self, row)
-        contents = [self._content(row, answer) for answer in answers]
+        prompt, (answers, grades) = self.given_prompt(row), graded(self, row)
+        contents = [self.content(row, answer) for answer in answers]
         if prompt is None and all(isinstance(content, str) for content in contents):
             return Preference(*_split_texts([str(content) for content in contents]), grades)
-        return Preference(*_split_dialogues(row, prompt, contents), grades)
+        return Preference(*split_dialogues(row, prompt, contents), grades)
 
     def has_blank_side(self, row: Row) -> bool:
         """In a pair, a blank cell is more likely a gap in the data than an answer."""
@@ -46,7 +46,7 @@ class Reader(Columns):
 
     def prompt(self, row: Row) -> Content:
         role = "text" if self.has(row, "text") and not self.has(row, "prompt") else "prompt"
-        prompt = self._content(row, _with_input(row, self.need(row, role)))
+        prompt = self.content(row, _with_input(row, self.need(row, role)))
         answered = not isinstance(prompt, str) and len(prompt) > 1 and prompt[-1]["role"] == "assistant"
         return with_tools(row, prompt[:-1] if answered else prompt)
 
@@ -55,27 +55,6 @@ class Reader(Columns):
         role = "text" if self.has(row, "text") and not self.has(row, "prompt") else "prompt"
         used = next((name for name in self.names[role] if row.plain.get(name) is not None), role)
         return {name: cell for name, cell in row.cells.items() if plain_name(name) != used}
-
-    def demonstration(self, row: Row, as_chat: bool) -> tuple[Content, Response]:
-        """Return the last assistant turn, and all that comes before it. With `as_chat`, Alpaca rows become turns."""
-        is_alpaca = "instruction" in row.plain and "prompt" not in self.renamed
-        prompt, answer = self._given_prompt(row), self.get(row, "response")
-        answer = row.plain.get("output") if answer is None else answer
-        if prompt is None:
-            return self.turn(row)
-        if answer is None and not isinstance(prompt, str):
-            answers = [place for place, turn in enumerate(prompt) if turn["role"] == "assistant"]
-            prompt, answer = (prompt[: answers[-1]], prompt[answers[-1] : answers[-1] + 1]) if answers else (prompt, "")
-        elif answer is None and "output" not in row.plain:
-            answer = self.need(row, "response")
-        if is_alpaca and as_chat and isinstance(prompt, str):
-            prompt = [*_history(row), {"role": "user", "content": prompt}]
-        elif is_alpaca and (row.plain.get("system") or row.plain.get("history")) and isinstance(prompt, str):
-            raise row.error("its system and history columns need a chat template. Set data.chat_template.")
-        if isinstance(prompt, list) and row.plain.get("system") and [t["role"] for t in prompt[:1]] != ["system"]:
-            prompt = [{"role": "system", "content": checked_text(row, str(row.plain["system"]))}, *prompt]
-        prompt, [response] = _split_dialogues(row, prompt, [self._content(row, answer)])
-        return prompt, response
 
     def feedback(self, files: Iterable[DataFile]) -> Iterator[tuple[Row, Preference]]:
         """Yield single responses, graded 1 for good and 0 for bad. A pair gives one of each."""
@@ -95,13 +74,13 @@ class Reader(Columns):
     def turn(self, row: Row) -> tuple[Content, Response]:
         """A prompt and its response. A bare text is a response to the empty prompt."""
         if self.has(row, "response") and "text" not in self.renamed:
-            prompt, answer = self._given_prompt(row), self.get(row, "response")
+            prompt, answer = self.given_prompt(row), self.get(row, "response")
         elif self.has(row, "text") or not self.has(row, "prompt"):
-            prompt, answer = self._given_prompt(row) if "prompt" in self.renamed else "", self.need(row, "text")
+            prompt, answer = self.given_prompt(row) if "prompt" in self.renamed else "", self.need(row, "text")
         else:
             dialogue = self.get(row, "prompt")
             prompt, answer = None, dialogue if isinstance(dialogue, list) else self.need(row, "response")
-        prompt, [response] = _split_dialogues(row, prompt, [self._content(row, answer)])
+        prompt, [response] = split_dialogues(row, prompt, [self.content(row, answer)])
         return prompt, response
 
     def reward(self, row: Row) -> float:
@@ -112,11 +91,11 @@ class Reader(Columns):
             )
         return number(row, self.get(row, "reward"))
 
-    def _given_prompt(self, row: Row) -> Content | None:
+    def given_prompt(self, row: Row) -> Content | None:
         cell = self.need(row, "prompt") if "prompt" in self.renamed else self.get(row, "prompt")
-        return None if cell is None else self._content(row, _with_input(row, cell))
+        return None if cell is None else self.content(row, _with_input(row, cell))
 
-    def _content(self, row: Row, cell: Any) -> Content:
+    def content(self, row: Row, cell: Any) -> Content:
         if cell is None or isinstance(cell, str):
             return checked_text(row, cell or "")
         if isinstance(cell, list) and {type(entry) for entry in cell} == {int}:
@@ -148,18 +127,6 @@ def _with_input(row: Row, prompt: Any) -> Any:
     return f"{prompt}\n{rest}" if is_first_half and isinstance(rest, str) and rest else prompt
 
 
-def _history(row: Row) -> Messages:
-    """Alpaca's `history` column holds the earlier turns as pairs of question and answer."""
-    pairs = row.plain.get("history") or []
-    if not all(isinstance(pair, list) and [type(text) for text in pair] == [str, str] for pair in pairs):
-        raise row.error('its history must be a list of pairs: [["question", "answer"]].')
-    return [
-        {"role": role, "content": text}
-        for pair in pairs
-        for role, text in zip(("user", "assistant"), pair, strict=True)
-    ]
-
-
 def _thumb(row: Row, label: Any) -> float:
     word = str(label).strip().lower().removesuffix(".0")
     if word not in (*GOOD_LABELS, *BAD_LABELS):
@@ -173,7 +140,7 @@ def _split_texts(texts: list[str]) -> tuple[str, list[str]]:
     return prompt, [text[len(prompt) :] for text in texts]
 
 
-def _split_dialogues(row: Row, prompt: Content | None, answers: list[Content]) -> tuple[Content, list[Response]]:
+def split_dialogues(row: Row, prompt: Content | None, answers: list[Content]) -> tuple[Content, list[Response]]:
     """Answers may be texts, single messages, or dialogues that repeat the prompt or stand in for it."""
     dialogues = [answer for answer in answers if not isinstance(answer, str)]
     if not dialogues:

@@ -9,7 +9,7 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from trimtab.data.codec import Codec
-from trimtab.data.content import END_THINK, THINK, Content, Message, Response, as_message
+from trimtab.data.content import END_THINK, PROBE, THINK, Content, Message, Messages, Response, as_message
 
 
 class Turn(NamedTuple):
@@ -29,7 +29,7 @@ def encode_turn(codec: Codec, prompt: Content, response: Response) -> Turn:
 
     before, whole = codec.render(prompt, True), codec.render([*prompt, message], False)
     if not whole.startswith(before):
-        before, whole = _as_generated(before, whole, message)
+        whole = before + _as_generated(codec, prompt[-1:], message)
     prompt_ids, ids = codec.ids(before), codec.ids(whole)
     ids = ids[len(prompt_ids) :] if ids[: len(prompt_ids)] == prompt_ids else codec.ids(whole[len(before) :])
     # Templates often put a line break after the end token, which a policy never gets to write.
@@ -38,17 +38,26 @@ def encode_turn(codec: Codec, prompt: Content, response: Response) -> Turn:
     return Turn(prompt_ids, ids[: ends[-1] + 1] if is_ended else ids + end)
 
 
-def _as_generated(before: str, whole: str, message: Message) -> tuple[str, str]:
-    """Reconcile a template that opens the reasoning in its generation prompt, but cuts it from stored answers."""
-    inline, closed, answer = message["content"].rpartition(END_THINK)
-    reasoning = message.get("reasoning_content") or inline.lstrip().removeprefix(THINK)
-    shared = commonprefix([before, whole])  # noqa: RUF071
-    if not before.rstrip().endswith(THINK) or not (reasoning or closed):
-        return shared, whole
-    ending = (
-        whole[whole.rindex(answer.strip()) :] if answer.strip() and answer.strip() in whole else whole[len(shared) :]
-    )
-    return before, f"{before}{reasoning.lstrip()}{END_THINK}{ending}"
+def _as_generated(codec: Codec, last_turn: Messages, message: Message) -> str:
+    """Return the answer as the model would write it, for a template that stores a dialogue differently.
+
+    Mistral's moves the system message, so only the last turn is rendered here. DeepSeek-R1's opens the reasoning in
+    its generation prompt, and cuts it from stored answers.
+    """
+    before, whole = codec.render(last_turn, True), codec.render([*last_turn, message], False)
+    opening = before.rpartition(THINK)[0] if THINK in before else before
+    answer = whole[len(commonprefix([opening, whole])) :]  # noqa: RUF071
+    if not codec.opens_reasoning:
+        return answer
+    if END_THINK in answer:
+        return answer.lstrip().removeprefix(THINK).lstrip()
+    reasoning = message.get("reasoning_content") or message["content"].rpartition(END_THINK)[0]
+    return f"{reasoning.lstrip().removeprefix(THINK).lstrip()}{END_THINK}{answer}"
+
+
+def end_of_turn(codec: Codec) -> list[int]:
+    """Return the token that ends an answer in the chat template. A base model may not know it as an end token."""
+    return encode_turn(codec, PROBE, "Answer").response[-1:] if codec.tokenizer.chat_template else []
 
 
 def encode_dialogue(codec: Codec, prompt: Content, response: Response) -> list[Demonstration]:

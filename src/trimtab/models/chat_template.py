@@ -11,6 +11,7 @@ from typing import Any
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from trimtab.data.codec import Codec
+from trimtab.data.content import PROBE, as_message
 from trimtab.data.tokenizer import explaining_load_errors, load_tokenizer
 from trimtab.errors import InputError
 from trimtab.models.loading import load_model
@@ -50,7 +51,7 @@ def with_chat_template(
 
 def _install(tokenizer: PreTrainedTokenizerBase, template: str | Path) -> None:
     """Set the template, add its special tokens, and make the one that ends an answer the end token."""
-    known: list[str] = []
+    donor = tokenizer
     if isinstance(template, Path):
         with explaining_load_errors(template):
             donor = AutoTokenizer.from_pretrained(template, trust_remote_code=False)
@@ -58,12 +59,13 @@ def _install(tokenizer: PreTrainedTokenizerBase, template: str | Path) -> None:
             raise InputError(
                 "data.chat_template names a model that has no single chat template. Name another, or a file."
             )
-        template, known = donor.chat_template, [t.content for t in donor.added_tokens_decoder.values() if t.special]
+        template = donor.chat_template
+    known = [token.content for token in donor.added_tokens_decoder.values() if token.special]
     tokenizer.chat_template = template
     needed = [token for token in dict.fromkeys([*known, *_CONTROL_TOKEN.findall(template)]) if token in template]
     tokenizer.add_tokens(needed, special_tokens=True)
 
-    probe = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}]
+    probe = [*PROBE, as_message("Answer")]
     ending = Codec(tokenizer, 0).render(probe, False).rpartition("Answer")[2].strip()
     if end := next((token for token in needed if ending.startswith(token)), None):
         tokenizer.eos_token = end

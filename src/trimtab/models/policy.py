@@ -64,6 +64,9 @@ class Policy(Network):
     def transformer(self) -> PreTrainedModel:
         return self.lm
 
+    def add_end_tokens(self, tokens: list[int]) -> None:
+        self.end_tokens = list(dict.fromkeys([*self.end_tokens, *tokens]))
+
     def reference(self) -> Self:
         """The base model, to measure the KL from. With LoRA it shares this policy's weights."""
         return self.frozen_copy().freeze()

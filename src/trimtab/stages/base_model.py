@@ -4,6 +4,8 @@ from pathlib import Path
 
 from trimtab.config.schema import Config, Data, is_template_text
 from trimtab.data.sources import Sources
+from trimtab.data.tokenizer import load_tokenizer
+from trimtab.errors import InputError
 from trimtab.models.chat_template import with_chat_template
 from trimtab.store.hashing import digest
 
@@ -26,3 +28,14 @@ def backbone_model(config: Config, sources: Sources, weights: bool = True) -> Pa
     if config.backbone == config.model:
         return base_model(config.model, config.data, sources, weights)
     return sources.model(config.backbone, weights)
+
+
+def check_new_tokens(model: str, data: Data, sources: Sources, trains_embeddings: bool) -> None:
+    if data.chat_template and not trains_embeddings:
+        folders = sources.model(model, weights=False), base_model(model, data, sources, weights=False)
+        before, after = (len(load_tokenizer(folder)[0]) for folder in folders)
+        if after > before:
+            raise InputError(
+                "data.chat_template adds tokens that the model has never seen, and only full fine-tuning can teach "
+                "them. Set data.demonstrations, without sft.lora_rank."
+            )

@@ -24,8 +24,8 @@ _OPENINGS = ("data.texts", "data.clean_spacing", "data.opening_words")
 
 def _prompts(config: Config) -> tuple[str, ...]:
     data = config.data
-    others = (*_OPENINGS, "data.feedback", *(() if data.texts or data.feedback else ("data.demonstrations",)))
-    source = ("data.preferences", "data.validation") if data.preferences else others
+    others = _OPENINGS if data.texts else (*_OPENINGS, "data.demonstrations")
+    source = ("data.preferences", "data.feedback", "data.validation") if data.preferences or data.feedback else others
     return (*_READING, *_CHAT, "model", "data.prompts", *(() if data.prompts else source))
 
 

@@ -18,20 +18,14 @@ from trimtab.methods.memory import policy_peak, reward_peak, sft_peak
 from trimtab.models.hardware import best_device, uses_bf16
 from trimtab.models.memory import Size
 from trimtab.scorers.loading import Scorers
-from trimtab.stages.base_model import base_model
+from trimtab.stages.base_model import base_model, check_new_tokens
 from trimtab.stages.tokenize import prepare
 
 
 def check_models(config: Config, sources: Sources) -> None:
-    plain, folder = sources.model(config.model, weights=False), base_model(config.model, config.data, sources, False)
-    codec = Codec.load(folder)
+    codec = Codec.load(base_model(config.model, config.data, sources, weights=False))
     codec.room_for_prompt(config.generation.max_new_tokens)
-    can_learn_tokens = config.data.demonstrations and not config.sft.lora_rank
-    if folder != plain and not can_learn_tokens and len(codec.tokenizer) > len(Codec.load(plain).tokenizer):
-        raise InputError(
-            "data.chat_template adds tokens that the model has never seen, and only full fine-tuning can teach them. "
-            "Set data.demonstrations, without sft.lora_rank."
-        )
+    check_new_tokens(config.model, config.data, sources, bool(config.data.demonstrations and not config.sft.lora_rank))
     for spec in filter(None, _scorers(config)):
         spec.check(Scorers(sources))
     _check_columns(config, sources)

@@ -6,6 +6,7 @@ from trimtab.config.core import Generation
 from trimtab.data.codec import Codec
 from trimtab.data.demonstrations import write_demonstrations
 from trimtab.data.token_tables import Split
+from trimtab.data.turns import end_of_turn
 from trimtab.distributed import ranks
 from trimtab.methods.sft import SFT, as_demonstration
 from trimtab.models.policy_files import base_policy, save_policy
@@ -22,6 +23,7 @@ def run(job: Job) -> Results:
     # Its key holds no `generation`, so the saved model gets room for the longest demonstration.
     generation = Generation(max_new_tokens=min(codec.context // 2, max(sum(row["trained"]) for row in rows.train)))
     policy = base_policy(folder, config.data.prompt_template, generation, config.precision, config.sft, config.seed)
+    policy.add_end_tokens(end_of_turn(codec))
     learner = SFT(
         policy, rows.train.map(as_demonstration), rows.validation.map(as_demonstration), config.sft, config.seed
     )
