@@ -76,16 +76,16 @@ def our_loss(method, rows, reference, tuned, folder):
 
 
 def trl_loss(method, rows, reference, tuned, folder):
-    name, tokenizer = method.upper(), AutoTokenizer.from_pretrained(reference)
-    own = {} if method == "sft" else {"beta": BETA}
+    """The rows go in as evaluation data, since TRL shuffles training data before it makes KTO's mismatched pairs."""
+    name, data = method.upper(), Dataset.from_list(rows)
+    settings = {"per_device_train_batch_size": ROWS, "per_device_eval_batch_size": ROWS, "use_cpu": True, "bf16": False}
     config = getattr(trl, f"{name}Config")(
-        folder, per_device_train_batch_size=ROWS, use_cpu=True, bf16=False, report_to=[], **own
+        folder, report_to=[], **settings, **{} if method == "sft" else {"beta": BETA}
     )
-    models = {} if method == "sft" else {"ref_model": AutoModelForCausalLM.from_pretrained(reference)}
-    trainer = getattr(trl, f"{name}Trainer")(
-        tuned, args=config, train_dataset=Dataset.from_list(rows), processing_class=tokenizer, **models
-    )
-    return trainer.compute_loss(trainer.model.eval(), trainer.data_collator(list(trainer.train_dataset))).item()
+    given = {"train_dataset": data, "eval_dataset": data, "processing_class": AutoTokenizer.from_pretrained(reference)}
+    given |= {} if method == "sft" else {"ref_model": AutoModelForCausalLM.from_pretrained(reference)}
+    trainer = getattr(trl, f"{name}Trainer")(tuned, args=config, **given)
+    return trainer.compute_loss(trainer.model.eval(), trainer.data_collator(list(trainer.eval_dataset))).item()
 
 
 def moved(reference):

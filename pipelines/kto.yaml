@@ -7,7 +7,7 @@ data:
   validation: data/preferences.dev.jsonl
   prompts: data/prompts.jsonl
 generation: {max_new_tokens: 20}
-policy: {method: kto, beta: 0.1, learning_rate: 5.0e-5, epochs: 0.5}
+policy: {method: kto, beta: 0.1, learning_rate: 5.0e-5, epochs: 0.3}
 monitor: {checks: 0}
 evaluate:
   judge: {classifier: distilbert/distilbert-base-uncased-finetuned-sst-2-english, label: POSITIVE}

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from tests.project import ROOT, VOWELS, ended, spawn, trimtab
 from trimtab.config.reading import read_config
 
-EXAMPLES = [*(ROOT / "pipelines").glob("*.yaml"), ROOT / "src/trimtab/starter/trimtab.yaml"]
+EXAMPLES = [*(ROOT / "pipelines").glob("*.yaml"), *ROOT.glob("src/trimtab/starter/*/trimtab.yaml")]
 
 
 @pytest.mark.parametrize(

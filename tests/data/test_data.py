@@ -14,7 +14,7 @@ from tests.project import pairs
 from tests.tiny import PLAIN, sentence
 from trimtab.config.schema import Data
 from trimtab.data.codec import Codec
-from trimtab.data.preparation import Preparation
+from trimtab.data.comparisons import ComparisonWriter
 from trimtab.data.records import Reader, clean_spacing
 from trimtab.data.sources import DataFile, Sources
 from trimtab.data.split import is_held_out
@@ -56,8 +56,11 @@ def tokenised(tmp_path, models):
         if isinstance(rows, list):
             path.write_text(lines(rows))
         sources, data = Sources(tmp_path, ""), Data(preferences=str(path), **settings)
-        Preparation(data, sources, None).write_comparisons(Codec.load(models()), sources.data(str(path)), tmp_path)
-        return [pq.read_table(tmp_path / f"{side}.parquet").to_pylist() for side in ("train", "validation")]
+        ComparisonWriter(data, sources, Reader(data.columns), Codec.load(models())).write([], tmp_path)
+        return [
+            pq.read_table(tmp_path / f"{side}.parquet").drop_columns("prompt_id").to_pylist()
+            for side in ("train", "validation")
+        ]
 
     return comparisons
 

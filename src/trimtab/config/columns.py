@@ -16,5 +16,5 @@ COLUMN_NAMES = {
     "text": ("text",),
     "response": ("response", "completion"),
     "reward": ("reward", "rating"),
-    "label": ("label", "kto_tag"),
+    "label": ("label",),
 }

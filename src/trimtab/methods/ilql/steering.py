@@ -67,9 +67,9 @@ class SteeredPolicy(Policy):
         return self.steering is None
 
     def reference(self) -> Self:
-        reference = super().reference()
+        reference = self.frozen_copy()
         reference.steering = None
-        return reference
+        return reference.freeze()
 
     def next_token_scores(self, logits: Tensor, states: Tensor) -> Tensor:
         return self.steering(logits, states) if self.steering else logits
