@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 ENV := .venv/installed
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test lint tools pipeline kills gpu-check bench bench-agreement bench-memory bench-data image container-check
+.PHONY: demo test lint tools pipeline kills gpu-check bench bench-agreement bench-memory bench-data image container-check cluster-check
 
 demo: $(ENV)
 	test -f demo/trimtab.yaml || $(BIN)/trimtab init demo
@@ -55,6 +55,11 @@ image:
 
 container-check: $(ENV) image
 	TRIMTAB_REQUIRE_SERVERS=1 TRIMTAB_TEST_IMAGE=$(IMAGE) $(BIN)/pytest tests/backends/test_containers.py
+
+# It uses the cluster that KUBECONFIG names, which needs Argo and must be able to pull IMAGE. See docs/cluster.md.
+cluster-check: $(ENV)
+	TRIMTAB_REQUIRE_SERVERS=1 TRIMTAB_CLUSTER_IMAGE=$(IMAGE) TRIMTAB_CLUSTER_NAMESPACE=$(NAMESPACE) \
+	    TRIMTAB_KFP_HOST=$(KFP_HOST) $(BIN)/pytest tests/live $(CHECK_FLAGS)
 
 $(ENV): pyproject.toml images/requirements.txt
 	$(PYTHON) -m venv .venv

@@ -32,10 +32,18 @@ def start(config: str, execution: str, pending: dsl.OutputPath(bool), overrides:
 
 
 @dsl.container_component
-def finish(config: str, execution: str, report: dsl.Output[dsl.HTML], metrics: dsl.Output[dsl.Metrics]):
+def finish(
+    config: str,
+    execution: str,
+    report: dsl.Output[dsl.HTML],
+    metrics: dsl.Output[dsl.Metrics],
+    verdict: dsl.OutputPath(str),
+    outcome: dsl.OutputPath(str),
+):
     """Write the report and close the MLflow run, however the other steps ended."""
-    outputs = ["--report", report.path, "--metrics", metrics.path]
-    outputs += ["--executor-output", dsl.PIPELINE_TASK_EXECUTOR_OUTPUT_PATH_PLACEHOLDER]
+    outputs = ["--report", report.path, "--metrics", metrics.path, "--verdict", verdict, "--outcome", outcome]
+    # KFP's launcher does not fill the placeholder for the executor's output file, but its input names that file.
+    outputs += ["--executor-input", dsl.PIPELINE_TASK_EXECUTOR_INPUT_PLACEHOLDER]
     return step(["finish"], config, execution, *outputs)
 
 

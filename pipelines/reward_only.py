@@ -17,7 +17,9 @@ def reward_only(config: str) -> str:
     """Returns the URI of the normalised reward. `config` is the text of a trimtab config."""
 
     def task(component, **inputs):
-        made = component(config=config, execution=dsl.PIPELINE_JOB_ID_PLACEHOLDER, **inputs)
+        inputs |= {"config": config, "execution": dsl.PIPELINE_JOB_ID_PLACEHOLDER}
+        # KFP's driver fails on an input that is left out, so the stages that are not used give an empty URI.
+        made = component(**dict.fromkeys(component.component_spec.inputs, "") | inputs)
         return made.set_container_image(IMAGE).set_caching_options(False).output
 
     tokens = task(tokenize)

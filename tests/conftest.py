@@ -25,6 +25,13 @@ os.environ.update(
 
 
 @pytest.fixture(autouse=True)
+def no_real_cluster(request, monkeypatch):
+    """Only the live tests may reach the cluster of whoever runs them."""
+    if "namespace" not in request.fixturenames:
+        monkeypatch.setenv("KUBECONFIG", os.devnull)
+
+
+@pytest.fixture(autouse=True)
 def quick_collections():
     """Each stage ends with a garbage collection, which would walk all that earlier tests imported."""
     gc.freeze()

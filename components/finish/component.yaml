@@ -6,7 +6,9 @@
 #    execution: str
 # Outputs:
 #    metrics: system.Metrics
+#    outcome: str
 #    report: system.HTML
+#    verdict: str
 components:
   comp-finish:
     executorLabel: exec-finish
@@ -26,6 +28,11 @@ components:
           artifactType:
             schemaTitle: system.HTML
             schemaVersion: 0.0.1
+      parameters:
+        outcome:
+          parameterType: STRING
+        verdict:
+          parameterType: STRING
 deploymentSpec:
   executors:
     exec-finish:
@@ -39,8 +46,12 @@ deploymentSpec:
         - '{{$.outputs.artifacts[''report''].path}}'
         - --metrics
         - '{{$.outputs.artifacts[''metrics''].path}}'
-        - --executor-output
-        - '{{$.outputs.output_file}}'
+        - --verdict
+        - '{{$.outputs.parameters[''verdict''].output_file}}'
+        - --outcome
+        - '{{$.outputs.parameters[''outcome''].output_file}}'
+        - --executor-input
+        - '{{$}}'
         command:
         - trimtab
         - step
@@ -59,6 +70,15 @@ root:
         report:
           artifactSelectors:
           - outputArtifactKey: report
+            producerSubtask: finish
+      parameters:
+        outcome:
+          valueFromParameter:
+            outputParameterKey: outcome
+            producerSubtask: finish
+        verdict:
+          valueFromParameter:
+            outputParameterKey: verdict
             producerSubtask: finish
     tasks:
       finish:
@@ -90,5 +110,10 @@ root:
         artifactType:
           schemaTitle: system.HTML
           schemaVersion: 0.0.1
+    parameters:
+      outcome:
+        parameterType: STRING
+      verdict:
+        parameterType: STRING
 schemaVersion: 2.1.0
 sdkVersion: kfp-2.18.2

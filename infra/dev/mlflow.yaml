@@ -30,5 +30,5 @@ spec:
           args:
             - --backend-store-uri=sqlite:////tmp/mlflow.db
             - --artifacts-destination=/tmp/artifacts
-            - --allowed-hosts=mlflow:5000,localhost:5000
+            - --allowed-hosts=mlflow:5000,localhost:*,127.0.0.1:* # the last two are for port-forward
           env: [{name: MLFLOW_SERVER_ENABLE_JOB_EXECUTION, value: "false"}]

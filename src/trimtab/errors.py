@@ -35,6 +35,7 @@ class Stopped(BaseException):
 
 
 EXPLAINED = (TrimtabError, Stopped)
+BY_EXIT_STATUS = {kind.exit_status: kind for kind in (TrimtabError, InputError, TransientError, Stopped)}
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 import contextlib
 import json
+import os
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -9,7 +10,7 @@ import yaml
 
 from tests.backends.argo import Workflow, by_name
 from tests.project import ended, pairs, spawn, trimtab
-from trimtab.backends.argo import templates
+from trimtab.backends.argo.resources import templates
 from trimtab.backends.graph import Graph
 from trimtab.config.reading import read_config
 from trimtab.errors import TrimtabError
@@ -37,8 +38,8 @@ def in_process(command, folder):
 
 def pretending(command, folder):
     (folder / "outputs").mkdir()
-    (folder / "outputs/uri").write_text("s3://bucket/artifact")
-    (folder / "outputs/pending").write_text("true")
+    for name in ("uri", "pending", "verdict", "outcome"):
+        (folder / "outputs" / name).write_text("true")
     return True
 
 
@@ -50,7 +51,8 @@ def test_the_templates_command_lines_end_in_a_promoted_model(remote):
     [run] = remote.runs()
     assert run.data.metrics["promote/promoted"], run.data.tags["trimtab.reasons"]
     assert remote.mlflow.get_model_version_by_alias(remote.config["name"], "champion").run_id == run.info.run_id
-    assert run.info.status == "FINISHED"
+    assert run.info.status == "FINISHED" and workflow.outputs["verdict"].startswith("Version 1 was promoted. It beats")
+    assert json.loads(workflow.outputs["outcome"])["run_id"] == run.info.run_id
     assert run.data.tags["trimtab.orchestrator_run"] == workflow.globals["workflow.uid"]
 
 
@@ -117,7 +119,8 @@ def test_overrides_a_lost_pod_and_the_webhook(remote, monkeypatch):
 def test_every_reference_and_variable_resolves(nightly, sets):
     spec = nightly("argo", *sets)[0]["spec"]
     workflow = Workflow(spec, pretending)
-    assert workflow.run() and len(workflow.started) == sum("container" in each for each in spec["templates"])
+    assert workflow.run()
+    assert len(workflow.started + workflow.trials) == sum("container" in each for each in spec["templates"])
 
 
 @pytest.mark.parametrize(
@@ -137,16 +140,81 @@ def test_that_check_finds_a_broken_reference(nightly, right, wrong):
 
 def test_pods_and_the_schedule(nightly):
     template, cron = nightly("argo", "platform.timezone=Europe/Paris", "platform.shared_memory=5Gi")
-    pods = {name: each for name, each in by_name(template["spec"]["templates"]).items() if "container" in each}
+    pods = {name: each for name, each in by_name(template["spec"]["templates"]).items() if "retryStrategy" in each}
     light = {name for name, pod in pods.items() if "nvidia.com/gpu" not in pod["container"]["resources"]["limits"]}
     assert light == {"comp-start", "comp-tokenize", "comp-finish"}
     assert not any(pods[name]["tolerations"] for name in light)
     tuning = pods["comp-tune-policy"]
     assert tuning["container"]["resources"]["limits"]["memory"] == "24Gi" and tuning["activeDeadlineSeconds"] == 21600
     assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "5Gi"}} in tuning["volumes"]
-    assert tuning["retryStrategy"]["expression"].endswith("in [75, 137, 143]")
+    assert tuning["retryStrategy"]["expression"].endswith("in [-1, 75, 137, 143])")
+    assert "not (lastRetry.message contains 'OOMKilled')" in tuning["retryStrategy"]["expression"]
+    assert json.loads(tuning["podSpecPatch"])["terminationGracePeriodSeconds"] >= 300
+    assert template["spec"]["ttlStrategy"] and template["spec"]["activeDeadlineSeconds"] > 4 * 21600
     assert (cron["spec"]["schedules"], cron["spec"]["timezone"]) == (["0 2 * * *"], "Europe/Paris")
     assert cron["spec"]["concurrencyPolicy"] == "Forbid" and template["spec"]["synchronization"]["mutexes"]
+
+
+def test_env_and_disk_reach_the_pods(nightly):
+    sets = (
+        "platform.env={A: 1, B: $(HOME)}",
+        "platform.stages.tokenize={env: {A: own}, disk: 9Gi}",
+        "platform.disk=1Gi",
+    )
+    spec, seen = nightly("argo", *sets)[0]["spec"], {}
+
+    def noting(command, folder):
+        seen[command[3] if command[2] == "stage" else command[2]] = os.environ["A"], os.environ["B"]
+        return pretending(command, folder)
+
+    assert Workflow(spec, noting).run() and (seen["start"], seen["tokenize"]) == (("1", "$(HOME)"), ("own", "$(HOME)"))
+    disks = [by_name(spec["templates"])[f"comp-{step}"]["container"]["resources"] for step in ("start", "tokenize")]
+    assert [each["requests"]["ephemeral-storage"] for each in disks] == ["1Gi", "9Gi"]
+
+
+@pytest.mark.parametrize("env", [{"HF_TOKEN": "x"}, {"MY_API_KEY": "x"}, {"PROXY": "http://me:x@host"}, {"A": "{{x}}"}])
+def test_env_holds_no_credential_and_no_template(project, env):
+    project.set(platform={"image": "image", "env": env})("validate").refused(*env, "platform.secret")
+
+
+def test_each_new_demand_and_image_gets_a_trial_first(nightly):
+    spec = nightly("argo", "platform.stages.evaluate={image: other, pending_timeout: 2m}")[0]["spec"]
+    workflow, made = Workflow(spec, pretending), by_name(spec["templates"])
+    assert workflow.run()
+    tried = ["schedule-start", "schedule-train-reward", "schedule-tune-policy", "pull-evaluate", "schedule-finish"]
+    assert workflow.trials == [f"{name}-pod" for name in tried]
+    trial, step = made["schedule-tune-policy-pod"], made["comp-tune-policy"]
+    assert (trial["container"]["resources"], trial["tolerations"]) == (
+        step["container"]["resources"],
+        step["tolerations"],
+    )
+    assert "'120s'" in made["pull-evaluate-pod"]["timeout"]
+    assert spec["podGC"]["labelSelector"]["matchLabels"] == trial["metadata"]["labels"]
+
+
+def test_overrides_that_arrive_at_run_time_stay_text(nightly):
+    overrides, commands = '{"data.prompt_template": "{prompt} $(AWS_SECRET_ACCESS_KEY) $$"}', []
+    spec = nightly("argo")[0]["spec"]
+    Workflow(spec, lambda *pod: commands.append(pod[0]) or pretending(*pod), overrides=overrides).run()
+    assert overrides in commands[0]
+
+
+@pytest.mark.slow
+def test_a_failed_nodes_message_reaches_mlflow_as_text(remote):
+    message = "Evicted: {{workflow.uid}} $(AWS_SECRET_ACCESS_KEY)"
+    failed = {"displayName": "tokenize(3)", "templateName": "comp-tokenize", "message": message, "finishedAt": None}
+    workflow = Workflow(compiled(remote), lambda *pod: "tokenize" not in pod[0][:4] and in_process(*pod))
+    assert not workflow.run(failures=[failed])
+    assert message in remote.runs()[0].data.tags["trimtab.reasons"] and message in workflow.outputs["verdict"]
+
+
+@pytest.mark.slow
+def test_the_next_start_closes_a_run_that_was_terminated(remote):
+    spec = compiled(remote)
+    for _ in range(2):
+        Workflow(spec, lambda *pod: pod[0][2] == "start" and in_process(*pod)).terminate()
+    assert [run.info.status for run in remote.runs()] == ["KILLED", "RUNNING"]
+    assert "terminated" in remote.runs()[0].data.tags["trimtab.reasons"]
 
 
 def test_an_unknown_construct_is_an_error(project):
@@ -154,4 +222,4 @@ def test_an_unknown_construct_is_an_error(project):
     graph = Graph.of(config)
     next(task for _, name, task in graph.containers() if name == "tokenize")["parameterIterator"] = {}
     with pytest.raises(TrimtabError, match="parameterIterator in tokenize"):
-        templates(graph, config.platform)
+        templates(graph, config.platform, "mutex")

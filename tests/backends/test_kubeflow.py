@@ -16,6 +16,10 @@ from kfp.pipeline_spec.pipeline_spec_pb2 import PipelineSpec, PlatformSpec
 from pipelines.reward_only import reward_only
 from tests.project import ROOT, trimtab
 from trimtab.backends.graph import Graph
+from trimtab.config.reading import read_config
+from trimtab.errors import InputError
+from trimtab.operations.cluster_checks import cluster_checks
+from trimtab.stages.catalog import STAGES
 
 MODELS = {"experiments": "Experiment", "runs": "Run", "recurringruns": "RecurringRun"}
 IDS = {"experiments": "experiment_id", "runs": "run_id", "recurringruns": "recurring_run_id"}
@@ -43,18 +47,20 @@ def check_model(value, kind):
 class Api(BaseHTTPRequestHandler):
     def handle_any(self):
         server = self.server
-        kind, identity = re.fullmatch(r"/apis/v2beta1/(\w+)/?(\w*)", urlparse(self.path).path).groups()
+        kind, identity, verb = re.fullmatch(r"/apis/v2beta1/(\w+)/?(\w*):?(\w*)", urlparse(self.path).path).groups()
         server.logins.add(self.headers["Authorization"])
         stored, answer = server.stored.setdefault(kind, {}), {}
-        if self.command == "POST":
+        if verb == "disable":
+            stored[identity]["status"] = "DISABLED"
+        elif kind == "healthz":
+            answer = {"tag_name": server.version}
+        elif self.command == "POST":
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             check_model(body, f"V2beta1{MODELS[kind]}")
             if "pipeline_spec" in body:
                 check_ir(body["pipeline_spec"]["pipeline_spec"], body["pipeline_spec"]["platform_spec"])
             identity = str(len(stored) and int(max(stored)) + 1)
             answer = stored[identity] = body | {IDS[kind]: identity}
-        elif self.command == "DELETE":
-            del stored[identity]
         elif identity:
             answer = stored[identity] | {"state": server.state}
         elif kind in MODELS:
@@ -63,13 +69,13 @@ class Api(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(json.dumps(answer).encode())
 
-    do_GET = do_POST = do_DELETE = handle_any
+    do_GET = do_POST = handle_any  # no DELETE, which would take a recurring run's running workflow with it
 
 
 @pytest.fixture
 def api():
     with HTTPServer(("127.0.0.1", 0), Api) as server:
-        server.stored, server.logins, server.state = {}, set(), "SUCCEEDED"
+        server.stored, server.logins, server.state, server.version = {}, set(), "SUCCEEDED", "2.15.0"
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
@@ -80,12 +86,31 @@ def submit(api, *words, token="right"):
     return trimtab("submit", ROOT / "pipelines/nightly.yaml", *where, "--json", *words)
 
 
+def enabled(api):
+    return [each for each in api.stored["recurringruns"].values() if each.get("status") != "DISABLED"]
+
+
 def test_submitting_twice_leaves_one_schedule(api):
     first, second = submit(api).json, submit(api, "--set", "platform.schedule=30 4 * * 1").json
-    [schedule] = api.stored["recurringruns"].values()
+    [schedule] = enabled(api)
     assert second["replaced"] == [first["recurring_run_id"]]
     assert schedule["trigger"]["cron_schedule"]["cron"] == "0 30 4 * * 1" and int(schedule["max_concurrency"]) == 1
     assert api.logins == {"Bearer right"} and api.stored["experiments"]["0"]["namespace"] == "team"
+
+
+def test_removing_the_schedule_disables_the_recurring_run(api):
+    submit(api)
+    assert submit(api, "--once").status == 0 and len(enabled(api)) == 1
+    assert submit(api, "--set", "platform.schedule=null").status == 0 and not enabled(api)
+    assert submit(api).json["replaced"] == []
+
+
+def test_doctor_checks_the_version(api, project):
+    check = cluster_checks(read_config(project.file), f"http://127.0.0.1:{api.server_port}", "team", "right")["engine"]
+    assert "2.15.0" in check()
+    api.version = "2.14.3"
+    with pytest.raises(InputError, match=r"needs 2\.15 or later"):
+        check()
 
 
 def test_one_run_with_an_override(api):
@@ -132,6 +157,6 @@ def test_what_cannot_work_on_a_cluster_is_refused(project, target):
 
 def test_components_load_and_compose(tmp_path):
     loaded = [components.load_component_from_file(str(path)) for path in ROOT.glob("components/*/component.yaml")]
-    assert len({component.name for component in loaded}) == 10
+    assert len({component.name for component in loaded}) == len(STAGES) + 2
     compiler.Compiler().compile(reward_only, str(tmp_path / "other.yaml"))
     assert "registry.example/trimtab" in (tmp_path / "other.yaml").read_text()

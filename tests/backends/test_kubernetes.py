@@ -7,8 +7,11 @@ import subprocess
 import pytest
 import yaml
 
-from tests.project import ROOT
+from tests.project import ROOT, trimtab
 from tests.servers import Server, free_port, needed, wait_until
+from trimtab.config.reading import read_config
+from trimtab.errors import InputError
+from trimtab.operations.cluster_checks import ARGO_RIGHTS, KFP_RIGHTS, cluster_checks
 
 pytestmark = pytest.mark.slow
 
@@ -18,6 +21,17 @@ class Cluster:
         self.command = [needed("kubectl"), "--kubeconfig=/dev/null", f"--server=https://127.0.0.1:{port}"]
         self.command += ["--token=test-token", f"--certificate-authority={folder}/kube/apiserver.crt"]
         self.command += [f"--cache-dir={folder}/cache", "--namespace=team"]
+        server = {"server": f"https://127.0.0.1:{port}", "certificate-authority": f"{folder}/kube/apiserver.crt"}
+        config = {
+            "clusters": [{"name": "test", "cluster": server}],
+            "users": [{"name": "test", "user": {"token": "test-token"}}],
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test", "namespace": "team"}}],
+        }
+        self.kubeconfig = folder / "kubeconfig"
+        self.kubeconfig.write_text(json.dumps(config | {"current-context": "test"}))
+
+    def get(self, *words):
+        return json.loads(self.must("get", *words, "--output=json"))
 
     def __call__(self, *words, given=None):
         return subprocess.run([*self.command, *map(str, words)], input=given, capture_output=True, text=True)
@@ -71,7 +85,8 @@ def pods(spec):
     """Each container of a WorkflowTemplate as a pod, without the two that Argo adds."""
     for template in (each for each in spec["templates"] if "container" in each):
         pod = {key: spec[key] for key in ("securityContext", "serviceAccountName", "imagePullSecrets")}
-        pod |= {key: template[key] for key in ("volumes", "tolerations", "nodeSelector", "activeDeadlineSeconds")}
+        pod |= {key: template[key] for key in ("volumes", "tolerations", "nodeSelector")}
+        pod |= json.loads(template.get("podSpecPatch", "{}"))
         pod |= {"containers": [template["container"] | {"name": "main"}]}
         yield {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": template["name"]}, "spec": pod}
 
@@ -82,27 +97,34 @@ def test_the_manifests_are_accepted_and_the_role_is_small(cluster):
     assert not cluster.objections(yaml.safe_load((ROOT / "infra/base/secret.template.yaml").read_text()))
 
     cluster.must("apply", "-k", ROOT / "infra/base")
-    asked = [("create", "workflowtaskresults", "argoproj.io"), ("get", "secrets", ""), ("create", "pods", "")]
+    needs = [*ARGO_RIGHTS, *KFP_RIGHTS]
+    others = [("get", "", "secrets", "trimtab"), ("list", "", "secrets", ""), ("create", "", "pods", "")]
     allowed = []
-    for verb, resource, group in asked:
-        attributes = {"namespace": "team", "verb": verb, "resource": resource, "group": group}
+    for verb, group, resource, name in needs + others:
+        attributes = {"namespace": "team", "verb": verb, "resource": resource, "group": group, "name": name}
         spec = {"user": "system:serviceaccount:team:trimtab", "resourceAttributes": attributes}
         review = json.dumps({"apiVersion": "authorization.k8s.io/v1", "kind": "SubjectAccessReview", "spec": spec})
         allowed.append(json.loads(cluster.must("create", "-f", "-", "-o", "json", given=review))["status"]["allowed"])
-    assert allowed == [True, False, False]
+    assert allowed == [True] * len(needs) + [False] * len(others)
 
 
 def test_the_pods_are_restricted(cluster, nightly):
     made = list(pods(nightly("argo")[0]["spec"]))
-    assert len(made) == 8 and not cluster.objections(*made)
+    assert len(made) > 8 and not cluster.objections(*made)
     made[0]["spec"]["securityContext"]["runAsUser"] = 0
     assert "PodSecurity" in cluster.objections(made[0])
 
 
-def test_the_compiled_resources_are_accepted(shared, cluster, nightly):
+@pytest.fixture
+def engines(shared, cluster, monkeypatch):
+    """The cluster with the engines' resource definitions, but no controller. KUBECONFIG names it."""
+    monkeypatch.setenv("KUBECONFIG", str(cluster.kubeconfig))
     for path in (shared / "schemas").glob("*.gz"):
         cluster.must("apply", "--server-side", "-f", "-", given=gzip.decompress(path.read_bytes()).decode())
     wait_until(lambda: cluster("wait", "--for=condition=Established", "crd", "--all").returncode == 0)
+
+
+def test_the_compiled_resources_are_accepted(engines, cluster, nightly):
     template, cron = nightly("argo")
     pipeline, platform = nightly("kfp")
     version = {"apiVersion": "pipelines.kubeflow.org/v2beta1", "kind": "PipelineVersion", "metadata": {"name": "one"}}
@@ -110,3 +132,53 @@ def test_the_compiled_resources_are_accepted(shared, cluster, nightly):
     assert not cluster.objections(template, cron, version)
     cron["spec"]["schedule"] = cron["spec"]["schedules"][0]
     assert "unknown field" in cluster.objections(cron)
+
+
+def submit(*words):
+    return trimtab("submit", ROOT / "pipelines/nightly.yaml", "--json", *words)
+
+
+def test_submit_sets_changes_and_removes_the_schedule(engines, cluster):
+    name = submit().json["cron_workflow"]
+    cluster.must("patch", "cronworkflow", name, "--type=merge", "--patch", '{"spec": {"suspend": true}}')
+    assert submit("--set", "platform.schedule=30 4 * * 1").status == 0
+    spec = cluster.get("cronworkflow", name)["spec"]
+    assert spec["schedules"] == ["30 4 * * 1"] and spec["suspend"] and not cluster.get("workflows")["items"]
+
+    started = submit("--set", "platform.schedule=null", "--override", "policy.steps=3").json["workflow"]
+    arguments = {
+        each["name"]: each["value"] for each in cluster.get("workflow", started)["spec"]["arguments"]["parameters"]
+    }
+    assert json.loads(arguments["overrides"]) == {"policy.steps": 3}
+    # No garbage collector runs here, so it stays, marked to leave its workflows behind.
+    assert cluster.get("cronworkflow", name)["metadata"]["finalizers"] == ["orphan"]
+    submit("--namespace", "absent").refused("404", "namespace absent")
+
+
+def test_doctor_names_what_the_cluster_lacks(engines, cluster):
+    def check(name, *sets):
+        return cluster_checks(read_config(ROOT / "pipelines/nightly.yaml", sets), None, None, None)[name]()
+
+    cluster.must("apply", "-k", ROOT / "infra/base")
+    cluster.must("create", "serviceaccount", "bare")
+    cluster.must("create", "secret", "generic", "half", "--from-literal=AWS_ACCESS_KEY_ID=key")
+    assert "accepts" in check("engine") and "has the rights" in check("account")
+    for name, change, words in [
+        ("account", "platform.service_account=absent", "no service account absent"),
+        ("account", "platform.service_account=bare", "may not create workflowtaskresults"),
+        ("secret", "platform.secret=absent", "no Secret absent"),
+        ("secret", "platform.secret=half", "no value for AWS_ENDPOINT_URL, AWS_SECRET_ACCESS_KEY"),
+    ]:
+        with pytest.raises(InputError, match=words):
+            check(name, change)
+
+    where = ("--namespace=default", "--labels=app=workflow-controller")
+    cluster.must("run", "controller", "--image=argoproj/workflow-controller:v3.5.9", *where)
+    with pytest.raises(InputError, match=r"v3\.5\.9, and trimtab needs 3\.6"):
+        check("engine")
+    cluster.must("delete", "pod", "controller", "--namespace=default")
+
+
+def test_submit_without_a_cluster_says_so(monkeypatch, tmp_path):
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "absent"))
+    submit().refused("KUBECONFIG")

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 from pathlib import Path
@@ -15,7 +16,9 @@ from trimtab.store.storage import storage_for
 
 @pytest.mark.slow
 def test_the_bucket_policy_lets_the_pipeline_run_and_no_more(remote, minio, bucket, aws):
-    remote.write("policy.json", (ROOT / "infra/bucket-policy.json").read_text().replace(":trimtab", f":{bucket[5:]}"))
+    policy = json.loads((ROOT / "infra/bucket-policy.json").read_text().replace(":trimtab", f":{bucket[5:]}"))
+    assert policy["Statement"].pop()["Action"] == ["kms:Decrypt", "kms:GenerateDataKey"]  # only Amazon knows these
+    remote.write("policy.json", json.dumps(policy))
     storage_for(bucket).upload(remote.folder / "prompts.jsonl", f"{bucket}/data/prompts.jsonl")
     login = f"//{os.environ['AWS_ACCESS_KEY_ID']}:{os.environ['AWS_SECRET_ACCESS_KEY']}@"
     for words in (
@@ -30,6 +33,7 @@ def test_the_bucket_policy_lets_the_pipeline_run_and_no_more(remote, minio, buck
     aws(AWS_ACCESS_KEY_ID="pipeline", AWS_SECRET_ACCESS_KEY="pipeline-secret")
     remote.set(data__prompts=f"{bucket}/data/*.jsonl", policy__checkpoint_every=4)
     assert remote.stages()["promote"]["metrics"]["promoted"]
+    assert storage_for(bucket).write(f"{bucket}/mlflow/1/artifacts/model", b"")
     for key in ("data/prompts.jsonl", "elsewhere/file"):
         with pytest.raises(InputError, match="AccessDenied"):
             storage_for(bucket).write(f"{bucket}/{key}", b"")
@@ -63,3 +67,14 @@ def test_gc_spares_the_reward_model_of_another_run_behind_a_registered_model(pro
     reward = project.stages("--until", "train-reward")["train-reward"]["uri"]
     project.scored_by({"reward_model": reward}, promote={"samples": 8}).run()
     assert project("gc", "--older-than", 0, "--delete").status == 0 and Path(reward).exists()
+
+
+def test_gc_stops_sparing_a_pods_run_that_is_past_all_its_limits(project):
+    project.set(platform={"image": "image", "retries": 0, "timeout": "1h"})
+    tokens = Path(project.stages("--until", "tokenize")["tokenize"]["uri"])
+    terminated = Execution(config := read_config(project.file), "terminated")
+    terminated.begin(config)
+    planned(terminated)
+    assert project("gc", "--json", "--older-than", 0).json["unused"] == []
+    terminated.write("begun", terminated.begun | {"time": terminated.begun["time"] - 3 * 86400})
+    assert project("gc", "--json", "--older-than", 0).json["unused"] == [str(tokens.parent)]

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.config.locations import Kind
-from trimtab.config.platform import Platform, Pod
+from trimtab.config.platform import PENDING_TIMEOUT, TIMEOUT, Platform, Pod
 from trimtab.config.schema import Config
 from trimtab.data.sources import Sources, temporary_sources
 from trimtab.errors import InputError
 from trimtab.redaction import SECRETS, without_login
-from trimtab.runtime.parameter import as_parameter
+from trimtab.runtime.parameter import as_parameter, overridden
 from trimtab.stages.catalog import gpus_of
 from trimtab.store.artifacts import Artifact
 from trimtab.store.hashing import digest
@@ -34,7 +34,10 @@ class PodPlan:
     cpu: str | None = None
     memory: str | None = None
     shared_memory: str = "2Gi"
-    timeout: int = 86400
+    disk: str | None = None
+    env: dict[str, str] = field(default_factory=dict)
+    pending_timeout: int = PENDING_TIMEOUT
+    timeout: int = TIMEOUT
     node_selector: dict[str, str] = field(default_factory=dict)
     tolerations: list[dict[str, str]] = field(default_factory=list)
 
@@ -45,8 +48,25 @@ class PodPlan:
         shared: dict[str, Any] = platform.model_dump(include=set(Pod.model_fields), exclude_none=True)
         if platform.gpus and not gpus:  # these lead to GPU nodes, which a step without one must not wake
             shared |= {"node_selector": {}, "tolerations": []}
-        shared.update(own.model_dump(exclude_none=True), gpus=gpus)
+        shared.update(own.model_dump(exclude_none=True), gpus=gpus, env=(platform.env or {}) | (own.env or {}))
         return cls(**shared)
+
+    @property
+    def demands(self) -> tuple[object, ...]:
+        """All that decides whether a node can take the pod."""
+        return self.gpus, self.cpu, self.memory, self.disk, self.node_selector, self.tolerations
+
+
+def escaped_env(env: dict[str, str]) -> list[dict[str, str]]:
+    """Return a container's `env`. The kubelet would replace $(NAME) in a value, and $$ is its escape."""
+    return [{"name": name, "value": value.replace("$", "$$")} for name, value in env.items()]
+
+
+def overrides_argument(config: Config, overrides: dict[str, Any]) -> dict[str, str]:
+    """Return one run's arguments. Bad overrides are refused here, and not in a pod."""
+    arguments = {"overrides": as_parameter(overrides)} if overrides else {}
+    overridden(config, arguments.get("overrides", ""))
+    return arguments
 
 
 def platform_of(config: Config) -> Platform:
@@ -105,6 +125,8 @@ def _uploaded(kind: Kind, source: str, sources: Sources, store: str) -> str:
     if kind == "model":
         files = [path for path in Path(source).rglob("*") if path.is_file() and "/." not in str(path)[len(source) :]]
         names = {str(path): path.relative_to(source).as_posix() for path in files}
+    elif kind == "code":  # by their own names, so that they can import each other
+        names = {path: Path(path).relative_to(Path(source).parent).as_posix() for path in pin.files}
     else:  # numbered, to keep their order
         names = {path: f"{number:06}-{Path(path).name}" for number, path in enumerate(pin.files)}
     storage = storage_for(store)
@@ -112,4 +134,4 @@ def _uploaded(kind: Kind, source: str, sources: Sources, store: str) -> str:
     for path, name in names.items():
         if f"{folder}/{name}" not in present:
             storage.upload(Path(shutil.copyfile(path, sources.scratch / "copy")), f"{folder}/{name}")
-    return f"{folder}/{next(iter(names.values()))}:{source.rpartition(':')[2]}" if kind == "code" else folder
+    return f"{folder}/{Path(source).name}" if kind == "code" else folder

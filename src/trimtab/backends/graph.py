@@ -17,6 +17,7 @@ from trimtab.stages.catalog import STAGES, stages_of
 Json = dict[str, Any]
 
 RUN_ID = "{{$.pipeline_job_uuid}}"
+EXECUTOR_INPUT = "{{$}}"
 AFTER_ALL = "ALL_UPSTREAM_TASKS_COMPLETED"  # the trigger of an exit handler
 _PLACEHOLDER = re.compile(r"\{\{\$\.(inputs|outputs)\.(parameters|artifacts)\['(\w+)'\](?:\.\w+)?\}\}")
 _CONDITION = re.compile(r"inputs\.parameter_values\['([\w-]+)'\] == true")
@@ -105,8 +106,8 @@ def command_line(container: Json, inputs: Mapping[str, str], outputs: str) -> li
     def filled(word: str) -> str:
         if match := _PLACEHOLDER.fullmatch(word):
             return inputs[match[3]] if match[1] == "inputs" else f"{outputs}/{match[3]}"
-        if word == "{{$.outputs.output_file}}":
-            return f"{outputs}/executor-output.json"
+        if word == EXECUTOR_INPUT:
+            return "{}"  # only KFP has one
         if "{{" in word or word.startswith("{"):
             raise unknown(f"the placeholder {word}")
         return word

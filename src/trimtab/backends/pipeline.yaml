@@ -365,6 +365,11 @@ components:
           artifactType:
             schemaTitle: system.HTML
             schemaVersion: 0.0.1
+      parameters:
+        outcome:
+          parameterType: STRING
+        verdict:
+          parameterType: STRING
   comp-label:
     executorLabel: exec-label
     inputDefinitions:
@@ -614,8 +619,12 @@ deploymentSpec:
         - '{{$.outputs.artifacts[''report''].path}}'
         - --metrics
         - '{{$.outputs.artifacts[''metrics''].path}}'
-        - --executor-output
-        - '{{$.outputs.output_file}}'
+        - --verdict
+        - '{{$.outputs.parameters[''verdict''].output_file}}'
+        - --outcome
+        - '{{$.outputs.parameters[''outcome''].output_file}}'
+        - --executor-input
+        - '{{$}}'
         command:
         - trimtab
         - step

@@ -6,16 +6,20 @@ import os
 import signal
 import sys
 import traceback
+from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 
 from trimtab.cli import local, models, cluster, components  # isort: skip (the order of --help)
 from trimtab.cli.app import app
-from trimtab.cli.output import WarningPrinter, console
+from trimtab.cli.output import LogPrinter, console
 from trimtab.errors import EXPLAINED, STOP_SIGNALS, Stopped
 from trimtab.redaction import redacted
+from trimtab.runtime.pod_environment import reveal_hidden
 
 __all__ = ["app", "cluster", "components", "local", "main", "models"]
 
+TERMINATION_LOG = Path("/dev/termination-log")  # in a pod; Argo and KFP show its text as the step's message
 _ENVIRONMENT = {
     "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for torch's large tensors: about 15 % on a CPU
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -26,12 +30,14 @@ _ENVIRONMENT = {
 
 
 def main() -> None:
+    reveal_hidden()
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a sample may hold what the terminal cannot show
     logger = logging.getLogger("trimtab")
-    logger.handlers, logger.propagate = [WarningPrinter()], False
+    logger.handlers, logger.propagate = [LogPrinter()], False
+    logger.setLevel(logging.INFO)
     for kind in STOP_SIGNALS:
         signal.signal(kind, _stop)
     try:
@@ -48,4 +54,7 @@ def _stop(*_: object) -> NoReturn:
 
 def _fail(message: str, status: int) -> NoReturn:
     console.print(redacted(message), style="red", soft_wrap=True)
+    with suppress(OSError), TERMINATION_LOG.open("r+", encoding="utf-8", errors="replace") as file:
+        # The kubelet keeps about 4 kB for all of a pod's containers. A traceback's end says the most.
+        file.write(redacted(message)[-1000:] if message.startswith("Traceback") else redacted(message)[:1000])
     sys.exit(status)

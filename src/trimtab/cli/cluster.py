@@ -9,10 +9,13 @@ import typer
 
 from trimtab.cli.app import AsJson, ConfigFile, Sets, app
 from trimtab.cli.output import Result, answering, say, show_table
-from trimtab.errors import InputError, TrimtabError
+from trimtab.errors import BY_EXIT_STATUS, InputError, TrimtabError
 
 PANEL = "On a cluster"
 Upload = Annotated[bool, typer.Option("--upload", help="Copy local data, models and scorers into the store.")]
+Host = Annotated[str | None, typer.Option(metavar="URL", help="The KFP API. Without it, Argo through KUBECONFIG.")]
+Namespace = Annotated[str | None, typer.Option(help="Yours, on multi-user Kubeflow. For Argo, the context's.")]
+Token = Annotated[str | None, typer.Option(envvar="KFP_TOKEN", help="A bearer token for KFP.")]
 
 
 class Target(StrEnum):
@@ -32,8 +35,8 @@ def compile_(
     """Write the KFP IR, or the Argo resources. Without --upload, it contacts no server."""
     import yaml
 
-    from trimtab.backends.argo import compile_argo
-    from trimtab.backends.kubeflow import compile_kfp
+    from trimtab.backends.argo.resources import compile_argo
+    from trimtab.backends.kubeflow.pipeline import compile_kfp
     from trimtab.config.reading import read_config
     from trimtab.stages.catalog import stages_of
 
@@ -49,9 +52,9 @@ def compile_(
 @app.command(rich_help_panel=PANEL)
 def submit(
     file: ConfigFile,
-    host: Annotated[str, typer.Option(metavar="URL", help="The KFP API.")],
-    namespace: Annotated[str | None, typer.Option(help="Yours, on multi-user Kubeflow.")] = None,
-    token: Annotated[str | None, typer.Option(envvar="KFP_TOKEN", help="A bearer token.")] = None,
+    host: Host = None,
+    namespace: Namespace = None,
+    token: Token = None,
     once: Annotated[bool, typer.Option("--once", help="Start one run, even if there is a schedule.")] = False,
     wait: Annotated[bool, typer.Option("--wait", help="Start one run, and wait for its end.")] = False,
     override: Annotated[
@@ -62,30 +65,49 @@ def submit(
     sets: Sets = None,
     as_json: AsJson = False,
 ) -> None:
-    """Start a KFP run or, with platform.schedule, create or replace the recurring run."""
+    """Start a run on Argo or KFP or, with platform.schedule, set the schedule."""
+    from trimtab.backends.argo.submit import ArgoSubmission
     from trimtab.backends.cluster import platform_of
-    from trimtab.backends.submit import Submission
+    from trimtab.backends.kube import Cluster
+    from trimtab.backends.kubeflow.submit import KfpSubmission
     from trimtab.config.reading import read_config, read_override
+    from trimtab.runtime.outcome import in_words
 
-    with answering(as_json, lambda result: show_table(("", ""), result.items())) as result:
-        config = read_config(file, sets or ())
-        submission = Submission(config, host, namespace, token, upload)
-        if platform_of(config).schedule and not (once or wait or override):
-            result.update(submission.schedule(controller_timezone))
+    with answering(as_json, _show_submission) as result:
+        config, overrides = read_config(file, sets or ()), dict(map(read_override, override or ()))
+        scheduling = platform_of(config).schedule and not (once or wait or override)
+        if host:
+            kfp = KfpSubmission(config, host, namespace, token, upload)
+            result.update(kfp.schedule(controller_timezone) if scheduling else kfp.run(overrides, wait))
+            if wait and result["state"] != "SUCCEEDED":
+                raise TrimtabError(f"The run {result['kfp_run_id']} ended as {result['state']}. Its report says why.")
         else:
-            result.update(submission.run(dict(map(read_override, override or ())), wait))
-        if wait and result["state"] != "SUCCEEDED":
-            raise TrimtabError(f"The run {result['kfp_run_id']} ended as {result['state']}. Its report says why.")
+            argo = ArgoSubmission(config, Cluster.connect(namespace), upload)
+            result.update(argo.schedule() if scheduling else argo.run(overrides, wait))
+            if status := result.get("exit_status"):
+                raise BY_EXIT_STATUS[status](in_words(result))
+
+
+def _show_submission(result: Result) -> None:
+    shown = {name: value for name, value in result.items() if name not in ("stages", "ended", "reasons")}
+    show_table(("", ""), [*shown.items(), *(("", reason) for reason in result.get("reasons", ()))])
 
 
 @app.command(rich_help_panel=PANEL)
-def doctor(file: ConfigFile, sets: Sets = None, as_json: AsJson = False) -> None:
-    """Check the store, MLflow, the model and the device."""
+def doctor(
+    file: ConfigFile,
+    host: Host = None,
+    namespace: Namespace = None,
+    token: Token = None,
+    sets: Sets = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check the store, MLflow, the model and the device and, with a platform section, the cluster."""
     from trimtab.config.reading import read_config
     from trimtab.operations.doctor import examine
 
     with answering(as_json, lambda result: say(_findings(result))) as result:
-        result.update(checks=examine(read_config(file, sets or ())))
+        result.update(checks=examine(read_config(file, sets or ()), host, namespace, token))
         if not all(finding["ok"] for finding in result["checks"].values()):
             raise InputError(f"Not all is well.\n{_findings(result)}")
 

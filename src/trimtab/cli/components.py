@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from trimtab.cli.app import app
-from trimtab.cli.output import progress, watch_stage
+from trimtab.cli.output import progress, say, watch_stage
 from trimtab.errors import InputError
 from trimtab.tracking.events import broadcast
 
@@ -19,6 +19,7 @@ app.add_typer(steps, name="step", rich_help_panel="For orchestrators")
 ConfigText = Annotated[str, typer.Option("--config", help="The config itself, as JSON or YAML.")]
 Name = Annotated[str, typer.Option("--execution", help="The same for all steps of one run.")]
 Output = Annotated[Path, typer.Option(help="The file to write this output to.")]
+OptionalOutput = Annotated[Path | None, typer.Option(help="The file to write this output to.")]
 
 
 @steps.command()
@@ -65,19 +66,34 @@ def worker(folder: Path) -> None:
 
 
 @steps.command()
-def finish(config: ConfigText, name: Name, report: Output, metrics: Output, executor_output: Output) -> None:
+def finish(
+    config: ConfigText,
+    name: Name,
+    report: Output,
+    metrics: Output,
+    verdict: OptionalOutput = None,
+    outcome: OptionalOutput = None,
+    executor_output: OptionalOutput = None,
+    executor_input: Annotated[str, typer.Option(help="KFP's JSON, which names the executor's output file.")] = "{}",
+) -> None:
     """Write the report and close the MLflow run, however the other steps ended."""
-    from trimtab.runtime.finish import headline_metrics
+    from trimtab.runtime.outcome import headline_metrics, in_words
     from trimtab.runtime.steps import finish_step
     from trimtab.store.storage import storage_for
 
-    outcome = finish_step(config, name)
-    _write(report, (storage_for(outcome["report"]).read(outcome["report"]) or b"").decode())
-    _write(metrics, json.dumps(figures := headline_metrics(outcome)))
+    result = finish_step(config, name)
+    say(in_words(result))
+    _write(report, (storage_for(result["report"]).read(result["report"]) or b"").decode())
+    _write(metrics, json.dumps(figures := headline_metrics(result)))
+    _write(verdict, in_words(result))
+    _write(outcome, json.dumps(result))
     # KFP shows an artifact's metadata, which a container sets through this file.
-    _write(executor_output, json.dumps({"artifacts": {"metrics": {"artifacts": [{"metadata": figures}]}}}))
+    named = json.loads(executor_input).get("outputs", {}).get("outputFile")
+    metadata = {"artifacts": {"metrics": {"artifacts": [{"metadata": figures}]}}}
+    _write(Path(named) if named else executor_output, json.dumps(metadata))
 
 
-def _write(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text, "utf-8")
+def _write(path: Path | None, text: str) -> None:
+    if path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, "utf-8", errors="replace")

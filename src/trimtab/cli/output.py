@@ -26,9 +26,10 @@ results = Console(markup=False, emoji=False, highlight=False)
 Result = dict[str, Any]
 
 
-class WarningPrinter(logging.Handler):
+class LogPrinter(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        console.print(printable(redacted(f"Warning: {record.getMessage()}")), style="yellow", soft_wrap=True)
+        prefix, style = ("Warning: ", "yellow") if record.levelno >= logging.WARNING else ("", None)
+        console.print(printable(redacted(prefix + record.getMessage())), style=style, soft_wrap=True)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BaseModel, Field, PlainSerializer, SerializationInfo, ValidationInfo
 from pydantic_core import PydanticSerializationError
@@ -16,7 +16,20 @@ from pydantic_core import PydanticSerializationError
 Kind = Literal["data", "model", "code"]
 
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:\w+)?")
+_HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w./-]*))?(?:(?::([\w.-]+))?:(\w+))?")
+
+
+class HubId(NamedTuple):
+    """owner/name[@revision], and for a data set [[:configuration]:split]."""
+
+    name: str
+    revision: str | None = None
+    configuration: str | None = None
+    split: str | None = None
+
+    @classmethod
+    def parse(cls, source: str) -> "HubId":
+        return cls(*match.groups()) if (match := _HUB_ID.fullmatch(source)) else cls(source)
 
 
 def data_suffix(name: str) -> str:

@@ -1,6 +1,7 @@
 """The `platform` section: how the pipeline runs on a cluster. No stage's result depends on it."""
 
 import re
+from collections.abc import Iterable
 from typing import Annotated, Literal
 from zoneinfo import available_timezones
 
@@ -8,6 +9,9 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from trimtab.config.cron import Cron
 from trimtab.config.section import Section
+from trimtab.redaction import SECRETS, without_login
+
+TIMEOUT, PENDING_TIMEOUT, LONGEST_BACKOFF = 86400, 1800, 3600  # seconds
 
 Quantity = Annotated[
     str, Field(pattern=r"^\d+(\.\d+)?(m|[kMGT]|[KMGT]i)?$"), BeforeValidator(str, json_schema_input_type=str | float)
@@ -31,6 +35,28 @@ def _time_zone(name: str) -> str:
     return name
 
 
+def _plain_settings(env: dict[str, str]) -> dict[str, str]:
+    for name, value in env.items():
+        if name in SECRETS or re.search(r"(TOKEN|SECRET|PASSWORD|API_KEY)$", name) or value != without_login(value):
+            raise ValueError(f"{name} is a credential, and the config is no secret. Put it in platform.secret")
+        if "{{" in value:
+            raise ValueError(f"the engines would read {{{{ in {name} as a template. Put it in platform.secret")
+    return env
+
+
+def _as_text(value: object) -> object:
+    return str(value).lower() if isinstance(value, bool | int | float) else value
+
+
+Environment = Annotated[
+    dict[
+        Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")],
+        Annotated[str, BeforeValidator(_as_text, json_schema_input_type=str | float | bool)],
+    ],
+    AfterValidator(_plain_settings),
+]
+
+
 class Toleration(Section):
     key: Label | None = None
     operator: Literal["Equal", "Exists"] = "Equal"
@@ -44,6 +70,13 @@ class Pod(Section):
     cpu: Quantity | None = Field(None, description="Cores to request.")
     memory: Quantity | None = Field(None, description="Both the request and the limit, such as `16Gi`.")
     shared_memory: Quantity | None = Field(None, description="The size of `/dev/shm`. Default: `2Gi`.")
+    disk: Quantity | None = Field(None, description="Local storage to request for models and data, such as `100Gi`.")
+    env: Environment | None = Field(
+        None, description="Environment variables, but no credentials. A stage's own are added to these."
+    )
+    pending_timeout: Duration | None = Field(
+        None, description="On Argo, how long a pod may take to be scheduled and to pull its image. Default: `30m`."
+    )
     timeout: Duration | None = Field(
         None, description="For one attempt: seconds, or such as `90m` or `6h`. Default: `24h`."
     )
@@ -69,3 +102,12 @@ class Platform(Pod):
     webhook: Annotated[str, Field(pattern=r"^https?://")] | None = Field(
         None, description="Outcomes are posted here. It is compiled in, so put a secret URL in `TRIMTAB_WEBHOOK`."
     )
+
+    def longest_run(self, steps: Iterable[str]) -> int:
+        """Return the seconds that these steps can take, if every attempt uses up all its limits."""
+        total = 0
+        for own in (self.stages.get(step, self) for step in steps):
+            waiting = own.pending_timeout or self.pending_timeout or PENDING_TIMEOUT
+            running = own.timeout or self.timeout or TIMEOUT
+            total += (self.retries + 1) * (waiting + running + LONGEST_BACKOFF)
+        return total

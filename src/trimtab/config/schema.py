@@ -148,7 +148,9 @@ class Promote(Section):
 class Config(Section):
     version: Literal[1] = Field(1, description="The version of this format.")
     name: str = Field(pattern=r"^\w[\w .-]*$", max_length=200, description="The MLflow experiment and model.")
-    model: ModelSource = Field(description="A hub id, a folder, or an `s3://` or `models:/` URI.")
+    model: ModelSource = Field(
+        description="A hub id with an optional `@revision`, a folder, or an `s3://` or `models:/` URI."
+    )
     seed: int = Field(0, ge=0, lt=2**63, description="All randomness follows from it.")
     precision: Precision = Field("auto", description="`auto` is bf16 where the hardware has it.")
     allow_pickle: bool = Field(False, description="Accept models whose weights are not safetensors.")

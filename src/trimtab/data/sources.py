@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trimtab.config.locations import DATA_SUFFIXES, Kind, data_suffix
+from trimtab.data.scorer_files import local_imports
 from trimtab.errors import InputError
 from trimtab.store import hub
-from trimtab.store.artifacts import Artifact
+from trimtab.store.artifacts import Artifact, Store
 from trimtab.store.hashing import digest, file_digest
 from trimtab.store.storage import storage_for
 from trimtab.tracking.registry import Registry
 
-_PICKLED = "pytorch_model*.bin"
 _MODEL_SUFFIXES = (".json", ".txt", ".jinja", ".model", ".tiktoken", ".safetensors", ".bin")
 
 
@@ -39,6 +39,7 @@ class Sources:
     tracking_uri: str
     allow_pickle: bool = False
     pins: dict[str, dict[str, Any]] = field(default_factory=dict)
+    store: Store | None = None  # remembers hub models, where the pins will make keys
     _fetched: dict[str, Path] = field(default_factory=dict, init=False)
 
     def pin(self, kind: Kind, source: str) -> Pin:
@@ -57,8 +58,12 @@ class Sources:
         return [DataFile(uri, self._file(uri, sha)) for uri, sha in pin.files.items()]
 
     def code(self, source: str) -> Path:
-        [(uri, sha)] = self.pin("code", source).files.items()
-        return self._file(uri, sha)
+        """Return the scorer's file, with the files that it imports beside it."""
+        pin, where = self.pin("code", source), source.rpartition(":")[0]
+        scorer = where if where in pin.files else next(iter(pin.files))  # an installed module has one file
+        folder = scorer.rpartition("/")[0]
+        spare = {uri: self.scratch / pin.digest / uri.removeprefix(f"{folder}/") for uri in pin.files}
+        return {uri: self._file(uri, sha, spare[uri]) for uri, sha in pin.files.items()}[scorer]
 
     def model(self, source: str, weights: bool = True) -> Path:
         """A local folder. Without `weights`, it may hold only the config and the tokenizer."""
@@ -66,7 +71,7 @@ class Sources:
             return self._fetched[source]
         folder = self._model_folder(source, weights)
         if weights:
-            if not self.allow_pickle and any(folder.glob(_PICKLED)) and not any(folder.glob("*.safetensors")):
+            if not self.allow_pickle and any(folder.glob(hub.PICKLED)) and not any(folder.glob("*.safetensors")):
                 raise _pickled(source)
             self._fetched[source] = folder
         return folder
@@ -83,11 +88,11 @@ class Sources:
             self._fetched[source] = registry.download(str(pin.revision), self.scratch / pin.digest)
             return self._fetched[source]
         if pin.revision:
-            folder = hub.download_model(source, pin.revision, "*.safetensors" if weights else None)
+            folder = hub.download_model(source, pin.revision, hub.SAFETENSORS if weights else None)
             if weights and not any(folder.rglob("*.safetensors")):
                 if not self.allow_pickle:
                     raise _pickled(source)
-                hub.download_model(source, pin.revision, _PICKLED)
+                hub.download_model(source, pin.revision, hub.PICKLED)
             return folder
         if artifact := Artifact.at(source):
             return self.artifact(artifact)
@@ -109,8 +114,8 @@ class Sources:
             version = registry.resolve(reference)
             return Pin(version.digest, revision=version.number)
         if _is_on_hub(source):
-            revision = hub.model_revision(source)
-            return Pin(digest([source, revision]), revision=revision)
+            model_digest, commit = hub.pin_model(source, self.store)
+            return Pin(model_digest, revision=commit)
         if artifact := Artifact.at(source):
             return Pin(artifact.digest)
         storage, folder = storage_for(source), source.rstrip("/")
@@ -151,8 +156,10 @@ def _pin_code(source: str) -> Pin:
     uri = spec.origin if spec and spec.origin else where
     if not (storage := storage_for(uri)).matching(uri):
         raise InputError(f"{where} is no file or installed module. Relative paths start at the config's folder.")
-    sha = storage.digest(uri)
-    return Pin(digest([name, sha]), {uri: sha})
+    sha, folder = storage.digest(uri), uri.rpartition("/")[0]
+    imports = {} if spec else {each: storage.digest(each) for each in local_imports(uri)}
+    by_path = [(each.removeprefix(folder), imported) for each, imported in imports.items()]
+    return Pin(digest([name, sha, *by_path]), {uri: sha} | imports)
 
 
 def _is_on_hub(source: str) -> bool:

@@ -18,9 +18,10 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from trimtab.config.locations import DATA_SUFFIXES, data_suffix
+from trimtab.config.locations import DATA_SUFFIXES, HubId, data_suffix
 from trimtab.data.sources import DataFile
 from trimtab.errors import InputError
+from trimtab.store import hub
 
 MAX_ROW_CHARACTERS = 2**22
 HEADER_LINES = 20
@@ -83,11 +84,12 @@ def parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
 def _hub_rows(file: DataFile) -> Iterable[dict[str, Any]]:
     import datasets
 
-    name, _, split = file.name.partition(":")
-    try:
-        return datasets.load_dataset(name, split=split or "train", revision=file.revision)
-    except ValueError as error:
-        raise InputError(f"{file.name}: {error} Name a split as owner/name:split.") from error
+    name, _, configuration, split = HubId.parse(file.name)
+    with hub.explained(name):
+        try:
+            return datasets.load_dataset(name, configuration, split=split or "train", revision=file.revision)
+        except ValueError as error:
+            raise InputError(f"{file.name}: {error} Write it as owner/name[:configuration]:split.") from error
 
 
 def _numbered(rows: Iterable[Any]) -> Placed:

@@ -12,18 +12,30 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.errors import (
+    BY_EXIT_STATUS,
     EXPLAINED,
     STOP_SIGNALS,
     InputError,
     Stopped,
-    TransientError,
     TrimtabError,
     explaining_exhaustion,
 )
 
 TASK, FAILURE = "task.json", "failure.json"
-ERRORS = {kind.exit_status: kind for kind in (TrimtabError, InputError, TransientError, Stopped)}
-SECONDS_TO_STOP = 600  # torchrun's own 30 are too few to store a large checkpoint
+SECONDS_TO_STOP = 600  # torchrun's and Kubernetes' own 30 are too few for a step and a large checkpoint
+
+
+def require_gpus(given: int) -> None:
+    """Fail if torch cannot use the GPUs that a pod was given. It would train on the CPU while it holds them."""
+    import torch
+
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:  # the second is from a build without CUDA
+        raise InputError(
+            f"This pod was given {given} GPU(s), and torch {torch.__version__} cannot use them: {error} "
+            "Use the image's cuda target, on nodes whose driver is new enough for it."
+        ) from error
 
 
 def launch(processes: int, task: dict[str, Any]) -> None:
@@ -82,7 +94,7 @@ def _failure(folder: Path) -> BaseException | None:
     if not (folder / FAILURE).exists():
         return None
     status, message = json.loads((folder / FAILURE).read_bytes())
-    return ERRORS[status](message)
+    return BY_EXIT_STATUS[status](message)
 
 
 @contextmanager

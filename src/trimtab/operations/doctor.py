@@ -1,22 +1,36 @@
 """Try everything that a run relies on."""
 
+import tempfile
+import time
 import uuid
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from trimtab.config.schema import Config
 from trimtab.data.sources import temporary_sources
 from trimtab.errors import InputError, TrimtabError
+from trimtab.operations.cluster_checks import cluster_checks
 from trimtab.redaction import redacted
 from trimtab.stages.keys import Keys
 from trimtab.store.storage import storage_for
+from trimtab.tracking.run import Run
 from trimtab.tracking.server import connect, explained
 
 
-def examine(config: Config) -> dict[str, dict[str, Any]]:
+def examine(
+    config: Config, host: str | None = None, namespace: str | None = None, token: str | None = None
+) -> dict[str, dict[str, Any]]:
+    """Return each check's finding. `host` is KFP's API. Without it, the engine is Argo."""
+    local = {"store": _store, "mlflow": _mlflow, "artifacts": _artifacts, "model": _model, "device": _device}
+    checks: dict[str, Callable[[], str]] = {name: partial(check, config) for name, check in local.items()}
+    if config.platform:
+        checks |= cluster_checks(config, host, namespace, token)
     findings = {}
-    for name, check in {"store": _store, "mlflow": _mlflow, "model": _model, "device": _device}.items():
+    for name, check in checks.items():
         try:
-            findings[name] = {"ok": True, "detail": redacted(check(config))}
+            findings[name] = {"ok": True, "detail": redacted(check())}
         except TrimtabError as fault:
             findings[name] = {"ok": False, "detail": redacted(str(fault))}
     return findings
@@ -41,6 +55,23 @@ def _mlflow(config: Config) -> str:
     if experiment and experiment.lifecycle_stage == "deleted":
         raise InputError(f"The experiment {config.name} is deleted. Restore it in MLflow, or change name.")
     return f"{config.tracking_uri} answers."
+
+
+def _artifacts(config: Config) -> str:
+    """Write a file where a promoted model would go, in a run that is then deleted, and read it back."""
+    probe = f"doctor-{uuid.uuid4().hex}"
+    with explained(config.tracking_uri), tempfile.TemporaryDirectory() as folder:
+        run = Run(config.tracking_uri, config.name, probe, time.time())
+        try:
+            run.require_shared_artifacts(same_disk_will_do=not config.platform)
+            run.client.log_text(run.id, probe, "model/probe")
+            read = Path(run.client.download_artifacts(run.id, "model/probe", folder)).read_text()
+        finally:
+            run.client.delete_run(run.id)
+    root = run.info.artifact_uri.partition(f"/{run.id}")[0]
+    if read != probe:
+        raise InputError(f"{root} gave back another file than was written. Check MLflow's artifact root.")
+    return f"A model that is written to {root} can be read back."
 
 
 def _model(config: Config) -> str:

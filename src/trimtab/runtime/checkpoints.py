@@ -28,6 +28,7 @@ class StoredCheckpoints:
                 if checkpoint := self.store.find(self.name, str(step)):
                     folder = checkpoint.fetch(self.scratch)
                     self.history.restore(folder)
+                    log.info("Going on from the checkpoint of step %d.", step)
                     return step, folder
             except InputError:
                 self.store.forget(self.name, str(step))

@@ -24,6 +24,7 @@ from trimtab.config.reading import checked
 from trimtab.config.schema import Config
 from trimtab.errors import InputError
 from trimtab.redaction import without_login
+from trimtab.runtime import pod_environment
 from trimtab.store.artifacts import Store
 from trimtab.store.hashing import digest
 from trimtab.tracking.run import Run
@@ -41,17 +42,18 @@ class Execution:
 
     def begin(self, config: Config, processes: int | None = None) -> None:
         """A local run says how many processes train. An orchestrated one has one for each GPU of the pod."""
-        process, orchestrated = psutil.Process(), processes is None
+        process, orchestrated, platform = psutil.Process(), processes is None, config.platform
         record = {
             "config": config.public(),
             "time": time.time(),
             "code_version": __version__,
-            "image": os.environ.get("TRIMTAB_IMAGE") or (orchestrated and config.platform and config.platform.image),
+            "image": os.environ.get(pod_environment.IMAGE) or (orchestrated and platform and platform.image),
+            "mutex": os.environ.get(pod_environment.MUTEX),
             "process": None if orchestrated else [socket.gethostname(), process.pid, process.create_time()],
             "processes": processes,
         }
         if self.store.storage.write(self._uri("begun"), to_json(record), only_if_new=True):
-            self.store.storage.write(self._marker, b"")
+            self.mark_open()
 
     @cached_property
     def begun(self) -> Record:
@@ -81,6 +83,9 @@ class Execution:
     def open_run(self) -> Run:
         return Run(self.given.tracking_uri, self.config.name, self.name, self.begun["time"])
 
+    def mark_open(self) -> None:
+        self.store.storage.write(self._marker, b"")
+
     def mark_logged(self) -> None:
         self.store.storage.delete(self._marker)
 
@@ -90,12 +95,24 @@ class Execution:
         return [Execution(self.given, name) for name in names if name != self.name]
 
     def was_killed(self) -> bool:
-        """True for a local run on this computer whose process is gone."""
-        host, pid, created = self.begun["process"] or (None, 0, 0)
+        """True for a local run on this computer whose process is gone, and for pods that are past all their limits."""
+        if not self.is_local:
+            platform = self.config.platform
+            steps = ["start", *self.read("plan").get("stages", {}), "finish"]
+            return platform is not None and time.time() > self.begun["time"] + platform.longest_run(steps)
+        host, pid, created = self.begun["process"]
         try:
             return host == socket.gethostname() and abs(psutil.Process(pid).create_time() - created) > 2
         except psutil.NoSuchProcess:
             return True
+
+    def displaced(self, other: "Execution") -> bool:
+        """True if this execution holds the mutex that the other one held, which must therefore have ended."""
+        return bool(mutex := self.begun.get("mutex")) and other.begun.get("mutex") == mutex
+
+    @property
+    def is_local(self) -> bool:
+        return self.begun["process"] is not None
 
     @property
     def folder(self) -> str:

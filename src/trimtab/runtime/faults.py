@@ -1,21 +1,30 @@
-"""Retry transient errors, explain the others, and leave a record of both."""
+"""Retry transient errors, and describe the others."""
 
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import TypeVar
+from collections.abc import Callable
+from typing import NamedTuple, Self, TypeVar
 
-from trimtab.errors import EXPLAINED, Stopped, TransientError, TrimtabError, explaining_exhaustion
+from trimtab.errors import EXPLAINED, TransientError
 from trimtab.redaction import redacted
-from trimtab.runtime.execution import Execution
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 NEW_OUTAGE_SECONDS = 600  # a fault after this much work is not the last one going on
+
+
+class Failure(NamedTuple):
+    step: str
+    message: str
+    exit_status: int
+
+    @classmethod
+    def of(cls, step: str, error: BaseException) -> Self:
+        message = str(error) if isinstance(error, EXPLAINED) else repr(error)
+        return cls(step, redacted(message), getattr(error, "exit_status", 1))
 
 
 def retry_transient(work: Callable[[], T]) -> T:
@@ -37,17 +46,3 @@ def retry_transient(work: Callable[[], T]) -> T:
             log.warning("Trying again in %.0f s. %s", pause, fault)
             time.sleep(pause)
             pause = min(2 * pause, 15)
-
-
-@contextmanager
-def recording_failure(execution: Execution, step: str) -> Iterator[None]:
-    try:
-        with explaining_exhaustion():
-            yield
-    except (Exception, Stopped) as error:
-        message = str(error) if isinstance(error, EXPLAINED) else repr(error)
-        failure = {"step": step, "message": redacted(message), "exit_status": getattr(error, "exit_status", 1)}
-        with suppress(TrimtabError, OSError):  # the store may be the very thing that failed
-            execution.write("failure", failure)
-        raise
-    execution.erase("failure")  # an earlier attempt's

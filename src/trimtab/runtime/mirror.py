@@ -27,7 +27,7 @@ def announce(execution: Execution) -> Run:
                 "trimtab.method": config.method_name,
                 "trimtab.code_version": begun["code_version"],
                 "trimtab.image": begun["image"],
-                "trimtab.orchestrator_run": None if begun["process"] else execution.name,
+                "trimtab.orchestrator_run": None if execution.is_local else execution.name,
             }
         )
     return run
@@ -38,8 +38,6 @@ def mirror(execution: Execution, outcome: Record, histories: dict[str, History],
     config, results, pins = execution.config, outcome["stages"], execution.read("plan").get("pins", {})
     run = announce(execution)
     with explained(config.tracking_uri):
-        run.client.log_text(run.id, yaml.safe_dump(execution.begun["config"], sort_keys=False), "config.yaml")
-        run.client.log_dict(run.id, pins, "inputs.json")
         for role in DATA_ROLES:
             if pin := pins.get(f"data {getattr(config.data, role)}"):
                 run.log_dataset(role, getattr(config.data, role), pin["digest"])
@@ -48,8 +46,11 @@ def mirror(execution: Execution, outcome: Record, histories: dict[str, History],
             prefix = STAGES[stage].prefix
             run.log_points(prefix, history.points)
             tables |= {f"{prefix}/{name}.json": rows for name, rows in history.tables.items()}
-        run.log_tables(tables)
-        run.client.log_text(run.id, report, "report.html")
+        if execution.is_local or not run.writes_artifacts_locally:  # a pod's disk is read-only, and soon gone
+            run.client.log_text(run.id, yaml.safe_dump(execution.begun["config"], sort_keys=False), "config.yaml")
+            run.client.log_dict(run.id, pins, "inputs.json")
+            run.log_tables(tables)
+            run.client.log_text(run.id, report, "report.html")
         run.set_tags(
             {f"trimtab.uri.{stage}": result["uri"] for stage, result in results.items()}
             | {

@@ -3,6 +3,7 @@
 import gc
 import importlib
 import logging
+import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -11,9 +12,10 @@ from typing import cast
 
 from trimtab.config.schema import Config
 from trimtab.data.sources import Sources, temporary_sources
-from trimtab.distributed.launch import launch
+from trimtab.distributed.launch import launch, require_gpus
 from trimtab.errors import InputError
 from trimtab.redaction import redacted
+from trimtab.runtime import pod_environment
 from trimtab.runtime.checkpoints import StoredCheckpoints
 from trimtab.runtime.execution import Execution
 from trimtab.runtime.faults import retry_transient
@@ -35,6 +37,8 @@ def run_stage(execution: Execution, name: str, upstream: Mapping[str, str], prog
     started, config = time.monotonic(), execution.config
     with _drafted(execution, name, upstream) as (draft, inputs, sources):
         found = reusable(execution, name, draft.key, inputs)
+        if not found and (gpus := os.environ.get(pod_environment.GPUS)):
+            require_gpus(int(gpus))
         if not found and (processes := process_count(execution, name)) > 1:
             given = as_parameter(execution.given.written())
             launch(processes, {"config": given, "name": execution.name, "stage": name, "upstream": upstream})
@@ -101,9 +105,8 @@ def _make(
         made = _compute(execution, draft, inputs, sources, broadcast(history, progress), checkpoints)
         history.points.append(final_point(history, made.metrics))
         history.save(folder)
-        artifact = retry_transient(
-            lambda: store.publish(folder, made)
-        )  # here, so that an outage costs no finished work
+        # It is retried here, so that an outage costs no finished work.
+        artifact = retry_transient(lambda: store.publish(folder, made))
         checkpoints.clear()
     return artifact
 

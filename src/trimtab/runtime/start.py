@@ -19,9 +19,13 @@ def start(execution: Execution, until: str) -> bool:
     """True if a stage has work to do."""
     config = execution.config
     try:
-        execution.write("mlflow", {"run_id": announce(execution).id})
+        run = announce(execution)
+        execution.write("mlflow", {"run_id": run.id})
     except TrimtabError as fault:
         log.warning("The run goes on without MLflow, which will be told later. %s", fault)
+    else:
+        if config.promote and not execution.is_local:
+            run.require_shared_artifacts()  # here, before any training
 
     plan = planned(execution, until)
     found: dict[str, Artifact] = {}
@@ -44,6 +48,7 @@ def planned(execution: Execution, until: str = "") -> Record:
         return plan
     config = execution.config
     with temporary_sources(config.tracking_uri, config.allow_pickle) as sources:
+        sources.store = execution.store
         keys = Keys(config, sources)
     stages = stages_of(config, until)
     drafts: dict[str, Manifest] = {}

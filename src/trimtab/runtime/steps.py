@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 
+from trimtab.runtime.attempts import attempting, reopen
 from trimtab.runtime.execution import Execution, Record
-from trimtab.runtime.faults import recording_failure, retry_transient
-from trimtab.runtime.finish import finish
+from trimtab.runtime.faults import retry_transient
+from trimtab.runtime.finish import catch_up, finish
 from trimtab.runtime.parameter import from_parameter, overridden
 from trimtab.runtime.stage import run_stage
 from trimtab.runtime.start import start
@@ -17,15 +18,19 @@ Watcher = Callable[[Execution, str], AbstractContextManager[Subscriber]]  # show
 def start_step(config: str, execution: str, overrides: str = "", until: str = "") -> bool:
     """Return whether any stage has work to do."""
     run = Execution(from_parameter(config), execution)
-    with recording_failure(run, "start"):
+    with attempting(run, "start"):
         retry_transient(lambda: run.begin(overridden(run.given, overrides)))
+        retry_transient(lambda: reopen(run))
+        if run.begun.get("mutex"):  # a terminated workflow may have left its run open, and this one may take hours
+            retry_transient(lambda: catch_up(run))
         return retry_transient(lambda: start(run, until))
 
 
 def stage_step(stage: str, config: str, execution: str, upstream: Mapping[str, str], watch: Watcher) -> str:
     """Return the URI of the stage's artifact."""
     run = Execution(from_parameter(config), execution)
-    with watch(run, stage) as subscriber, recording_failure(run, stage):
+    with watch(run, stage) as subscriber, attempting(run, stage):
+        retry_transient(lambda: reopen(run))
         return retry_transient(lambda: run_stage(run, stage, upstream, subscriber)).uri
 
 

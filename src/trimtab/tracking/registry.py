@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from trimtab.errors import InputError
 from trimtab.tracking.run import Run
-from trimtab.tracking.server import connect, explained, has_code
+from trimtab.tracking.server import connect, explained, has_code, long_transfer
 from trimtab.versions import from_json, to_json
 
 CHAMPION = "champion"
@@ -69,12 +69,14 @@ class Registry:
 
     def register(self, model: Path, run: Run, digest: str, tags: Mapping[str, str]) -> Version:
         with explained(self.uri):
+            run.require_shared_artifacts(same_disk_will_do=True)
             try:
                 self.client.create_registered_model(self.name)
             except Exception as error:
                 if not has_code(error, "RESOURCE_ALREADY_EXISTS"):
                     raise
-            self.client.log_artifacts(run.id, str(model), MODEL)
+            with long_transfer():
+                self.client.log_artifacts(run.id, str(model), MODEL)
             source = f"{run.info.artifact_uri}/{MODEL}"
             new = self.client.create_model_version(self.name, source, run.id, {**tags, _DIGEST: digest})
             first = self.holding(digest)
@@ -87,7 +89,7 @@ class Registry:
         """The policy's folder."""
         destination.mkdir(parents=True, exist_ok=True)
         run_id = self.resolve(f"/{number}").run_id
-        with explained(self.uri):
+        with explained(self.uri), long_transfer():
             return Path(self.client.download_artifacts(run_id, f"{MODEL}/{POLICY}", str(destination)))
 
     def record_verdict(self, version: Version, gate: str, verdict: dict[str, Any]) -> None:

@@ -4,24 +4,49 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
-from trimtab.tracking.server import connect, database_file, has_code
+from trimtab.errors import InputError
+from trimtab.tracking.server import connect, database_file, has_code, server_lists
 
 EXECUTION_TAG = "trimtab.execution"
 _TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}  # else the UI opens on traces, not runs
+_PROBE = ".probe"
 LONGEST_VALUE = 5000  # of a parameter or a tag
 
 
 class Run:
     def __init__(self, uri: str, experiment: str, execution: str, began: float) -> None:
         """Find the run by its execution's name, or create it."""
-        self.client = connect(uri)
+        self.uri, self.client = uri, connect(uri)
         experiment_id = self._experiment(uri, experiment)
         found = self.client.search_runs([experiment_id], f"tags.`{EXECUTION_TAG}` = '{execution}'")
         tags = {EXECUTION_TAG: execution}
-        self.info = (found[-1] if found else self.client.create_run(experiment_id, _ms(began), tags)).info
+        run = found[-1] if found else self.client.create_run(experiment_id, _ms(began), tags)
+        self.info, self._first_tags = run.info, set(run.data.tags)
         self.id: str = self.info.run_id
+
+    @property
+    def writes_artifacts_locally(self) -> bool:
+        """True if a server's artifact root is a plain path, which each client takes to mean its own disk."""
+        return self.uri.startswith(("http://", "https://")) and self.info.artifact_uri.startswith(("/", "file:"))
+
+    def require_shared_artifacts(self, same_disk_will_do: bool = False) -> None:
+        """Fail if a model that is logged from here would be out of the server's reach."""
+        if not self.writes_artifacts_locally:
+            return
+        if same_disk_will_do:
+            with suppress(OSError):
+                self.client.log_text(self.id, "", _PROBE)
+            if _PROBE in server_lists(self.uri, self.id):
+                return
+        raise InputError(
+            f"MLflow's artifact root for this experiment is the local path {self.info.artifact_uri}, so a promoted "
+            "model would stay on the disk of the pod or computer that wrote it. Start the server with "
+            "--artifacts-destination or an s3:// --default-artifact-root. An experiment keeps its root, so change "
+            "`name` too."
+        )
 
     def log_config(self, config: Mapping[str, Any]) -> None:
         from mlflow.entities import Param
@@ -29,8 +54,11 @@ class Run:
         self.client.log_batch(self.id, params=[Param(*pair) for pair in _flattened(config)])
 
     def set_tags(self, tags: Mapping[str, object]) -> None:
+        """An empty value removes the tag."""
         from mlflow.entities import RunTag
 
+        for name in [name for name, value in tags.items() if not value and name in self._first_tags]:
+            self.client.delete_tag(self.id, name)
         entries = [RunTag(name, str(value)[:LONGEST_VALUE]) for name, value in tags.items() if value]
         self.client.log_batch(self.id, tags=entries)
 
@@ -63,6 +91,10 @@ class Run:
         context = "evaluation" if role == "validation" else "training"
         tags = [InputTag("mlflow.data.context", context), InputTag("sha256", digest)]
         self.client.log_inputs(self.id, [DatasetInput(dataset, tags)])
+
+    def reopen(self) -> None:
+        self.set_tags(dict.fromkeys(("trimtab.verdict", "trimtab.reasons", "mlflow.note.content")))
+        self.client.update_run(self.id, status="RUNNING")
 
     def close(self, status: str, ended: float) -> None:
         self.client.set_terminated(self.id, status, _ms(ended))

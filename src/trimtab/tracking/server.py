@@ -10,11 +10,13 @@ from typing import Any
 from trimtab.errors import InputError, TransientError, TrimtabError
 from trimtab.redaction import redacted
 
+SECONDS_TO_TRANSFER = 3600
+_TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
 # By default the client retries for minutes. trimtab retries where it can afford to.
 _CLIENT_DEFAULTS = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
     "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "0",
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
+    _TIMEOUT: "30",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
@@ -34,6 +36,27 @@ def import_mlflow() -> Any:
 
 def connect(uri: str) -> Any:
     return import_mlflow().MlflowClient(uri, uri)
+
+
+@contextmanager
+def long_transfer() -> Iterator[None]:
+    """Allow for a large file. A server that passes one on to S3 answers only once it is all there."""
+    before = os.environ[_TIMEOUT]
+    os.environ[_TIMEOUT] = str(max(int(before), SECONDS_TO_TRANSFER))
+    try:
+        yield
+    finally:
+        os.environ[_TIMEOUT] = before
+
+
+def server_lists(uri: str, run_id: str) -> list[str]:
+    """Return the names of a run's artifacts as the server sees them. The client would look for itself."""
+    from mlflow.utils.credentials import get_default_host_creds
+    from mlflow.utils.rest_utils import http_request_safe
+
+    endpoint = "/api/2.0/mlflow/artifacts/list"
+    answer = http_request_safe(get_default_host_creds(uri), endpoint, "GET", params={"run_id": run_id})
+    return [file["path"] for file in answer.json().get("files", [])]
 
 
 def database_file(uri: str) -> Path | None:

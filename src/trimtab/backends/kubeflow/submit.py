@@ -1,6 +1,7 @@
 """Start a run on Kubeflow Pipelines, or set its schedule there."""
 
 import json
+import logging
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -14,18 +15,19 @@ import yaml
 from kfp_server_api import ApiException
 from urllib3.exceptions import HTTPError
 
-from trimtab.backends.cluster import platform_of, resource_name
-from trimtab.backends.kubeflow import compile_kfp
+from trimtab.backends.cluster import overrides_argument, platform_of, resource_name
+from trimtab.backends.kubeflow.pipeline import compile_kfp
 from trimtab.config.schema import Config
 from trimtab.errors import InputError, TransientError
 from trimtab.redaction import redacted
-from trimtab.runtime.parameter import as_parameter, overridden
+
+log = logging.getLogger(__name__)
 
 FOREVER = 10**8  # seconds
 
 
 @dataclass(frozen=True)
-class Submission:
+class KfpSubmission:
     config: Config
     host: str
     namespace: str | None = None
@@ -33,9 +35,12 @@ class Submission:
     upload: bool = False
 
     def run(self, overrides: dict[str, Any], wait: bool) -> dict[str, Any]:
-        arguments = {"overrides": as_parameter(overrides)} if overrides else {}
-        overridden(self.config, arguments.get("overrides", ""))  # refused here, not in a pod
+        arguments = overrides_argument(self.config, overrides)
         with self._connected() as (client, common):
+            if not platform_of(self.config).schedule:
+                for identity in self._schedules(client, common["experiment_id"]):
+                    client.disable_recurring_run(identity)
+                    log.info("The config has no schedule, so the recurring run %s was disabled.", identity)
             run = client.run_pipeline(job_name=self.config.name, params=arguments, **common)
             if wait:
                 run = client.wait_for_run_completion(run.run_id, FOREVER)
@@ -50,27 +55,34 @@ class Submission:
                 f"on ml-pipeline-scheduledworkflow and pass --controller-timezone {platform.timezone}."
             )
         cron = f"0 {platform.schedule}"  # KFP's first field is the second
-        named = json.dumps({"predicates": [{"key": "display_name", "operation": "EQUALS", "string_value": name}]})
         with self._connected() as (client, common):
-            old = client.list_recurring_runs(page_size=100, experiment_id=common["experiment_id"], filter=named)
+            replaced = self._schedules(client, common["experiment_id"])
             # KFP cannot edit one. The new one comes first, so that a failure never leaves no schedule.
             new = client.create_recurring_run(
                 job_name=name, cron_expression=cron, max_concurrency=1, no_catchup=True, **common
             )
-            replaced = [run.recurring_run_id for run in old.recurring_runs or [] if run.display_name == name]
             for identity in replaced:
-                client.delete_recurring_run(identity)
+                client.disable_recurring_run(identity)  # deleting it would delete its running workflow too
         return {"recurring_run_id": new.recurring_run_id, "cron": cron, "replaced": replaced}
+
+    def _schedules(self, client: Any, experiment_id: str) -> list[str]:
+        """Return the ids of this config's recurring runs that are not disabled."""
+        name = resource_name(self.config)
+        named = json.dumps({"predicates": [{"key": "display_name", "operation": "EQUALS", "string_value": name}]})
+        options = {"page_size": 100, "experiment_id": experiment_id, "filter": named}
+        pages = [client.list_recurring_runs(**options)]
+        while pages[-1].next_page_token:
+            pages.append(client.list_recurring_runs(page_token=pages[-1].next_page_token, **options))
+        runs = [run for page in pages for run in page.recurring_runs or []]
+        return [run.recurring_run_id for run in runs if run.display_name == name and run.status != "DISABLED"]
 
     @contextmanager
     def _connected(self) -> Iterator[tuple[Any, dict[str, Any]]]:
         """The client, and the arguments that a run and a recurring run share."""
         platform, documents = platform_of(self.config), compile_kfp(self.config, self.upload)
-        with tempfile.TemporaryDirectory() as folder, _explained(self.host), warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)
+        with tempfile.TemporaryDirectory() as folder, connected(self.host, self.namespace, self.token) as client:
             package = Path(folder) / "pipeline.yaml"
             package.write_text(yaml.safe_dump_all(documents))
-            client = kfp.Client(self.host, existing_token=self.token, namespace=self.namespace or "kubeflow")
             experiment = client.create_experiment(self.config.name, namespace=self.namespace)
             own_account = "service_account" in platform.model_fields_set  # else KFP's own runner's
             yield (
@@ -84,10 +96,13 @@ class Submission:
 
 
 @contextmanager
-def _explained(host: str) -> Iterator[None]:
+def connected(host: str, namespace: str | None, token: str | None) -> Iterator[Any]:
+    """Yield a client, and explain its failures."""
     where = redacted(f"Kubeflow Pipelines at {host}")
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            yield kfp.Client(host, existing_token=token, namespace=namespace or "kubeflow")
     except ApiException as error:
         if 400 <= (error.status or 500) < 500 and error.status != 429:
             raise InputError(

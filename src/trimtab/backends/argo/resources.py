@@ -1,12 +1,15 @@
 """Translate the compiled pipeline into an Argo WorkflowTemplate, and a schedule into a CronWorkflow."""
 
-from trimtab.backends.cluster import SCRATCH, USER, PodPlan, cluster_parameter, platform_of, resource_name
+from collections.abc import Iterable
+
+from trimtab.backends.argo.pods import step_template
+from trimtab.backends.argo.trials import POD_GC, trial_templates, trials_for
+from trimtab.backends.cluster import USER, PodPlan, cluster_parameter, platform_of, resource_name
 from trimtab.backends.graph import (
     AFTER_ALL,
     RUN_ID,
     Graph,
     Json,
-    command_line,
     condition,
     defaults,
     in_order,
@@ -16,17 +19,24 @@ from trimtab.backends.graph import (
 )
 from trimtab.config.platform import Platform
 from trimtab.config.schema import Config
+from trimtab.runtime import pod_environment
+from trimtab.stages.catalog import STAGES, stages_of
 
-OUTPUTS = f"{SCRATCH}/outputs"
-# A lost pod, a transient error, SIGKILL and SIGTERM. Bad input (2) would fail again.
-RETRY_WHEN = "lastRetry.status == 'Error' || asInt(lastRetry.exitCode) in [75, 137, 143]"
+GROUP, VERSION = "argoproj.io", "v1alpha1"
+SECONDS_KEPT = 7 * 86400  # then an ended workflow is deleted, with its pods and their logs
 KNOWN_IN_TASKS = {"cachingOptions", "componentRef", "dependentTasks", "inputs", "taskInfo", "triggerPolicy"}
 
 
 def compile_argo(config: Config, upload: bool = False) -> list[Json]:
+    platform_of(config)  # first, since nothing else matters without it
+    return resources_for(config, cluster_parameter(config, upload))
+
+
+def resources_for(config: Config, parameter: str) -> list[Json]:
+    """Return the WorkflowTemplate, and the CronWorkflow if there is a schedule. Pods get `parameter` as the config."""
     platform, name = platform_of(config), resource_name(config)
     graph = Graph.of(config)
-    arguments = {"config": cluster_parameter(config, upload), **defaults(graph.ir["root"])}
+    arguments = {"config": parameter, **defaults(graph.ir["root"])}
     spec = {
         "entrypoint": "pipeline",
         "onExit": "on-exit",
@@ -41,9 +51,12 @@ def compile_argo(config: Config, upload: bool = False) -> list[Json]:
             "fsGroup": USER,
             "seccompProfile": {"type": "RuntimeDefault"},
         },
-        "templates": templates(graph, platform),
+        "activeDeadlineSeconds": platform.longest_run(["start", *stages_of(config)]),
+        "podGC": POD_GC,
+        "ttlStrategy": {"secondsAfterCompletion": SECONDS_KEPT},
+        "templates": templates(graph, platform, name),
     }
-    resources = [_resource("WorkflowTemplate", name, spec)]
+    resources = [resource("WorkflowTemplate", name, spec)]
     if platform.schedule:
         schedule = {
             "schedules": [platform.schedule],
@@ -51,24 +64,49 @@ def compile_argo(config: Config, upload: bool = False) -> list[Json]:
             "concurrencyPolicy": "Forbid",
             "workflowSpec": {"workflowTemplateRef": {"name": name}},
         }
-        resources.append(_resource("CronWorkflow", name, schedule))
+        resources.append(resource("CronWorkflow", name, schedule))
     return resources
 
 
-def templates(graph: Graph, platform: Platform) -> list[Json]:
+def templates(graph: Graph, platform: Platform, mutex: str) -> list[Json]:
+    tasks = {name: task for _, name, task in graph.containers()}
+    pods = {name: PodPlan.of(platform, name) for name in ("start", *STAGES, "finish") if name in tasks}
+    # The exit handler cannot count on an earlier trial, which may be the very thing that failed.
+    finish = {"finish": pods.pop("finish")}
+    trials = trials_for(pods) | trials_for(finish)
+
+    def dag(steps: list[tuple[str, Json]], scope: str) -> Json:
+        return {
+            "tasks": [each for name, task in steps for each in _after(trials.get(name, {}), _task(name, task, scope))]
+        }
+
     root = in_order(graph.ir["root"]["dag"])
-    work = [_task(name, task, "workflow") for name, task in root if not is_exit_handler(task)]
-    exits = [_task(name, task | {"dependentTasks": []}, "workflow") for name, task in root if is_exit_handler(task)]
-    made = [{"name": "pipeline", "dag": {"tasks": work}}, {"name": "on-exit", "dag": {"tasks": exits}}]
+    work = [(name, task) for name, task in root if not is_exit_handler(task)]
+    exits = [(name, task | {"dependentTasks": []}) for name, task in root if is_exit_handler(task)]
+    made = [{"name": "pipeline", "dag": dag(work, "workflow")}, {"name": "on-exit", "dag": dag(exits, "workflow")}]
     for name, component in graph.ir["components"].items():
         if "dag" in component:
             if component["dag"].keys() != {"tasks"} or any(map(is_exit_handler, component["dag"]["tasks"].values())):
                 raise unknown(f"outputs or an exit handler inside {name}")
-            tasks = [_task(*task, "inputs") for task in in_order(component["dag"])]
-            made.append({"name": name, "inputs": _inputs(component), "dag": {"tasks": tasks}})
-    for _, name, task in graph.containers():
-        made.append(_container(graph, task, PodPlan.of(platform, name), platform))
+            made.append({"name": name, "inputs": _inputs(component), "dag": dag(in_order(component["dag"]), "inputs")})
+    for name, pod in (pods | finish).items():
+        env = {pod_environment.MUTEX: f"{_variable('workflow', 'namespace')}/{mutex}"}
+        if name in finish:  # in base64, since a pod's message may look like a template or a variable
+            env[pod_environment.FAILURES] = "{{=sprig.b64enc(workflow.failures)}}"
+        inputs = _inputs(graph.component(tasks[name]))
+        made.append(step_template(graph, tasks[name], pod, platform, env) | {"inputs": inputs})
+        made += [each for trial in trials[name].items() for each in trial_templates(*trial, platform)]
     return made
+
+
+def _after(trials: Iterable[str], task: Json) -> list[Json]:
+    """Return the trials and then the task. The first of them waits for what the task waited for."""
+    chain: list[Json] = []
+    depends = {key: task[key] for key in ("depends",) if key in task}
+    for trial in trials:
+        chain.append({"name": trial, "template": trial} | depends)
+        depends = {"depends": f"{trial}.Succeeded"}
+    return [*chain, task | depends]
 
 
 def _task(name: str, task: Json, scope: str) -> Json:
@@ -98,47 +136,6 @@ def _value(source: Json, scope: str) -> str:
     raise unknown(f"the input {source}")
 
 
-def _container(graph: Graph, task: Json, pod: PodPlan, platform: Platform) -> Json:
-    component = graph.component(task)
-    inputs = {name: _variable("inputs", "parameters", name) for name in parameters(component)}
-    program, *words = command_line(graph.container(component), inputs, OUTPUTS)
-    memory = {"memory": pod.memory} if pod.memory else {}
-    gpus = {platform.gpu_resource: str(pod.gpus)} if pod.gpus else {}
-    outputs = [{"name": name, "valueFrom": {"path": f"{OUTPUTS}/{name}"}} for name in parameters(component, "output")]
-    return {
-        "name": task["componentRef"]["name"],
-        "inputs": _inputs(component),
-        "outputs": {"parameters": outputs},
-        "activeDeadlineSeconds": pod.timeout,
-        "retryStrategy": {
-            "limit": str(platform.retries),
-            "retryPolicy": "Always",
-            "expression": RETRY_WHEN,
-            "backoff": {"duration": "30s", "factor": 2, "cap": "10m"},
-        },
-        "nodeSelector": pod.node_selector,
-        "tolerations": pod.tolerations,
-        "volumes": [
-            {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": pod.shared_memory}},
-            {"name": "scratch", "emptyDir": {}},
-        ],
-        "container": {
-            "image": pod.image,
-            "command": [program],
-            "args": words,
-            "env": [{"name": "TRIMTAB_IMAGE", "value": pod.image}],
-            "envFrom": [{"secretRef": {"name": platform.secret}}] if platform.secret else [],
-            "resources": {"requests": memory | ({"cpu": pod.cpu} if pod.cpu else {}), "limits": memory | gpus},
-            "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}, {"name": "scratch", "mountPath": SCRATCH}],
-            "securityContext": {
-                "allowPrivilegeEscalation": False,
-                "readOnlyRootFilesystem": True,
-                "capabilities": {"drop": ["ALL"]},
-            },
-        },
-    }
-
-
 def _inputs(component: Json) -> Json:
     given = defaults(component)
     return {"parameters": [{"name": n} | ({"default": given[n]} if n in given else {}) for n in parameters(component)]}
@@ -152,6 +149,6 @@ def _variable(*path: str) -> str:
     return "{{" + ".".join(path) + "}}"
 
 
-def _resource(kind: str, name: str, spec: Json) -> Json:
+def resource(kind: str, name: str, spec: Json) -> Json:
     metadata = {"name": name, "labels": {"app.kubernetes.io/name": "trimtab"}}
-    return {"apiVersion": "argoproj.io/v1alpha1", "kind": kind, "metadata": metadata, "spec": spec}
+    return {"apiVersion": f"{GROUP}/{VERSION}", "kind": kind, "metadata": metadata, "spec": spec}

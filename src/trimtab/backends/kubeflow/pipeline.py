@@ -1,13 +1,23 @@
 """The pipeline for Kubeflow Pipelines: the IR with this config's image, resources and Secret filled in."""
 
+import logging
 from typing import Any
 
-from trimtab.backends.cluster import SCRATCH, SECRET_KEYS, USER, PodPlan, cluster_parameter, platform_of, resource_name
+from trimtab.backends.cluster import (
+    SCRATCH,
+    SECRET_KEYS,
+    PodPlan,
+    cluster_parameter,
+    escaped_env,
+    platform_of,
+    resource_name,
+)
 from trimtab.backends.graph import Graph, Json, parameters
-from trimtab.config.platform import Platform
+from trimtab.config.platform import LONGEST_BACKOFF, Platform
 from trimtab.config.schema import Config
+from trimtab.runtime.pod_environment import describing, hidden_from_launcher
 
-LONGEST_BACKOFF = 3600
+log = logging.getLogger(__name__)
 
 
 def compile_kfp(config: Config, upload: bool = False) -> list[Json]:
@@ -15,11 +25,12 @@ def compile_kfp(config: Config, upload: bool = False) -> list[Json]:
     platform, graph, executors = platform_of(config), Graph.of(config), {}
     graph.ir["pipelineInfo"]["name"] = resource_name(config)
     parameters(graph.ir["root"])["config"] |= {"defaultValue": cluster_parameter(config, upload), "isOptional": True}
+    if any(pod.pending_timeout for pod in (platform, *platform.stages.values())):
+        log.warning("Kubeflow Pipelines cannot limit how long a pod waits, so platform.pending_timeout has no effect.")
     for _, name, task in graph.containers():
         pod, component = PodPlan.of(platform, name), graph.component(task)
-        graph.container(component).update(
-            image=pod.image, env=[{"name": "TRIMTAB_IMAGE", "value": pod.image}], resources=_resources(pod, platform)
-        )
+        env = {hidden_from_launcher(key): value for key, value in pod.env.items()} | describing(pod.image, pod.gpus)
+        graph.container(component).update(image=pod.image, env=escaped_env(env), resources=_resources(pod, platform))
         task["retryPolicy"] = {
             "maxRetryCount": platform.retries,
             "backoffDuration": "30s",
@@ -42,14 +53,15 @@ def _resources(pod: PodPlan, platform: Platform) -> Json:
 
 
 def _kubernetes(pod: PodPlan, platform: Platform) -> Json:
-    keys = [{"secretKey": key, "envVar": key} for key in SECRET_KEYS]
+    """Only fields that KFP 2.15 has, since it refuses all others. It has no way to request ephemeral storage."""
+    keys = [{"secretKey": key, "envVar": hidden_from_launcher(key)} for key in SECRET_KEYS]
+    shm = {"volumeName": "shm", "mountPath": "/dev/shm", "medium": "Memory", "sizeLimit": pod.shared_memory}
+    scratch = {"volumeName": "scratch", "mountPath": SCRATCH}
+    claim = {"accessModes": ["ReadWriteOnce"], "size": pod.disk, "defaultStorageClass": True}
     return _given(
         activeDeadlineSeconds=str(pod.timeout),
-        emptyDirMounts=[
-            {"volumeName": "shm", "mountPath": "/dev/shm", "medium": "Memory", "sizeLimit": pod.shared_memory},
-            {"volumeName": "scratch", "mountPath": SCRATCH},
-        ],
-        securityContext={"runAsNonRoot": True, "runAsUser": str(USER), "runAsGroup": str(USER)},
+        emptyDirMounts=[shm] if pod.disk else [shm, scratch],
+        genericEphemeralVolume=pod.disk and [scratch | claim],
         nodeSelector=pod.node_selector and {"labels": pod.node_selector},
         tolerations=pod.tolerations,
         imagePullSecret=[_secret(name) for name in platform.image_pull_secrets],

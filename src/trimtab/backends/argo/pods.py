@@ -1,0 +1,74 @@
+"""The Argo template of a step's pod."""
+
+import json
+
+from trimtab.backends.cluster import SCRATCH, PodPlan, escaped_env
+from trimtab.backends.graph import Graph, Json, command_line, parameters
+from trimtab.config.platform import Platform
+from trimtab.distributed.launch import SECONDS_TO_STOP
+from trimtab.runtime import pod_environment
+
+OUTPUTS = f"{SCRATCH}/outputs"
+WORKFLOW_OUTPUTS = ("verdict", "outcome")
+# A lost pod (Error, or -1), a transient error, SIGKILL and SIGTERM. Bad input and too little memory would fail again.
+RETRY_WHEN = (
+    "not (lastRetry.message contains 'OOMKilled') "
+    "&& (lastRetry.status == 'Error' || asInt(lastRetry.exitCode) in [-1, 75, 137, 143])"
+)
+
+
+def step_template(graph: Graph, task: Json, pod: PodPlan, platform: Platform, env: dict[str, str]) -> Json:
+    """Return a step's template, less its inputs. The values of `env` may hold Argo's variables."""
+    component = graph.component(task)
+    # The kubelet would replace $(NAME) in an argument with that variable, which may be a secret. $$ is its escape.
+    inputs = {name: "{{=sprig.replace('$', '$$', inputs.parameters." + name + ")}}" for name in parameters(component)}
+    program, *words = command_line(graph.container(component), inputs, OUTPUTS)
+    outputs = [
+        {"name": name, "valueFrom": {"path": f"{OUTPUTS}/{name}"}}
+        | ({"globalName": name} if name in WORKFLOW_OUTPUTS else {})
+        for name in parameters(component, "output")
+    ]
+    template = bare_template(task["componentRef"]["name"], pod, platform, [program])
+    template["container"] |= {
+        "args": words,
+        "env": escaped_env(pod.env | pod_environment.describing(pod.image, pod.gpus) | env),
+        "envFrom": [{"secretRef": {"name": platform.secret}}] if platform.secret else [],
+    }
+    return template | {
+        "outputs": {"parameters": outputs},
+        "activeDeadlineSeconds": pod.timeout,
+        "podSpecPatch": json.dumps({"terminationGracePeriodSeconds": SECONDS_TO_STOP}),
+        "retryStrategy": {
+            "limit": str(platform.retries),
+            "retryPolicy": "Always",
+            "expression": RETRY_WHEN,
+            "backoff": {"duration": "30s", "factor": 2, "cap": "10m"},
+        },
+    }
+
+
+def bare_template(name: str, pod: PodPlan, platform: Platform, command: list[str]) -> Json:
+    """Return a template with all that the scheduler and the admission checks look at."""
+    memory = {"memory": pod.memory} if pod.memory else {}
+    requests = memory | ({"cpu": pod.cpu} if pod.cpu else {}) | ({"ephemeral-storage": pod.disk} if pod.disk else {})
+    limits = memory | ({platform.gpu_resource: str(pod.gpus)} if pod.gpus else {})
+    return {
+        "name": name,
+        "nodeSelector": pod.node_selector,
+        "tolerations": pod.tolerations,
+        "volumes": [
+            {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": pod.shared_memory}},
+            {"name": "scratch", "emptyDir": {}},
+        ],
+        "container": {
+            "image": pod.image,
+            "command": command,
+            "resources": {"requests": requests, "limits": limits},
+            "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}, {"name": "scratch", "mountPath": SCRATCH}],
+            "securityContext": {
+                "allowPrivilegeEscalation": False,
+                "readOnlyRootFilesystem": True,
+                "capabilities": {"drop": ["ALL"]},
+            },
+        },
+    }

@@ -1,0 +1,31 @@
+"""The environment variables through which a compiled pipeline tells a step about its pod."""
+
+import os
+
+IMAGE = "TRIMTAB_IMAGE"
+GPUS = "TRIMTAB_GPUS"  # how many the pod was given
+MUTEX = "TRIMTAB_MUTEX"  # the Argo mutex that its workflow holds
+FAILURES = "TRIMTAB_FAILURES"  # Argo's `workflow.failures` in base64, for the exit handler
+
+_PREFIX = "TRIMTAB_"
+_AWS_LOGIN = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+
+
+def describing(image: str, gpus: int) -> dict[str, str]:
+    return {IMAGE: image} | ({GPUS: str(gpus)} if gpus else {})
+
+
+def hidden_from_launcher(name: str) -> str:
+    """Return the name to give a variable under KFP, whose launcher shares the container and also reads AWS_*."""
+    return _PREFIX + name if name.startswith("AWS_") else name
+
+
+def reveal_hidden() -> None:
+    """Give those variables their own names again, in this process."""
+    hidden = {
+        name.removeprefix(_PREFIX): value for name, value in os.environ.items() if name.startswith("TRIMTAB_AWS_")
+    }
+    if "AWS_ACCESS_KEY_ID" in hidden:  # the launcher's session token does not go with our key
+        for name in _AWS_LOGIN:
+            os.environ.pop(name, None)
+    os.environ.update(hidden)

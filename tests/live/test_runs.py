@@ -1,0 +1,62 @@
+"""Runs that go well."""
+
+import os
+
+import pytest
+
+from tests.live.cluster import Workflow
+from tests.live.weights import undisturbed_weights, weights_of
+
+KFP_HOST = os.environ.get("TRIMTAB_KFP_HOST")
+
+
+def reward_model_and_ppo(project):
+    project.set(data__preferences="pairs.jsonl", reward={"learning_rate": 0.003})
+    project.set(policy={"method": "ppo", "steps": 2, "batch_size": 8}, promote={"samples": 16})
+    return ["tokenize", "train-reward", "normalize", "tune-policy", "evaluate", "promote"]
+
+
+# Each sets up a project, and returns the stages that it should run.
+PIPELINES = [reward_model_and_ppo]
+
+
+@pytest.mark.parametrize("set_up", PIPELINES)
+def test_a_whole_pipeline_on_argo(live, set_up):
+    stages = set_up(live)
+    result = live.submit("--wait", "--override", "seed=7").json
+    workflow = Workflow(live.namespace, result["workflow"])
+    assert list(result["stages"]) == stages and result["status"] == "FINISHED"
+    assert workflow.attempts() == [f"{step}(0)" for step in ("start", *stages, "finish")]
+    assert workflow.output("verdict").startswith(result["verdict"]) and result["verdict"] in workflow.log("finish(0)")
+    [run] = live.runs()
+    assert (run.info.run_id, run.info.status, run.data.params["seed"]) == (result["run_id"], "FINISHED", "7")
+
+
+@pytest.mark.skipif(not KFP_HOST, reason="it needs Kubeflow Pipelines: make cluster-check KFP_HOST=URL")
+@pytest.mark.parametrize("set_up", PIPELINES)
+def test_a_whole_pipeline_on_kubeflow(live, set_up):
+    stages = set_up(live)
+    assert live.submit("--host", KFP_HOST, "--wait").json["state"] == "SUCCEEDED"
+    [run] = live.runs()
+    assert run.info.status == "FINISHED" and all(f"trimtab.uri.{stage}" in run.data.tags for stage in stages)
+
+
+def test_pods_give_the_weights_of_a_local_run(first_runs):
+    project, workflows = first_runs
+    assert {weights_of(workflow.outcome) for workflow in workflows} == {undisturbed_weights(project)}
+
+
+def test_two_runs_submitted_together_do_not_overlap(first_runs):
+    _, workflows = first_runs
+    earlier, later = sorted(workflows, key=lambda workflow: workflow.status["finishedAt"])
+    assert min(node["startedAt"] for node in later.nodes().values()) >= earlier.nodes()["finish(0)"]["finishedAt"]
+    assert later.attempts() == ["start(0)", "finish(0)"]
+
+
+def test_doctor_finds_the_cluster_well_and_names_what_is_not(live):
+    live.set(tracking_uri=live.namespace.forwards["mlflow"].url, platform__schedule="0 2 * * *")
+    checks = live("doctor", "--namespace", live.namespace.name, "--json").json["checks"]
+    assert "accepts this config's Argo resources" in checks["engine"]["detail"]
+    assert "AWS_SECRET_ACCESS_KEY" in checks["secret"]["detail"] and "can be read back" in checks["artifacts"]["detail"]
+    live.set(platform__secret="absent", platform__service_account="default")
+    live("doctor", "--namespace", live.namespace.name).refused("no Secret absent", "may not create workflowtaskresults")
