@@ -9,6 +9,7 @@ from trimtab.backends.argo.submit import outcome_of
 from trimtab.config.reading import read_config
 
 ABSENT_IMAGE = "localhost/trimtab-absent:none"
+WAIT = "90s"  # a busy node needs a while to come to the image
 AWKWARD = "{prompt} $(AWS_SECRET_ACCESS_KEY) $$ é"
 BROKEN_FILE = "$(HOME) {{workflow.uid}}.jsonl"  # its name comes back in the failure's message
 
@@ -21,9 +22,9 @@ def tokenize_pod(**settings):
 FAILURES = {
     "memory": (tokenize_pod(memory="64Mi"), "tokenize(0)", "OOMKilled", "ran out of memory"),
     "data": ({"data__prompts": BROKEN_FILE}, "tokenize(0)", f"{BROKEN_FILE}, line 1", f"{BROKEN_FILE}, line 1"),
-    "image": (tokenize_pod(image=ABSENT_IMAGE, pending_timeout=30), "pull-tokenize-pod", "Image", ABSENT_IMAGE),
+    "image": (tokenize_pod(image=ABSENT_IMAGE, pending_timeout=WAIT), "pull-tokenize-pod", "Image", ABSENT_IMAGE),
     "room": (
-        tokenize_pod(memory="900Ti", pending_timeout=30),
+        tokenize_pod(memory="900Ti", pending_timeout=WAIT),
         "schedule-tokenize-pod",
         "Unschedulable",
         "be scheduled",
@@ -34,7 +35,7 @@ FAILURES = {
 @pytest.fixture(scope="module")
 def failing(first_runs, new_project):
     started = {}
-    every_image = {"platform__image": ABSENT_IMAGE, "platform__pending_timeout": 30}
+    every_image = {"platform__image": ABSENT_IMAGE, "platform__pending_timeout": WAIT}
     for name, settings in {"every image": every_image, **{name: case[0] for name, case in FAILURES.items()}}.items():
         project = new_project()
         project.write(BROKEN_FILE, '{"prompt": \n')

@@ -82,7 +82,7 @@ def templates(graph: Graph, platform: Platform, mutex: str) -> list[Json]:
 
     root = in_order(graph.ir["root"]["dag"])
     work = [(name, task) for name, task in root if not is_exit_handler(task)]
-    exits = [(name, task | {"dependentTasks": []}) for name, task in root if is_exit_handler(task)]
+    exits = [(name, dict(task, dependentTasks=[])) for name, task in root if is_exit_handler(task)]
     made = [{"name": "pipeline", "dag": dag(work, "workflow")}, {"name": "on-exit", "dag": dag(exits, "workflow")}]
     for name, component in graph.ir["components"].items():
         if "dag" in component:
