@@ -119,6 +119,8 @@ def test_the_pods_are_restricted(cluster, nightly):
 def engines(shared, cluster, monkeypatch):
     """The cluster with the engines' resource definitions, but no controller. KUBECONFIG names it."""
     monkeypatch.setenv("KUBECONFIG", str(cluster.kubeconfig))
+    if cluster.get("crd")["items"]:
+        return
     for path in (shared / "schemas").glob("*.gz"):
         cluster.must("apply", "--server-side", "-f", "-", given=gzip.decompress(path.read_bytes()).decode())
     wait_until(lambda: cluster("wait", "--for=condition=Established", "crd", "--all").returncode == 0)

@@ -52,7 +52,7 @@ def _kubeflow(host: str, namespace: str | None, token: str | None) -> str:
 def _argo(config: Config, cluster: Cluster) -> str:
     custom = client.CustomObjectsApi(cluster.client)
     served = {each.name for each in custom.get_api_resources(GROUP, VERSION).resources}
-    if missing := {"workflows", "workflowtemplates", "cronworkflows", "workflowtaskresults"} - served:
+    if missing := {"workflows", "workflowtemplates", "cronworkflows"} - served:
         raise InputError(f"The cluster lacks {', '.join(sorted(missing))}. Install Argo Workflows.")
     for each in resources_for(config, "{}"):
         each["metadata"] = {"generateName": "trimtab-doctor-"}
