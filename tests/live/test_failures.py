@@ -10,6 +10,7 @@ from trimtab.config.reading import read_config
 
 ABSENT_IMAGE = "localhost/trimtab-absent:none"
 WAIT = "90s"  # a busy node needs a while to come to the image
+EVERY_IMAGE = "every-image"
 AWKWARD = "{prompt} $(AWS_SECRET_ACCESS_KEY) $$ é"
 BROKEN_FILE = "$(HOME) {{workflow.uid}}.jsonl"  # its name comes back in the failure's message
 
@@ -33,14 +34,16 @@ FAILURES = {
 
 
 @pytest.fixture(scope="module")
-def failing(first_runs, new_project):
-    started = {}
-    every_image = {"platform__image": ABSENT_IMAGE, "platform__pending_timeout": WAIT}
-    for name, settings in {"every image": every_image, **{name: case[0] for name, case in FAILURES.items()}}.items():
+def failing(request, first_runs, new_project):
+    """Start the cases of all the tests that were selected."""
+    selected = {item.callspec.params.get("case") for item in request.session.items if hasattr(item, "callspec")}
+    settings, started = {EVERY_IMAGE: {"platform__image": ABSENT_IMAGE, "platform__pending_timeout": WAIT}}, {}
+    settings |= {case: row[0] for case, row in FAILURES.items()}
+    for case in selected & settings.keys():
         project = new_project()
         project.write(BROKEN_FILE, '{"prompt": \n')
         good = project.file.read_text()
-        started[name] = project, project.set(**settings).start(), good
+        started[case] = project, project.set(**settings[case]).start(), good
     return started
 
 
@@ -50,9 +53,9 @@ def assert_nothing_is_left_in_the_way(project, workflow, good_config):
     wait_for(lambda: not workflow.pods("--field-selector=status.phase=Pending"), seconds=120)
 
 
-@pytest.mark.parametrize("name", FAILURES)
-def test_a_failure_is_named_and_not_retried(failing, name):
-    (project, workflow, good_config), (_, pod, in_argo, in_mlflow) = failing[name], FAILURES[name]
+@pytest.mark.parametrize("case", FAILURES)
+def test_a_failure_is_named_and_not_retried(failing, case):
+    (project, workflow, good_config), (_, pod, in_argo, in_mlflow) = failing[case], FAILURES[case]
     assert workflow.wait()["phase"] == "Failed"
     assert in_argo in workflow.nodes()[pod]["message"] and "tokenize(1)" not in workflow.nodes()
     assert workflow.output("verdict").startswith("Failed in tokenize") and in_mlflow in workflow.output("verdict")
@@ -61,8 +64,9 @@ def test_a_failure_is_named_and_not_retried(failing, name):
     assert_nothing_is_left_in_the_way(project, workflow, good_config)
 
 
-def test_when_no_step_can_start_argo_names_the_cause(failing):
-    project, workflow, good_config = failing["every image"]
+@pytest.mark.parametrize("case", [EVERY_IMAGE])
+def test_when_no_step_can_start_argo_names_the_cause(failing, case):
+    project, workflow, good_config = failing[case]
     assert workflow.wait()["phase"] == "Failed" and not workflow.attempts()
     outcome = outcome_of(read_config(project.file), project.namespace.get("workflow", workflow.name))
     assert outcome["status"] == "FAILED" and ABSENT_IMAGE in outcome["reasons"][0]
