@@ -6,6 +6,7 @@ import pytest
 
 from tests.live.cluster import Workflow
 from tests.live.weights import undisturbed_weights, weights_of
+from tests.project import pairs
 
 KFP_HOST = os.environ.get("TRIMTAB_KFP_HOST")
 
@@ -16,8 +17,14 @@ def reward_model_and_ppo(project):
     return ["tokenize", "train-reward", "normalize", "tune-policy", "evaluate", "promote"]
 
 
+def sft_reward_model_and_ppo(project):
+    rows = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in pairs(60)]
+    project.set(data__demonstrations=project.write("sft.jsonl", rows), sft={"learning_rate": 0.01})
+    return ["sft", *reward_model_and_ppo(project)]
+
+
 # Each sets up a project, and returns the stages that it should run.
-PIPELINES = [reward_model_and_ppo]
+PIPELINES = [sft_reward_model_and_ppo]
 
 
 @pytest.mark.parametrize("set_up", PIPELINES)
