@@ -14,6 +14,8 @@ from tests.project import VOWELS, pairs, trimtab
 from tests.tiny import BAD, GOOD, PLAIN, sentence
 from trimtab.config.core import Generation
 from trimtab.data.token_tables import Prompts
+from trimtab.scorers.answer import AnswerSpec
+from trimtab.scorers.base import Completions
 
 CHATML = (
     "{{ greeting }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|done|>\n{% endfor %}"
@@ -238,3 +240,15 @@ def test_with_a_validation_file_kto_is_evaluated_on_that_files_prompts(project):
     dev = [row | {"prompt": f"new {n // 2}"} for n, row in enumerate(thumbs(7))]
     data = {"feedback": project.write("thumbs.jsonl", thumbs(60)), "validation": project.write("dev.jsonl", dev)}
     assert project.set(data=data, policy={"method": "kto"}).validate()["prompts"]["held_out"] == 7
+
+
+def test_completions_whose_prompt_column_has_another_name_are_reported(project):
+    file = project.write("sft.csv", "ask,completion\nwe,good\nit,fine\n")
+    assert project.set(data={"demonstrations": file}, policy={}).validate()["demonstrations"]["no_prompt"] == 2
+
+
+def test_a_scorer_finds_its_column_in_any_letter_case(project):
+    project.scored_by({"answer": "result"}, data__prompts=project.write("sums.csv", "Prompt,RESULT\nwe,7\nit,8\n"))
+    assert project.validate()["prompts"]["rows"] == 2
+    scorer = AnswerSpec(answer="result").load(None)
+    assert scorer(Completions(["we"], ["7"], columns=[{"RESULT": "7"}])).values == [1]

@@ -108,7 +108,7 @@ class ComparisonWriter:
             else:
                 cut = any(each.truncated for each, _ in fitted) and "truncated"
                 leaks = bool(trained_on) and prompt_id(prompt) in trained_on and "overlap"
-                bare = not (prompt or reader.has(row, "prompt")) and "no_prompt"
+                bare = not prompt and (is_feedback or not reader.has(row, "prompt")) and "no_prompt"
                 remarks = (cut, leaks, bare, unrendered, repeats.note(preference))
                 tally.keep(row, preference._asdict(), max(map(len, sequences)), *remarks)
                 if tally.rendered is None:

@@ -110,7 +110,8 @@ def write_demonstrations(data: Data, sources: Sources, codec: Codec, folder: Pat
             held_count += held
             for each in fitted:
                 (validation if held else train).add(**each._asdict(), prompt_id=prompt_id(first_prompt(prompt)))
-            remarks = (fitted != whole and "truncated", unrendered)
+            lacks_prompt = not prompt and (reader.has(row, "response") or reader.has(row, "prompt"))
+            remarks = (fitted != whole and "truncated", unrendered, lacks_prompt and "no_prompt")
             tally.keep(row, {"prompt": prompt, "response": response}, max(len(each.ids) for each in whole), *remarks)
             tally.rendered = tally.rendered or marked(codec, fitted[-1])
     report = tally.close(data.max_dropped_share)

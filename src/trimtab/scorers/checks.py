@@ -22,10 +22,14 @@ def columns_as_lists(batch: Completions) -> dict[str, list[Any]]:
 
 
 def cells_of(batch: Completions, column: str, scorer: str) -> list[Any]:
-    """Return a column that a scorer cannot do without.
+    """Return a column that a scorer cannot do without. Its name may be in any letter case.
 
     In mixed data a whole batch may lack it by chance, so only `validate` can tell that the name is wrong.
     """
     if batch.columns is None:
         raise InputError(f"The scorer {scorer} needs the column {column!r}, which only data.prompts can give it.")
-    return [row.get(column) for row in batch.columns]
+    return [row.get(column, _folded(row).get(column.casefold())) for row in batch.columns]
+
+
+def _folded(row: dict[str, Any]) -> dict[str, Any]:
+    return {name.casefold(): cell for name, cell in row.items()}

@@ -78,14 +78,13 @@ def _scorers(config: Config) -> Iterator[ScorerSpec | None]:
 
 def _check_columns(config: Config, sources: Sources) -> None:
     """Refuse prompts that lack a column which a scorer needs."""
-    if not (
-        needed := {name for spec in filter(None, _scorers(config)) for name in spec.needed_columns(Scorers(sources))}
-    ):
+    needed = {name for spec in filter(None, _scorers(config)) for name in spec.needed_columns(Scorers(sources))}
+    if not needed:
         return
     reader, found = Reader(config.data.columns), set[str]()
     for row in reader.rows(sources.data(config.data.prompts)) if config.data.prompts else ():
         found.update(reader.other_columns(row))
-    if missing := sorted(needed - found):
+    if missing := sorted(name for name in needed if name.casefold() not in map(str.casefold, found)):
         raise InputError(
             f"A scorer needs the column {missing[0]}, but the other columns of data.prompts are: "
             f"{', '.join(sorted(found)) or 'none'}. Add it there, or mend the name."
