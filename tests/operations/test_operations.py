@@ -71,6 +71,7 @@ def test_gc_spares_the_reward_model_of_another_run_behind_a_registered_model(pro
 
 def test_gc_stops_sparing_a_pods_run_that_is_past_all_its_limits(project):
     project.set(platform={"image": "image", "retries": 0, "timeout": "1h"})
+    project.set(data__max_length=47)  # a key that no other test's registered model uses
     tokens = Path(project.stages("--until", "tokenize")["tokenize"]["uri"])
     terminated = Execution(config := read_config(project.file), "terminated")
     terminated.begin(config)
