@@ -14,6 +14,7 @@ TAG = re.compile(r"\{\{\s*(.*?)\s*\}\}")
 
 
 ESCAPING = re.compile(r"=sprig\.replace\('\$', '\$\$', ([\w.]+)\)")
+ONCE = re.compile(r"=workflow\.outputs\?\.parameters\?\.\['([\w-]+)'\] == 'yes' \? '(\w+)' : '(\w+)'")
 ENCODING = re.compile(r"=sprig\.b64enc\(([\w.]+)\)")
 
 
@@ -51,10 +52,17 @@ class Workflow:
         declared = by_name(template.get("inputs", {}).get("parameters", []))
         values = {key: given[key] if key in given else declared[key]["default"] for key in declared | given}
         scope |= {f"inputs.parameters.{declared[key]['name']}": value for key, value in values.items()}
-        if "steps" in template or "timeout" in template:  # only a live controller can run these
+        if "suspend" in template or "timeout" in template:  # only a live controller can run these
             self.trials += [name] if "timeout" in template else []
+            self.globals |= {f"{name.removesuffix('-pod')}-ran": "yes"} if "timeout" in template else {}
             return {}
+        if "steps" in template:
+            return self.steps(template["steps"], scope)
         return self.dag(by_name(template["dag"]["tasks"]), scope) if "dag" in template else self.pod(template, scope)
+
+    def steps(self, groups, scope):
+        ended = (self.dag({step["name"]: step}, scope) for group in groups for step in group)
+        return None if None in ended else {}
 
     def dag(self, tasks, scope):
         visible = {}  # a task sees the outputs of its ancestors only
@@ -89,6 +97,8 @@ class Workflow:
 
 def filled(text, scope):
     def value(tag):
+        if once := ONCE.fullmatch(tag[1]):
+            return once[2] if once[1] in scope else once[3]
         if encoding := ENCODING.fullmatch(tag[1]):
             return base64.b64encode(scope[encoding[1]].encode()).decode()
         escaping = ESCAPING.fullmatch(tag[1])

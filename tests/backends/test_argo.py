@@ -192,6 +192,14 @@ def test_each_new_demand_and_image_gets_a_trial_first(nightly):
     assert spec["podGC"]["labelSelector"]["matchLabels"] == trial["metadata"]["labels"]
 
 
+def test_the_exit_handler_uses_no_dag_since_argo_stop_would_fail_it(nightly):
+    made, waiting = by_name(nightly("argo")[0]["spec"]["templates"]), ["on-exit"]
+    for name in waiting:
+        assert "dag" not in made[name]
+        waiting += [step["template"] for group in made[name].get("steps", []) for step in group]
+    assert "comp-finish" in waiting
+
+
 def test_overrides_that_arrive_at_run_time_stay_text(nightly):
     overrides, commands = '{"data.prompt_template": "{prompt} $(AWS_SECRET_ACCESS_KEY) $$"}', []
     spec = nightly("argo")[0]["spec"]

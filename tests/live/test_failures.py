@@ -9,7 +9,7 @@ from trimtab.backends.argo.submit import outcome_of
 from trimtab.config.reading import read_config
 
 ABSENT_IMAGE = "localhost/trimtab-absent:none"
-WAIT = "90s"  # a busy node needs a while to come to the image
+WAIT = "45s"  # a busy node needs a while to come to the image
 EVERY_IMAGE = "every-image"
 AWKWARD = "{prompt} $(AWS_SECRET_ACCESS_KEY) $$ é"
 BROKEN_FILE = "$(HOME) {{workflow.uid}}.jsonl"  # its name comes back in the failure's message
@@ -50,7 +50,7 @@ def failing(request, first_runs, new_project):
 def assert_nothing_is_left_in_the_way(project, workflow, good_config):
     project.file.write_text(good_config)
     assert project.submit("--wait").json["status"] == "FINISHED"
-    wait_for(lambda: not workflow.pods("--field-selector=status.phase=Pending"), seconds=120)
+    wait_for(lambda: not workflow.pods("--field-selector=status.phase=Pending"), seconds=400)
 
 
 @pytest.mark.parametrize("case", FAILURES)

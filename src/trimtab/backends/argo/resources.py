@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from trimtab.backends.argo.pods import step_template
-from trimtab.backends.argo.trials import POD_GC, trial_templates, trials_for
+from trimtab.backends.argo.trials import POD_GC, exit_templates, trial_templates, trials_for
 from trimtab.backends.cluster import USER, PodPlan, cluster_parameter, platform_of, resource_name
 from trimtab.backends.graph import (
     AFTER_ALL,
@@ -71,7 +71,7 @@ def resources_for(config: Config, parameter: str) -> list[Json]:
 def templates(graph: Graph, platform: Platform, mutex: str) -> list[Json]:
     tasks = {name: task for _, name, task in graph.containers()}
     pods = {name: PodPlan.of(platform, name) for name in ("start", *STAGES, "finish") if name in tasks}
-    # The exit handler cannot count on an earlier trial, which may be the very thing that failed.
+    # The exit handler cannot count on a trial that ran hours earlier.
     finish = {"finish": pods.pop("finish")}
     trials = trials_for(pods) | trials_for(finish)
 
@@ -82,8 +82,9 @@ def templates(graph: Graph, platform: Platform, mutex: str) -> list[Json]:
 
     root = in_order(graph.ir["root"]["dag"])
     work = [(name, task) for name, task in root if not is_exit_handler(task)]
-    exits = [(name, dict(task, dependentTasks=[])) for name, task in root if is_exit_handler(task)]
-    made = [{"name": "pipeline", "dag": dag(work, "workflow")}, {"name": "on-exit", "dag": dag(exits, "workflow")}]
+    exits = [{"name": trial, "template": trial} for trial in trials["finish"]]
+    exits += [_task(name, task | {"dependentTasks": []}, "workflow") for name, task in root if is_exit_handler(task)]
+    made = [{"name": "pipeline", "dag": dag(work, "workflow")}, *exit_templates(next(iter(trials["start"])), exits)]
     for name, component in graph.ir["components"].items():
         if "dag" in component:
             if component["dag"].keys() != {"tasks"} or any(map(is_exit_handler, component["dag"]["tasks"].values())):

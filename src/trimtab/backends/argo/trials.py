@@ -6,6 +6,8 @@ and it is ignored under a retry strategy. So it is set on a trial, and the step 
 The controller checks a `timeout` only when something wakes it, and a pod that cannot be scheduled never does. So
 a timer runs beside each trial. They end each other through two outputs of the workflow, which Argo reads anew each
 time it wakes. Neither needs any right to the Kubernetes API.
+
+They are steps and not DAGs. A DAG's output reaches the workflow too late, and `argo stop` fails every DAG at once.
 """
 
 from dataclasses import replace
@@ -16,7 +18,8 @@ from trimtab.backends.graph import Json
 from trimtab.config.platform import Platform
 
 LABEL = {"trimtab/trial": "true"}
-POD_GC = {"strategy": "OnPodCompletion", "labelSelector": {"matchLabels": LABEL}, "deleteDelayDuration": "15s"}
+# Deleting a pod at once would overwrite its node's message, which says why it was waiting.
+POD_GC = {"strategy": "OnPodCompletion", "labelSelector": {"matchLabels": LABEL}, "deleteDelayDuration": "5m"}
 
 
 def trials_for(pods: dict[str, PodPlan]) -> dict[str, dict[str, PodPlan]]:
@@ -38,11 +41,19 @@ def trials_for(pods: dict[str, PodPlan]) -> dict[str, dict[str, PodPlan]]:
     return trials
 
 
+def exit_templates(first_trial: str, steps: list[Json]) -> list[Json]:
+    """Return the exit handler, `on-exit`. It takes `steps` only if the run's first trial ran.
+
+    Otherwise no step has started, and none could now. It only pauses, for Argo to note why that trial was waiting.
+    """
+    ran = _once(first_trial, "ran", then="true", before="false")
+    groups = [[step | {"when": f"{ran} == true"}] for step in steps]
+    pause = {"name": "pause", "template": "pause", "when": f"{ran} == false"}
+    return [{"name": "on-exit", "steps": [*groups, [pause]]}, {"name": "pause", "suspend": {"duration": "15"}}]
+
+
 def trial_templates(name: str, pod: PodPlan, platform: Platform) -> list[Json]:
     """Return the template `name`, which fails if the pod does not start in time, and those that it uses."""
-
-    def once(event: str, then: str, before: str) -> str:
-        return "{{=" + f"workflow.outputs?.parameters?.['{name}-{event}'] == 'yes' ? '{then}' : '{before}'" + "}}"
 
     def announcing(event: str, source: Json) -> Json:
         return {"parameters": [{"name": event, "globalName": f"{name}-{event}", "valueFrom": source}]}
@@ -54,13 +65,17 @@ def trial_templates(name: str, pod: PodPlan, platform: Platform) -> list[Json]:
     trial = bare_template(f"{name}-pod", pod, platform, ["true"]) | {
         "metadata": {"labels": LABEL},
         # The longer one becomes the pod's own deadline, whose message would hide why it was waiting.
-        "timeout": once("waited", then=f"{limit}s", before=f"{2 * limit + 60}s"),
+        "timeout": _once(name, "waited", then=f"{limit}s", before=f"{2 * limit + 600}s"),
         "outputs": announcing("ran", {"path": f"{OUTPUTS}/none", "default": "yes"}),
     }
     return [
-        {"name": name, "dag": {"tasks": [call("pod"), call("timer")]}},
+        {"name": name, "steps": [[call("pod"), call("timer")]]},
         trial,
-        # Steps, since a DAG's output would reach the workflow only when its parent has ended.
         {"name": f"{name}-timer", "steps": [[call("wait")]], "outputs": announcing("waited", {"expression": "'yes'"})},
-        {"name": f"{name}-wait", "suspend": {"duration": once("ran", then="0", before=str(limit + 1))}},
+        {"name": f"{name}-wait", "suspend": {"duration": _once(name, "ran", then="0", before=str(limit + 1))}},
     ]
+
+
+def _once(trial: str, event: str, then: str, before: str) -> str:
+    """Return an expression whose value changes when a trial announces an event."""
+    return "{{=" + f"workflow.outputs?.parameters?.['{trial}-{event}'] == 'yes' ? '{then}' : '{before}'" + "}}"
