@@ -17,10 +17,11 @@ def task(component, config, **inputs):
 @dsl.pipeline
 def stages(config: str, pending: bool):
     with dsl.If(pending == True, name="something is new"):  # noqa: E712
-        uris = {}
+        tasks = {}
         for name, stage in STAGES.items():
-            upstream = {identifier(other): uris[other] for other in stage.upstream}
-            uris[name] = task(COMPONENTS[name], config, **upstream).output
+            upstream = {identifier(other): tasks[other].output for other in stage.upstream}
+            # One stage runs at a time, even where two are independent, so a run has a single cause of failure.
+            tasks[name] = task(COMPONENTS[name], config, **upstream).after(*tasks.values())
 
 
 @dsl.pipeline(name="trimtab")

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from tests.project import ended, spawn
+from tests.project import ended, pairs, spawn
 from trimtab.config.reading import read_config
 from trimtab.runtime.execution import Execution
 from trimtab.runtime.stage import process_count
@@ -37,6 +37,20 @@ def test_two_processes_publish_what_one_does_into_one_run(project):
     together, _ = project.runs()
     assert [point.step for point in project.mlflow.get_metric_history(together.info.run_id, "policy/kl")] == [1, 2, 3]
     assert project.rerun() == []
+
+
+@pytest.mark.parametrize("method", ["dpo", "kto"])
+def test_two_processes_learn_without_rollouts_as_one_does(project, method):
+    data = {"preferences" if method == "dpo" else "feedback": "pairs.jsonl"}
+    project.set(data=data, policy=SGD | {"method": method, "batch_size": 7, "epochs": 0.2})
+    if method == "dpo":
+        rows = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in pairs(30)]
+        project.set(data__demonstrations=project.write("sft.jsonl", rows), sft=SGD | {"batch_size": 7})
+    two, one = (
+        project.stages("--until", "tune-policy", *more) for more in (("--processes", 2), ("--set", "store=other"))
+    )
+    weights = (load_file(f"{run['tune-policy']['uri']}/model.safetensors") for run in (two, one))
+    torch.testing.assert_close(*weights, atol=2e-5, rtol=1e-4)
 
 
 def test_a_fault_in_one_process_keeps_its_message_and_status(project):

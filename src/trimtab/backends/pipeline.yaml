@@ -34,8 +34,11 @@ components:
           componentRef:
             name: comp-cache-rewards
           dependentTasks:
+          - label
           - normalize
+          - sft
           - tokenize
+          - train-reward
           inputs:
             parameters:
               config:
@@ -58,9 +61,12 @@ components:
           componentRef:
             name: comp-evaluate
           dependentTasks:
+          - cache-rewards
+          - label
           - normalize
           - sft
           - tokenize
+          - train-reward
           - tune-policy
           inputs:
             parameters:
@@ -111,6 +117,7 @@ components:
           componentRef:
             name: comp-normalize
           dependentTasks:
+          - label
           - sft
           - tokenize
           - train-reward
@@ -140,7 +147,9 @@ components:
           componentRef:
             name: comp-promote
           dependentTasks:
+          - cache-rewards
           - evaluate
+          - label
           - normalize
           - sft
           - tokenize
@@ -198,6 +207,7 @@ components:
             name: comp-tokenize
           dependentTasks:
           - label
+          - sft
           inputs:
             parameters:
               config:
@@ -216,6 +226,7 @@ components:
           componentRef:
             name: comp-train-reward
           dependentTasks:
+          - label
           - sft
           - tokenize
           inputs:
@@ -241,9 +252,11 @@ components:
             name: comp-tune-policy
           dependentTasks:
           - cache-rewards
+          - label
           - normalize
           - sft
           - tokenize
+          - train-reward
           inputs:
             parameters:
               cache_rewards:

@@ -14,7 +14,7 @@ sft: {epochs: 2, batch_size: 8, learning_rate: 5.0e-4}
 
 generation: {max_new_tokens: 24} # these answers are short; real chat needs several hundred
 
-policy: {method: dpo, beta: 0.1, epochs: 0.5, batch_size: 8, learning_rate: 5.0e-6}
+policy: {method: dpo, beta: 0.1, epochs: 0.5, batch_size: 8, learning_rate: 3.0e-5}
 
 evaluate: {samples: 48}
 
