@@ -16,8 +16,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.project import pairs
 from tests.tiny import save_model
 from trimtab.config.core import Generation, SFTSettings
+from trimtab.config.data import Data
 from trimtab.config.reading import checked
-from trimtab.config.schema import Data, PolicyConfig
+from trimtab.config.schema import PolicyConfig
 from trimtab.data.comparisons import ComparisonWriter
 from trimtab.data.demonstrations import write_demonstrations
 from trimtab.data.records import Reader

@@ -7,9 +7,10 @@ from pkgutil import resolve_name
 from typing import Any
 
 from trimtab.config.core import Generation, SFTSettings
+from trimtab.config.data import Data
 from trimtab.config.locations import path_or_hub_id, tracking_uri
 from trimtab.config.reading import checked
-from trimtab.config.schema import Data, PolicyConfig, default_tracking_uri
+from trimtab.config.schema import PolicyConfig, default_tracking_uri
 from trimtab.config.scorers import ConstraintSpec, ScorerSpec
 from trimtab.data.codec import Codec
 from trimtab.data.comparisons import ComparisonWriter

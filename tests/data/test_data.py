@@ -12,7 +12,7 @@ import pytest
 
 from tests.project import pairs
 from tests.tiny import PLAIN, sentence
-from trimtab.config.schema import Data
+from trimtab.config.data import Data
 from trimtab.data.codec import Codec
 from trimtab.data.comparisons import ComparisonWriter
 from trimtab.data.records import Reader, clean_spacing

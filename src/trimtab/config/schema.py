@@ -3,88 +3,20 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PlainSerializer, ValidationInfo, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from trimtab.config.columns import COLUMN_NAMES
 from trimtab.config.core import Generation, MonitorSettings, Precision, RewardSettings, SFTSettings
-from trimtab.config.locations import (
-    DataSource,
-    Kind,
-    ModelSource,
-    StoreLocation,
-    Text,
-    TrackingLocation,
-    dump,
-    path_or_hub_id,
-)
+from trimtab.config.data import Data
+from trimtab.config.gate import Evaluate, Promote
+from trimtab.config.locations import Kind, ModelSource, StoreLocation, TrackingLocation, dump
 from trimtab.config.platform import Platform
 from trimtab.config.registry import METHODS
 from trimtab.config.scorers import ScorerSpec
 from trimtab.config.section import Section, one_of
 from trimtab.config.setting import setting
-
-if TYPE_CHECKING:
-    Role = str
-else:
-    Role = Literal[tuple(COLUMN_NAMES)]
-
-
-def _has_prompt(template: str) -> str:
-    if "{prompt}" not in template:
-        raise ValueError('it must hold {prompt}, as in "{prompt}\\n\\nTL;DR:"')
-    return template
-
-
-Template = Annotated[str, AfterValidator(_has_prompt)]
-
-
-def is_template_text(value: str) -> bool:
-    return "{{" in value or "{%" in value
-
-
-def _chat_template(value: str, info: ValidationInfo) -> str:
-    """A file is read at once, so that the config carries its text to every pod and into every key."""
-    location = value if is_template_text(value) else path_or_hub_id(value, info.context)
-    if location.endswith((".jinja", ".jinja2", ".j2")) or (not is_template_text(location) and Path(location).is_file()):
-        if not Path(location).is_file() or not is_template_text(text := Path(location).read_text("utf-8-sig")):
-            raise ValueError(f"{value} is not a local file with a Jinja template")
-        return text
-    return location
-
-
-ChatTemplate = Annotated[
-    Text,
-    AfterValidator(_chat_template),
-    PlainSerializer(lambda v, info: info.context.locate("model", v) if info.context and not is_template_text(v) else v),
-]
-
-
-class Data(Section):
-    demonstrations: DataSource | None = Field(None, description="Dialogues or completions for the `sft` stage.")
-    feedback: DataSource | None = Field(None, description="Responses that are each marked good or bad.")
-    preferences: DataSource | None = Field(
-        None, description="Comparisons, for a reward model or for the policy itself."
-    )
-    validation: DataSource | None = Field(None, description="Comparisons or feedback to test on. Default: split off.")
-    prompts: DataSource | None = Field(
-        None, description="Other columns reach the scorers. Default: the other data's prompts, else one empty prompt."
-    )
-    texts: DataSource | None = Field(None, description="A corpus, for methods that learn from cached rewards.")
-    prompt_template: Template = Field("{prompt}", description="Wraps every plain-text prompt, in every stage.")
-    chat_template: ChatTemplate | None = Field(None, description="A Jinja file, or a model to take it from.")
-    chat_template_args: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], JsonValue] = Field(
-        {}, description="Variables for the chat template: `{enable_thinking: false}`."
-    )
-    columns: dict[Role, Text] = Field({}, description="Your columns' names, by role.")
-    max_length: int = Field(512, ge=4, description="Tokens of prompt and response, or the model's limit.")
-    validation_share: float = Field(0.1, gt=0, lt=1, description="The share of prompts that is held out.")
-    max_dropped_share: float = Field(0.5, ge=0, le=1, description="Dropping more of the rows is an error.")
-    clean_spacing: bool = Field(False, description="Undo pre-tokenised spacing in `texts`: `did n't ,`.")
-    opening_words: int = Field(3, ge=1, description="The words of a text that serve as its prompt.")
 
 
 class Label(Section):
@@ -126,23 +58,6 @@ if TYPE_CHECKING:
     from trimtab.methods.base import Method as PolicyConfig
 else:
     PolicyConfig = one_of(METHODS, _method, f"method must be one of {', '.join(METHODS)}")
-
-
-class Evaluate(Section):
-    samples: int = Field(256, ge=4, description="Responses from each model.")
-    judge: ScorerSpec | None = Field(None, description="A scorer that the policy is not tuned to.")
-
-
-class Limit(Section):
-    min: float | None = None
-    max: float | None = None
-
-
-class Promote(Section):
-    max_kl: float | None = Field(None, ge=0, description="The most KL from the base model, in nats.")
-    limits: dict[str, Limit] = Field({}, description="Bounds on `evaluate` metrics: `{distinct_2: {min: 0.6}}`.")
-    samples: int = Field(256, ge=4, description="Responses from the challenger, and from the champion.")
-    allow_seen_prompts: bool = Field(False, description="Compare on prompts that a model was tuned on.")
 
 
 class Config(Section):

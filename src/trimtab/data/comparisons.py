@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from trimtab.config.schema import Data
+from trimtab.config.data import Data
 from trimtab.data.codec import Codec
 from trimtab.data.content import Content
 from trimtab.data.records import Preference, Reader

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
-from trimtab.config.schema import Data
+from trimtab.config.data import Data
 from trimtab.data.codec import Codec
 from trimtab.data.content import Content, Messages, Response
 from trimtab.data.messages import checked_text, with_tools

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from trimtab.config.schema import Data
+from trimtab.config.data import Data
 from trimtab.data.codec import Codec
 from trimtab.data.content import Content, as_text
 from trimtab.data.demonstrations import first_prompt, read_demonstrations

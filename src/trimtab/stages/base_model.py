@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from trimtab.config.schema import Config, Data, is_template_text
+from trimtab.config.data import Data, is_template_text
+from trimtab.config.schema import Config
 from trimtab.data.sources import Sources
 from trimtab.data.tokenizer import load_tokenizer
 from trimtab.errors import InputError

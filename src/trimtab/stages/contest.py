@@ -7,7 +7,7 @@ feedback, and held-out demonstrations.
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trimtab.config.schema import Promote
+from trimtab.config.gate import Promote
 from trimtab.data.content import Prompt
 from trimtab.data.split import prompt_id
 from trimtab.data.token_tables import Records, Split

@@ -3,7 +3,7 @@
 import shutil
 from typing import Any
 
-from trimtab.config.schema import Limit, Promote
+from trimtab.config.gate import Limit, Promote
 from trimtab.errors import TransientError
 from trimtab.evaluation.gate import broken_limit, is_beyond_noise
 from trimtab.models.policy_files import save_generation
