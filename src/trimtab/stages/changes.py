@@ -1,0 +1,40 @@
+"""Record what a version was made with, so that a later verdict can name what has changed since."""
+
+from collections.abc import Mapping
+
+from trimtab.stages.job import Job
+from trimtab.stages.keys import Keys
+from trimtab.store.hashing import digest
+
+TAG = "trimtab.made_with."
+SUBJECTS = {
+    "model": "the base model",
+    "reward": "the reward",
+    "judge": "the judge",
+    "generation": "the generation settings",
+    "tuning": "the tuning settings",
+    "data": "the data",
+}
+
+
+def made_with(job: Job) -> dict[str, str]:
+    """Return the tags for a version: a digest of each subject, by the content of its files and not their names."""
+    values = Keys(job.whole_config, job.sources).hashed
+    trained = job.inputs.get("train-reward")
+    subjects = {
+        "model": values["model"],
+        "reward": trained.manifest.key if trained else values["reward"]["scorer"],
+        "judge": values["evaluate"]["judge"],
+        "generation": values["generation"],
+        "tuning": [values.get(section) for section in ("policy", "sft", "normalize", "seed")],
+        "data": [values["data"], values["label"]],
+    }
+    return {TAG + subject: digest(value)[:16] for subject, value in subjects.items()}
+
+
+def changes_since(champion: Mapping[str, str], challenger: Mapping[str, str]) -> str:
+    """Say in a sentence how two versions' tags differ."""
+    if not all(TAG + subject in champion for subject in SUBJECTS):
+        return "The champion has no record of what it was made with, so what has changed since is not known."
+    changed = [words for subject, words in SUBJECTS.items() if champion[TAG + subject] != challenger[TAG + subject]]
+    return f"Changed since the champion was made: {', '.join(changed) or 'nothing'}."
