@@ -14,7 +14,7 @@ from trimtab.data.sources import Sources, temporary_sources
 from trimtab.errors import InputError
 from trimtab.redaction import SECRETS, without_login
 from trimtab.runtime.parameter import as_parameter, overridden
-from trimtab.stages.catalog import gpus_of
+from trimtab.stages.catalog import STAGES, gpus_of
 from trimtab.store.artifacts import Artifact
 from trimtab.store.hashing import digest
 from trimtab.store.storage import storage_for
@@ -31,6 +31,7 @@ SECRET_KEYS = (*SECRETS, "AWS_DEFAULT_REGION", "AWS_ENDPOINT_URL", "MLFLOW_S3_EN
 class PodPlan:
     image: str
     gpus: int
+    nodes: int = 1
     cpu: str | None = None
     memory: str | None = None
     shared_memory: str = "2Gi"
@@ -49,7 +50,8 @@ class PodPlan:
         if platform.gpus and not gpus:  # these lead to GPU nodes, which a step without one must not wake
             shared |= {"node_selector": {}, "tolerations": []}
         shared.update(own.model_dump(exclude_none=True), gpus=gpus, env=(platform.env or {}) | (own.env or {}))
-        return cls(**shared)
+        trains = step in STAGES and STAGES[step].gpus == "all"
+        return cls(**shared | {"nodes": platform.nodes_for(step) if trains else 1})
 
     @property
     def demands(self) -> tuple[object, ...]:

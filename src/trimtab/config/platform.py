@@ -67,6 +67,7 @@ class Toleration(Section):
 class Pod(Section):
     image: Image | None = Field(None, description="Default: `platform.image`.")
     gpus: int | None = Field(None, ge=0, description="Default: `platform.gpus`, where the stage uses one.")
+    nodes: int | None = Field(None, ge=1, description="Default: `platform.nodes`, where the stage trains.")
     cpu: Quantity | None = Field(None, description="Cores to request.")
     memory: Quantity | None = Field(None, description="Both the request and the limit, such as `16Gi`.")
     shared_memory: Quantity | None = Field(None, description="The size of `/dev/shm`. Default: `2Gi`.")
@@ -89,6 +90,7 @@ class Platform(Pod):
     gpus: int = Field(
         0, ge=0, description="For each training stage, one process each. Other stages with a model get one."
     )
+    nodes: int = Field(1, ge=1, description="Pods for each training stage. Each gets `gpus`, `cpu` and `memory`.")
     stages: dict[str, Pod] = Field({}, description="Any of the keys above, for one stage.")
     gpu_resource: Label = Field("nvidia.com/gpu", description="The name that nodes offer GPUs under.")
     secret: ObjectName | None = Field(None, description="The Secret with the pods' credentials.")
@@ -102,6 +104,10 @@ class Platform(Pod):
     webhook: Annotated[str, Field(pattern=r"^https?://")] | None = Field(
         None, description="Outcomes are posted here. It is compiled in, so put a secret URL in `TRIMTAB_WEBHOOK`."
     )
+
+    def nodes_for(self, stage: str) -> int:
+        """Return how many pods share the work of a training stage."""
+        return self.stages.get(stage, self).nodes or self.nodes
 
     def longest_run(self, steps: Iterable[str]) -> int:
         """Return the seconds that these steps can take, if every attempt uses up all its limits."""
