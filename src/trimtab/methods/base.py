@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from trimtab.config.core import Training
 from trimtab.config.setting import setting
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from trimtab.data.token_tables import Records
     from trimtab.models.memory import Memory
     from trimtab.models.policy import Policy
+    from trimtab.sampling.sampler import Samples
     from trimtab.scorers.scoring import Constraint, Feature
     from trimtab.training.loop import Learner
 
@@ -52,6 +53,13 @@ class Method(Training):
 
     method: str
     batch_size: int = setting(32, "Responses a step.", ge=1)
+    publish: Literal["merged", "adapter"] = setting(
+        "merged", "With `lora_rank`: the whole model, or the adapter alone."
+    )
+
+    def __post_init__(self) -> None:
+        if self.publish == "adapter" and not self.lora_rank:
+            raise ValueError("publish: adapter needs lora_rank, since full tuning makes no adapter")
 
     def build(self, task: Task) -> Learner[Any]:
         raise NotImplementedError
@@ -69,6 +77,18 @@ class Method(Training):
     def evaluate(self, task: Task) -> dict[str, float]:
         """Return more metrics for the `evaluate` stage, from the tuned policy and held-out prompts."""
         return {}
+
+    def sample_variants(self, policy: Policy, prompts: Sequence[Prompt], seed: int) -> dict[str, Samples]:
+        """Return samples for each other way to sample the tuned policy. The `evaluate` stage scores them."""
+        return {}
+
+    def row_logprobs(self, policy: Policy, rows: Records[Any]) -> Tensor:
+        """Return the log-probabilities of the responses in held-out rows: [rows, most responses]."""
+        raise NotImplementedError
+
+    def row_accuracy(self, log_ratios: Tensor, rows: Records[Any]) -> Tensor:
+        """Return one number for each row, whose mean is the accuracy. Without a scorer, the gate uses it."""
+        raise NotImplementedError
 
     def held_out_accuracy(self, policy: Policy, reference: Policy, rows: Records[Any]) -> Tensor:
         """Return one number for each row, whose mean is the policy's accuracy. Without a scorer, the gate uses it."""

@@ -33,12 +33,12 @@ def base_policy(
     return kind(load_model(AutoModelForCausalLM, source), codec, generation, precision).prepare(memory_settings, seed)
 
 
-def load_policy(folder: Path, precision: Precision = "auto") -> Policy:
+def load_policy(folder: Path, precision: Precision = "auto", generation: Generation | None = None) -> Policy:
     """A saved policy, sampling as it was tuned to. Any other model gets the default settings."""
     if not (folder / SETTINGS).exists():
-        return base_policy(folder, "{prompt}", Generation(), precision)
+        return base_policy(folder, "{prompt}", generation or Generation(), precision)
     saved = from_json((folder / SETTINGS).read_bytes(), folder / SETTINGS)
-    generation = Generation(**saved["generation"] | {"stop": tuple(saved["generation"]["stop"])})
+    generation = generation or Generation(**saved["generation"] | {"stop": tuple(saved["generation"]["stop"])})
     kind = next((resolve_name(path) for key, path in POLICIES.items() if saved.get(key)), Policy)
     policy = base_policy(folder, saved["prompt_template"], generation, precision, kind=kind)
     policy.add_heads(saved)

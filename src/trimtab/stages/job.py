@@ -1,7 +1,7 @@
 """What a stage is given to work with."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -67,10 +67,8 @@ class Job:
         return self.load_policy(self.input("tune-policy")) if "tune-policy" in self.inputs else self.base_policy()
 
     def load_policy(self, folder: Path) -> Policy:
-        """Load a tuned policy. It samples as it was tuned to, but within this run's memory settings."""
-        policy, now = load_policy(folder, self.config.precision), self.config.generation
-        policy.generation = replace(policy.generation, batch_size=now.batch_size, static=now.static, engine=now.engine)
-        return policy
+        """Load a tuned policy, to sample as this run's config says."""
+        return load_policy(folder, self.config.precision, self.config.generation)
 
     @cached_property
     def scorers(self) -> Scorers:
