@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 else:
     Role = Literal[tuple(COLUMN_NAMES)]
 
+MAX_TEMPLATE_BYTES = 2**20
+
 
 def _has_prompt(template: str) -> str:
     if "{prompt}" not in template:
@@ -32,6 +34,8 @@ def _chat_template(value: str, info: ValidationInfo) -> str:
     """A file is read at once, so that the config carries its text to every pod and into every key."""
     location = value if is_template_text(value) else path_or_hub_id(value, info.context)
     if location.endswith((".jinja", ".jinja2", ".j2")) or (not is_template_text(location) and Path(location).is_file()):
+        if Path(location).is_file() and Path(location).stat().st_size > MAX_TEMPLATE_BYTES:
+            raise ValueError(f"{value} is larger than 1 MB, the limit for a chat template")
         if not Path(location).is_file() or not is_template_text(text := Path(location).read_text("utf-8-sig")):
             raise ValueError(f"{value} is not a local file with a Jinja template")
         return text
@@ -43,6 +47,12 @@ ChatTemplate = Annotated[
     AfterValidator(_chat_template),
     PlainSerializer(lambda v, info: info.context.locate("model", v) if info.context and not is_template_text(v) else v),
 ]
+
+
+class WinnerValues(Section):
+    first: list[int | str] = Field(description="The values that say that the first response won.")
+    second: list[int | str] = Field(description="The values that say that the second won.")
+    tie: list[int | str] = Field([], description="The values that say that neither did.")
 
 
 class Data(Section):
@@ -61,7 +71,16 @@ class Data(Section):
     chat_template_args: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], JsonValue] = Field(
         {}, description="Variables for the chat template: `{enable_thinking: false}`."
     )
-    columns: dict[Role, Text] = Field({}, description="Your columns' names, by role.")
+    as_chat: bool | None = Field(
+        None, description="Make plain prompts and responses into chat turns. Default: only where the layout has turns."
+    )
+    prefill: bool | None = Field(
+        None, description="Continue a prompt's closing assistant turn, or remove it. Default: by how it ends."
+    )
+    columns: dict[Role, Text | None] = Field({}, description="Your columns' names, by role. `null` for none.")
+    winner_values: WinnerValues | None = Field(
+        None, description="What the winner column's values mean: `{first: [0], second: [1]}`."
+    )
     max_length: int = Field(512, ge=4, description="Tokens of prompt and response, or the model's limit.")
     validation_share: float = Field(0.1, gt=0, lt=1, description="The share of prompts that is held out.")
     max_dropped_share: float = Field(0.5, ge=0, le=1, description="Dropping more of the rows is an error.")

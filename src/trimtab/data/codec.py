@@ -22,11 +22,14 @@ from trimtab.data.content import (
     as_message,
     as_text,
     fill_template,
+    prefill_of,
     without_reasoning,
 )
+from trimtab.data.shortening import shortened
 from trimtab.data.tokenizer import load_tokenizer
 from trimtab.errors import InputError
 
+_CUT = "\ue000"  # a private-use character, which marks where a rendered answer ends
 _TAG = re.compile(r"</?(?!start_of_|end_of_|unused|extra_id|mask)[a-z_]+>")
 
 
@@ -48,8 +51,15 @@ class Codec:
 
     def prompt(self, content: Content, limit: int | None = None, columns: dict[str, Any] | None = None) -> Prompt:
         """Return what the policy continues. An empty prompt is the start token alone."""
-        ids = self.encode(content) or [self.start]
-        return Prompt(content, self.keep_end(ids, min(limit or self.context, self.context)), columns or {})
+        ids, limit = self.encode(content) or [self.start], min(limit or self.context, self.context)
+        if len(ids) > limit and not isinstance(content, str):
+            ids = self.encode(shortened(self, content, limit))
+        return Prompt(content, self.keep_end(ids, limit), columns or {})
+
+    def room_beside(self, response_length: int, limit: int) -> int:
+        """Return how many tokens a prompt may keep. When it and its response are both long, each gets half."""
+        limit = min(limit, self.context)
+        return max(limit - response_length, limit // 2)
 
     def encode(self, prompt: Content, response: Response | None = None) -> list[int]:
         """Encode a prompt, or a prompt and its response, as the one text that plain transformers would be given."""
@@ -59,7 +69,19 @@ class Codec:
             return self._opening + self.ids(f"{fill_template(self.template, prompt)}{text}")
         if self.appends_tokens and not self.tokenizer.chat_template:  # an encoder, which reads dialogues as text
             return self._opening + self.ids(as_text(prompt, text))
-        return self.ids(self.render(prompt + answer, add_generation_prompt=not answer))
+        if not answer:
+            return self.ids(self.opened(prompt))
+        if (prefill := prefill_of(prompt)) is not None:
+            prompt, answer = prompt[:-1], [answer[0] | {"content": prefill + text}]
+        return self.ids(self.render(prompt + answer, add_generation_prompt=False))
+
+    def opened(self, prompt: Messages) -> str:
+        """Return the text up to where the model starts to write, which is after any prefill."""
+        if (prefill := prefill_of(prompt)) is None:
+            return self.render(prompt, True)
+        if self.opens_reasoning and prefill.startswith(THINK):
+            prefill = prefill.removeprefix(THINK).lstrip()
+        return self.render(prompt[:-1], True) + prefill
 
     def render(self, messages: Messages, add_generation_prompt: bool) -> str:
         """Apply the chat template, which writes its own special tokens."""
@@ -76,14 +98,32 @@ class Codec:
         except (TemplateError, TypeError) as error:
             raise InputError(f"the model's chat template refuses these messages: {error}") from error
 
-    def scored_ids(self, prompt: Content, response: Response) -> list[int]:
-        """Return the tokens that a reward model reads, which leave the reasoning out. The last one is scored."""
+    def scored_ids(self, prompt: Content, response: Response, is_finished: bool = True) -> list[int]:
+        """Return the tokens that a reward model reads, which leave the reasoning out. The last one is scored.
+
+        A chat answer that was cut off does not get the tokens that end a turn.
+        """
         answer = {key: value for key, value in as_message(response).items() if key != "reasoning_content"}
-        ids = self.encode(prompt, answer | {"content": without_reasoning(answer["content"])}) or [self.start]
+        if (prefill := prefill_of(prompt)) is not None:
+            prompt, answer["content"] = prompt[:-1], prefill + answer["content"]
+        answer["content"] = without_reasoning(answer["content"])
+        if is_finished or isinstance(prompt, str) or not self.tokenizer.chat_template:
+            ids = self.encode(prompt, answer) or [self.start]
+        else:
+            whole = self.render([*prompt, answer | {"content": answer["content"] + _CUT}], False)
+            ids = self.ids(whole.rpartition(_CUT)[0] or whole)
         # transformers reads the last token that is not the padding token, even where a text really ends in it.
         while len(ids) > 1 and ids[-1] == self.padding:
             ids.pop()
         return ids
+
+    def scored_within_context(self, prompt: Content, response: Response, is_finished: bool = True) -> list[int]:
+        """Return `scored_ids`, cut to what the model can read. A chat prompt loses whole turns first."""
+        ids = self.scored_ids(prompt, response, is_finished)
+        if len(ids) > self.context and not isinstance(prompt, str):
+            room = self.context - (len(ids) - len(self.encode(prompt)))
+            ids = self.scored_ids(shortened(self, prompt, room), response, is_finished)
+        return self.keep_end(ids, self.context)
 
     @property
     def padding(self) -> int:
@@ -99,11 +139,12 @@ class Codec:
 
     def decode(self, prompt: Content, response: list[int]) -> str:
         # SentencePiece drops a text's first space, which a continuation needs. An anchor keeps it.
-        continues = isinstance(prompt, str) and fill_template(self.template, prompt)
+        prefill = prefill_of(prompt) or ""
+        continues = fill_template(self.template, prompt) if isinstance(prompt, str) else prefill
         anchor, width = self._anchor if continues else ([], 0)
         text = self._text(anchor + response)[width:]
         # Without the tag that the prompt holds, reasoning that was cut off would pass for an answer.
-        is_unfinished = not isinstance(prompt, str) and self.opens_reasoning and END_THINK not in text
+        is_unfinished = not isinstance(prompt, str) and self.opens_reasoning and END_THINK not in prefill + text
         return THINK + text if is_unfinished else text
 
     @cached_property

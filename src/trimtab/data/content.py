@@ -36,6 +36,13 @@ def as_message(response: Response) -> Message:
     return {"role": "assistant", "content": response} if isinstance(response, str) else response
 
 
+def prefill_of(prompt: Content) -> str | None:
+    """Return the start of the answer, if the prompt closes with an assistant turn for the model to continue."""
+    if isinstance(prompt, str) or len(prompt) < 2 or prompt[-1]["role"] != "assistant" or "tool_calls" in prompt[-1]:
+        return None
+    return prompt[-1]["content"]
+
+
 def without_reasoning(response: str) -> str:
     """Return the answer that follows a model's reasoning. Reasoning that was cut off has no answer."""
     _, closed, answer = response.rpartition(END_THINK)
