@@ -18,6 +18,12 @@ class DPOSettings(PreferenceSettings):
 
         return DPO(task, self)
 
+    def row_accuracy(self, log_ratios: Any, rows: Any) -> Any:
+        from trimtab.methods.dpo.learner import DPO
+        from trimtab.methods.preference.learner import as_comparison
+
+        return DPO.accuracy(log_ratios, rows.map(as_comparison))
+
     def held_out_accuracy(self, policy: Any, reference: Any, rows: Any) -> Any:
         from trimtab.methods.dpo.learner import DPO
 

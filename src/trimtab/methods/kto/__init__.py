@@ -18,6 +18,12 @@ class KTOSettings(PreferenceSettings):
 
         return KTO(task, self)
 
+    def row_accuracy(self, log_ratios: Any, rows: Any) -> Any:
+        from trimtab.methods.kto.learner import KTO
+        from trimtab.methods.preference.learner import as_comparison
+
+        return KTO.accuracy(log_ratios, rows.map(as_comparison))
+
     def held_out_accuracy(self, policy: Any, reference: Any, rows: Any) -> Any:
         from trimtab.methods.kto.learner import KTO
 

@@ -15,8 +15,14 @@ class PreferenceSettings(Method):
         0.1, "The scale of the implicit reward. A higher one keeps the model closer to its start.", gt=0
     )
     learning_rate: float = setting(5e-6, "The rate at the end of the warm-up.", gt=0)
-    epochs: float = setting(1.0, "Passes over the data.", gt=0)
-    batch_size: int = setting(16, "Comparisons, or rows of feedback, a step.", ge=1)
+    epochs: float = setting(1.0, "Passes over the data.", gt=0, le=10_000)
+    batch_size: int = setting(16, "Comparisons, or rows of feedback, a step.", ge=1, le=65_536)
 
     def extra_bytes(self, memory: Any) -> float:
         return 0  # the reference's log-probabilities are stored, so no second model is held
+
+    def row_logprobs(self, policy: Any, rows: Any) -> Any:
+        from trimtab.methods.preference.learner import as_comparison, read_logprobs
+
+        comparisons = rows.map(as_comparison)
+        return read_logprobs(policy, comparisons, max(len(row.tails) for row in comparisons))
