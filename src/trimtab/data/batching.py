@@ -2,12 +2,22 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 INFERENCE_TOKENS = 4096  # tokens in one pass without gradients
+
+
+class Padded(NamedTuple):
+    """The size of a row whose sequences are each padded to the longest in their micro-batch."""
+
+    sequences: int
+    longest: int
+
+
+Sizes = Sequence[int] | Sequence[Padded]  # a plain number is the tokens of a packed row
 
 
 @dataclass(frozen=True)
@@ -18,6 +28,10 @@ class Batch:
         """The tokens that the model reads for each row."""
         raise NotImplementedError
 
+    def padded_sizes(self) -> list[Padded]:
+        """Return each row's size for a model that cannot pack."""
+        return [Padded(1, length) for length in self.lengths()]
+
     def take(self, rows: Sequence[int]) -> Self:
         columns = {field.name: getattr(self, field.name) for field in fields(self)}
         taken = {
@@ -27,16 +41,18 @@ class Batch:
         return replace(self, **taken)
 
 
-def split_by_budget(lengths: Sequence[int], budget: int) -> Iterator[range]:
-    """Consecutive rows whose lengths fit the budget. A longer row goes alone."""
-    start = used = 0
-    for row, length in enumerate(lengths):
-        if used + length > budget and row > start:
+def split_by_budget(sizes: Sizes, budget: int) -> Iterator[range]:
+    """Yield runs of consecutive rows that fit the budget, with their padding. A row that is larger goes alone."""
+    # Packing is like padding to a length of one.
+    shapes = [size if isinstance(size, Padded) else Padded(size, 1) for size in sizes]
+    start = sequences = longest = 0
+    for row, shape in enumerate(shapes):
+        sequences, longest = sequences + shape.sequences, max(longest, shape.longest)
+        if sequences * longest > budget and row > start:
             yield range(start, row)
-            start, used = row, 0
-        used += length
-    if lengths:
-        yield range(start, len(lengths))
+            start, (sequences, longest) = row, shape
+    if shapes:
+        yield range(start, len(shapes))
 
 
 def by_length(compute: Callable[[list[list[int]]], Tensor], sequences: list[list[int]]) -> Tensor:

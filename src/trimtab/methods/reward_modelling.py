@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from trimtab.config.core import RewardSettings
-from trimtab.data.batching import Batch, pad, pad_to_mask
+from trimtab.data.batching import Batch, Padded, pad, pad_to_mask
 from trimtab.models.packing import Branch
 from trimtab.models.reward import RewardModel
 from trimtab.training.loop import Learner, Step
@@ -34,6 +34,9 @@ class Comparisons(Batch):
 
     def lengths(self) -> list[int]:
         return [len(row.shared) + sum(map(len, row.tails)) for row in self.rows]
+
+    def padded_sizes(self) -> list[Padded]:
+        return [Padded(len(row.tails), len(row.shared) + max(map(len, row.tails))) for row in self.rows]
 
     def branches(self) -> list[Branch]:
         return [Branch(row.shared, tail, 1) for row in self.rows for tail in row.tails]

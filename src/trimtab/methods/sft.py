@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from trimtab.config.core import SFTSettings
-from trimtab.data.batching import INFERENCE_TOKENS, pad, pad_to_mask
+from trimtab.data.batching import INFERENCE_TOKENS, Padded, pad, pad_to_mask
 from trimtab.data.content import Prompt
 from trimtab.data.turns import Demonstration
 from trimtab.distributed import ranks
@@ -48,7 +48,8 @@ def row_losses(policy: Policy, rows: Sequence[Demonstration], budget: int = INFE
         batch = Demonstrations.of([rows[row] for row in part], policy.device)
         return [pad_to_mask(token_losses(policy, batch), batch.trained).sum(1), batch.trained.sum(1)]
 
-    sums, counts = ranks.gathered(compute, [len(row.ids) for row in rows], budget)
+    lengths = [len(row.ids) for row in rows]
+    sums, counts = ranks.gathered(compute, lengths if policy.packs else [Padded(1, n) for n in lengths], budget)
     return (sums / counts.double().mean()).cpu()
 
 

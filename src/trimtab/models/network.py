@@ -1,19 +1,34 @@
 """The base class of policies and reward models: mixed precision, LoRA, gradient checkpointing and FSDP."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import deepcopy
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from trimtab.config.core import MemorySettings, Precision
+from trimtab.data.batching import Batch, Sizes
 from trimtab.data.codec import Codec
-from trimtab.distributed import ranks, sharding
-from trimtab.models.hardware import autocast, best_device, cast_frozen_to_bf16, uses_bf16
+from trimtab.distributed import sharding
+from trimtab.errors import InputError
+from trimtab.models import agreement, packing
+from trimtab.models.families import backbone_of
+from trimtab.models.hardware import at_least_fp32, autocast, best_device, cast_frozen_to_bf16, uses_bf16
+from trimtab.models.packing import Branch, Layout
+
+
+@dataclass
+class FastPaths:
+    """What the checks on the first batch chose; None until then. A network's copies share it, so they round alike."""
+
+    layout: Layout | None = None
+    linear_head: bool | None = None
+    cache: bool | None = None
 
 
 class Network(nn.Module):
@@ -22,6 +37,9 @@ class Network(nn.Module):
         self.codec, self.bf16 = codec, uses_bf16(precision, best_device())
         self.fixed: list[str] = []  # permanently frozen parameters; copies share them and checkpoints omit them
         self.adapted = self.sharded = False
+        self.fast_paths = FastPaths()
+        # cuDNN's attention makes a new plan for each length, and here almost every pass has another.
+        torch.backends.cuda.enable_cudnn_sdp(False)
 
     @property
     def transformer(self) -> PreTrainedModel:
@@ -29,7 +47,7 @@ class Network(nn.Module):
 
     @property
     def backbone(self) -> PreTrainedModel:
-        return self.transformer.base_model
+        return backbone_of(self.transformer)
 
     @property
     def device(self) -> torch.device:
@@ -39,8 +57,32 @@ class Network(nn.Module):
         # Autocast's weight cache would hold an unsharded copy of a sharded model.
         return autocast(self.device, self.bf16, cache=not self.sharded)
 
+    def final_states(self, branches: Sequence[Branch]) -> Tensor:
+        """Return the last layer's states at each branch's wanted tokens, in at least fp32: [sum of wanted, width]."""
+        self.fast_paths.layout = self.fast_paths.layout or self._checked_layout(branches)
+        return self._states(branches, self.fast_paths.layout)
+
+    @property
+    def packs(self) -> bool:
+        return packing.can_pack(self.backbone) and self.fast_paths.layout in (None, packing.packed_states)
+
+    def sizes(self, batch: Batch) -> Sizes:
+        """Return what each row takes from a micro-batch's budget of tokens."""
+        return batch.lengths() if self.packs else batch.padded_sizes()
+
+    @property
+    def tolerance(self) -> float:
+        """How far two ways to compute the same states may differ."""
+        is_half = self.bf16 or self.transformer.dtype.itemsize == 2
+        return agreement.BF16_TOLERANCE if is_half else agreement.FP32_TOLERANCE
+
+    def shared_fault(self, fault: str | None) -> str | None:
+        """Return the fault that decides a check. All ranks run a network in step, so they check it together."""
+        return agreement.on_any_rank(fault)
+
     def prepare(self, memory_settings: MemorySettings, seed: int) -> Self:
         """Apply the memory settings and move to the device. A model that will be sharded moves later, in `shard`."""
+        self.sharded = sharding.is_wanted(memory_settings)
         if rank := memory_settings.lora_rank:
             from trimtab.models import adapters
 
@@ -53,18 +95,18 @@ class Network(nn.Module):
             # gradient_checkpointing_enable() works only in training mode, which would also turn dropout on.
             for block in sharding.blocks_of(self.backbone):
                 block.forward = partial(_checkpointed_forward, block.forward)
-        self.sharded = memory_settings.fsdp and ranks.world_size > 1
         return self if self.sharded else self.to(best_device())
 
     def shard(self) -> None:
         """Apply FSDP. Call this after all copies are made, since a sharded model cannot be copied."""
         if self.sharded:
-            sharding.shard(self.backbone, best_device())
+            sharding.shard(self.backbone, best_device(), self.bf16, list(map(self.get_parameter, self.fixed)))
             self.to(best_device())
 
     def frozen_copy(self) -> Self:
-        shared = [self.codec, *map(self.get_parameter, self.fixed)]
-        return deepcopy(self, {id(each): each for each in shared}).requires_grad_(False)
+        shared = [self.codec, self.fast_paths, *map(self.get_parameter, self.fixed)]
+        aliases = sharding.aliases(self.backbone) if self.sharded else {}
+        return deepcopy(self, aliases | {id(each): each for each in shared}).requires_grad_(False)
 
     def freeze(self) -> Self:
         """Freeze all parameters permanently. LoRA adapters are disabled, which leaves the base model."""
@@ -85,9 +127,35 @@ class Network(nn.Module):
             adapters.merge(self.backbone, self.bf16)
         self.fixed, self.adapted, self.sharded = [], False, False
 
+    def _states(self, branches: Sequence[Branch], layout: Layout) -> Tensor:
+        with self.autocast():
+            return at_least_fp32(packing.final_states(self.backbone, branches, layout))
+
+    @torch.no_grad()
+    def _checked_layout(self, branches: Sequence[Branch]) -> Layout:
+        """Return the fastest layout that reads this batch as plain transformers reads its sequences one by one."""
+        by_length = sorted(range(len(branches)), key=lambda row: len(branches[row].prefix + branches[row].tail))
+        rows = sorted({by_length[0], by_length[len(branches) // 2], by_length[-1]})
+        plain = self._states([branches[row] for row in rows], packing.plain_states)
+        name = type(self.transformer).__name__
+        if self.shared_fault(None if plain.isfinite().all() else "not finite"):
+            raise InputError(f"{name} gives values that are not finite. Check its weights, or choose another model.")
+
+        def chosen_rows(layout: Layout) -> Tensor:
+            states = self._states(branches, layout).split([branch.wanted for branch in branches])
+            return torch.cat([states[row] for row in rows])
+
+        attempts = [(packing.packed_states, "Packing", "padded rows")] if self.packs else []
+        for layout, title, fallback in [*attempts, (packing.unpacked_states, "Padding", "one sequence a pass")]:
+            fault = self.shared_fault(agreement.disagreement(partial(chosen_rows, layout), plain, self.tolerance))
+            if not fault:
+                return layout
+            agreement.warn_of_fallback(f"{title} for {name}", fault, fallback)
+        return packing.plain_states
+
     def _mark_frozen_as_fixed(self) -> None:
         self.fixed = [name for name, parameter in self.named_parameters() if not parameter.requires_grad]
-        if self.bf16:
+        if self.bf16 and not self.sharded:  # `shard` casts each rank's part
             cast_frozen_to_bf16(self.backbone)
 
 

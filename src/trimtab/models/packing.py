@@ -6,7 +6,7 @@ tail. Architectures that do not accept such a mask get one right-padded sequence
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,12 +15,13 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from trimtab.data.batching import pad
+from trimtab.distributed import ranks, sharding
+from trimtab.models import attention, long_rope
 
 # Tests show that each of these gives the same states packed as padded.
 PACKABLE = ("gpt2", "gpt_neox", "llama", "mistral", "olmo2", "phi", "qwen2", "qwen3")
 ROW_TOKENS = (64, 128, 192, 256, 320, 400, 512, 768)  # the row lengths to choose from
 GROUP_TOKENS = 256
-PREFIX = 0  # the segment number of a prefix; its tails are numbered from 1
 
 
 class Branch(NamedTuple):
@@ -29,18 +30,35 @@ class Branch(NamedTuple):
     wanted: int  # the number of final tokens whose hidden states are returned
 
 
+# Each layout returns the last layer's states at every branch's wanted tokens, concatenated: [sum of wanted, width].
+Layout = Callable[[PreTrainedModel, Sequence[Branch]], Tensor]
+
+
 def can_pack(backbone: PreTrainedModel) -> bool:
     config = backbone.config
     return (
         config.model_type in PACKABLE
-        and config._attn_implementation in ("sdpa", "eager")
+        and config._attn_implementation in ("sdpa", "eager", attention.EITHER_MASK)
         and not getattr(config, "sliding_window", None)
+        and not long_rope.boundary(backbone)
     )
 
 
-def final_states(backbone: PreTrainedModel, branches: Sequence[Branch]) -> Tensor:
-    """Return the last layer's states at each branch's wanted tokens, concatenated: [sum of wanted, width]."""
-    return (packed_states if can_pack(backbone) else unpacked_states)(backbone, branches)
+def final_states(backbone: PreTrainedModel, branches: Sequence[Branch], layout: Layout | None = None) -> Tensor:
+    """Return the states at each branch's wanted tokens, by default in the fastest layout that the family has."""
+    layout = layout or (packed_states if can_pack(backbone) else unpacked_states)
+    if boundary := long_rope.boundary(backbone):
+        branches = [part for branch in branches for part in _split_at(boundary, branch)]
+    return layout(backbone, branches)
+
+
+def _split_at(boundary: int, branch: Branch) -> list[Branch]:
+    """Give the wanted tokens before LongRoPE's boundary a sequence of their own, which ends there."""
+    ids = branch.prefix + branch.tail
+    beyond = len(ids) - boundary
+    if not 0 < beyond < branch.wanted:
+        return [branch]
+    return [Branch([], ids[:boundary], branch.wanted - beyond), Branch([], ids, beyond)]
 
 
 def positions_of(mask: Tensor) -> Tensor:
@@ -50,56 +68,87 @@ def positions_of(mask: Tensor) -> Tensor:
 
 def padded_states(backbone: PreTrainedModel, ids: Tensor, mask: Tensor) -> Tensor:
     """Return the last layer's states, [rows, length, width]. Padding may be anywhere in a row."""
-    return backbone(
-        input_ids=ids, attention_mask=mask.long(), position_ids=positions_of(mask), use_cache=False
-    ).last_hidden_state
+    return _last_layer(backbone, ids, positions_of(mask), mask.long())
 
 
 def unpacked_states(backbone: PreTrainedModel, branches: Sequence[Branch]) -> Tensor:
+    """The layout with one right-padded sequence in each row."""
     ids, mask = pad([branch.prefix + branch.tail for branch in branches], backbone.device)
     wanted = torch.tensor([branch.wanted for branch in branches], device=ids.device)
     to_the_end = mask.flip(1).cumsum(1).flip(1)
-    return padded_states(backbone, ids, mask)[mask & (to_the_end <= wanted[:, None])]
+    # No real token sees the padding after it. If that is left unmasked, transformers builds no dense mask.
+    seen = torch.ones_like(mask) if ids.shape[1] > attention.DENSE_TOKENS else mask
+    return _last_layer(backbone, ids, positions_of(mask), seen.long())[mask & (to_the_end <= wanted[:, None])]
+
+
+def plain_states(backbone: PreTrainedModel, branches: Sequence[Branch]) -> Tensor:
+    """The layout that assumes nothing: each sequence has a pass of its own, with no mask and no position ids."""
+    # FSDP needs every rank in every pass, so a rank with fewer sequences makes passes that it then cuts off.
+    is_sharded = any(map(sharding.is_sharded, backbone.parameters()))
+    dummies = max(ranks.all_gather(len(branches))) - len(branches) if is_sharded else 0
+    states = [
+        backbone(input_ids=pad([prefix + tail], backbone.device)[0], use_cache=False).last_hidden_state[0, -wanted:]
+        for prefix, tail, wanted in [*branches, *[Branch([], [0], 1)] * dummies]
+    ]
+    return torch.cat(states)[: sum(branch.wanted for branch in branches)]
+
+
+def _last_layer(backbone: PreTrainedModel, ids: Tensor, positions: Tensor, mask: object) -> Tensor:
+    return backbone(input_ids=ids, position_ids=positions, attention_mask=mask, use_cache=False).last_hidden_state
 
 
 @dataclass
 class _Row:
     ids: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
-    groups: list[int] = field(default_factory=list)
-    segments: list[int] = field(default_factory=list)
+    prefix_starts: list[int] = field(default_factory=list)
+    prefix_stops: list[int] = field(default_factory=list)
+    segment_starts: list[int] = field(default_factory=list)
 
-    def add(self, ids: list[int], first_position: int, group: int, segment: int) -> list[int]:
-        """Append tokens, and return their columns."""
+    def add(self, ids: list[int], prefix: range = range(0)) -> range:
+        """Append tokens that continue from the prefix in the given columns. Return their own columns."""
         start = len(self.ids)
         self.ids += ids
-        self.positions += range(first_position, first_position + len(ids))
-        self.groups += [group] * len(ids)
-        self.segments += [segment] * len(ids)
-        return list(range(start, len(self.ids)))
+        self.positions += range(len(prefix), len(prefix) + len(ids))
+        self.prefix_starts += [prefix.start] * len(ids)
+        self.prefix_stops += [prefix.stop] * len(ids)
+        self.segment_starts += [start] * len(ids)
+        return range(start, len(self.ids))
 
 
 def packed_states(backbone: PreTrainedModel, branches: Sequence[Branch]) -> Tensor:
-    groups = _group_by_prefix(branches)
-    row_numbers = _assign_rows([size for size, _ in groups], backbone.config.hidden_size)
+    """The layout with shared prefixes. Under a block mask, a longer row costs no more, so all groups share one."""
+    groups, device = _group_by_prefix(branches), backbone.device
+    sizes = [size for size, _ in groups]
+    by_blocks = max(sizes) > attention.DENSE_TOKENS and _can_use_block_masks(backbone)
+    row_numbers = [0] * len(groups) if by_blocks else _assign_rows(sizes, backbone.config.hidden_size)
     rows = [_Row() for _ in range(max(row_numbers) + 1)]
     places: dict[int, list[tuple[int, int]]] = {}
-    for group, ((_, members), number) in enumerate(zip(groups, row_numbers, strict=True)):
-        prefix = branches[members[0]].prefix
-        prefix_columns = rows[number].add(prefix, 0, group, PREFIX)
-        for segment, member in enumerate(members, start=PREFIX + 1):
-            columns = prefix_columns + rows[number].add(branches[member].tail, len(prefix), group, segment)
+    for (_, members), number in zip(groups, row_numbers, strict=True):
+        prefix = rows[number].add(branches[members[0]].prefix)
+        for member in members:
+            columns = [*prefix, *rows[number].add(branches[member].tail, prefix)]
             places[member] = [(number, column) for column in columns[-branches[member].wanted :]]
+    if by_blocks:
+        rows[0].add([0] * (-sum(sizes) % attention.BLOCK))
 
-    device = backbone.device
-    ids, positions = (pad(column, device)[0] for column in ([row.ids for row in rows], [row.positions for row in rows]))
-    group_ids, _ = pad([row.groups for row in rows], device, value=-1)
-    segments, _ = pad([row.segments for row in rows], device)
+    fields = zip(*(vars(row).values() for row in rows), strict=True)
+    ids, positions, *bounds = (pad(values, device)[0] for values in fields)
+    visibility = attention.Visibility(*bounds)
+    if by_blocks:
+        attention.accept_block_masks(backbone)
+    mask = visibility.block_mask() if by_blocks else visibility.dense_mask(backbone.dtype)
     wanted = [row * ids.shape[1] + column for member in sorted(places) for row, column in places[member]]
-    mask = _attention_mask(group_ids, segments, backbone.dtype)
-    states = backbone(input_ids=ids, position_ids=positions, attention_mask=mask, use_cache=False).last_hidden_state
+    states = _last_layer(backbone, ids, positions, mask).flatten(0, 1)
     # Unlike plain indexing, index_select is deterministic in the backward pass when an index repeats.
-    return states.flatten(0, 1).index_select(0, torch.tensor(wanted, device=device))
+    return states.index_select(0, torch.tensor(wanted, device=device))
+
+
+def _can_use_block_masks(backbone: PreTrainedModel) -> bool:
+    config, device = backbone.config, backbone.device
+    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    dtype = torch.bfloat16 if torch.is_autocast_enabled(device.type) else backbone.dtype
+    return attention.has_flex_kernel(backbone) and attention.flex_works(device, dtype, width)
 
 
 def _assign_rows(sizes: list[int], width: int) -> list[int]:
@@ -133,11 +182,3 @@ def _group_by_prefix(branches: Sequence[Branch]) -> list[tuple[int, list[int]]]:
             size += len(branches[member].tail)
         groups.append((size, group))
     return sorted(groups, key=lambda group: -group[0])
-
-
-def _attention_mask(groups: Tensor, segments: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return the additive attention mask, [rows, 1, query, key]."""
-    same_group = groups[:, :, None] == groups[:, None, :]
-    own_tail_or_prefix = (segments[:, :, None] == segments[:, None, :]) | (segments[:, None, :] == PREFIX)
-    visible = (same_group & own_tail_or_prefix).tril()
-    return torch.zeros_like(visible, dtype=dtype).masked_fill(~visible, -torch.inf)[:, None]

@@ -14,10 +14,14 @@ from trimtab.data.codec import Codec
 from trimtab.data.content import Prompt
 from trimtab.distributed import ranks
 from trimtab.errors import InputError
-from trimtab.models.hardware import at_least_fp32, autocast
+from trimtab.models import long_rope
+from trimtab.models.agreement import disagreement, warn_of_fallback
+from trimtab.models.hardware import autocast
 from trimtab.models.network import Network
-from trimtab.models.packing import Branch, final_states
-from trimtab.models.vocabulary import output_head, token_logprobs
+from trimtab.models.packing import Branch, plain_states
+from trimtab.models.vocabulary import Head, output_head, own_head, token_logprobs
+
+HEAD_TOLERANCE = 0.02  # both sides start from the same states, so even in bf16 they differ by a few roundings
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ class Policy(Network):
         by_token = {text: codec.tokens_ending_in(text) for text in generation.stop if len(text) == 1}
         self.stop_tokens = [token for tokens in by_token.values() for token in tokens]
         self.stop_texts = [text for text in generation.stop if not by_token.get(text)]
-        self._check_head()
+        long_rope.choose_by_row(self.backbone)
 
     @property
     def transformer(self) -> PreTrainedModel:
@@ -75,11 +79,16 @@ class Policy(Network):
         """The final hidden state before each response token: [tokens, width]."""
         pairs = zip(responses.prompts, responses.ids(), strict=True)
         branches = [Branch(prompt.ids, ids[:-1], len(ids)) for prompt, ids in pairs]
-        with self.autocast():
-            return at_least_fp32(final_states(self.backbone, branches))
+        self._check_head()
+        return self.final_states(branches)
+
+    def head(self) -> Head:
+        """Return the function from states to logits. These may be shifted by a constant at each position."""
+        self._check_head()
+        return (output_head if self.fast_paths.linear_head else own_head)(self.lm, self.bf16)
 
     def logprobs(self, states: Tensor, tokens: Tensor, temperature: float) -> Tensor:
-        return token_logprobs(output_head(self.lm, self.bf16), states, tokens, self.vocabulary, temperature)
+        return token_logprobs(self.head(), states, tokens, self.vocabulary, temperature)
 
     def forward(self, responses: Responses) -> PolicyOutput:
         states, mask = self.states(responses), responses.mask
@@ -89,7 +98,7 @@ class Policy(Network):
     @torch.no_grad()
     def read(self, responses: Responses, budget: int = INFERENCE_TOKENS) -> PolicyOutput:
         """`forward` without gradients, for any number of responses."""
-        return PolicyOutput(*ranks.gathered(lambda rows: self(responses.take(rows)), responses.lengths(), budget))
+        return PolicyOutput(*ranks.gathered(lambda rows: self(responses.take(rows)), self.sizes(responses), budget))
 
     def next_token_scores(self, logits: Tensor, states: Tensor) -> Tensor:
         """Return the scores whose softmax is sampled. A subclass can steer sampling here."""
@@ -112,12 +121,21 @@ class Policy(Network):
 
     @torch.no_grad()
     def _check_head(self) -> None:
-        """The fast path applies the output head itself, which must give what the model would."""
-        ids, _ = pad([[1, 2]], self.device)
-        own = self.lm(input_ids=ids, use_cache=False).logits[0].log_softmax(-1)
-        states = final_states(self.backbone, [Branch([], [1, 2], 2)])
-        if not torch.allclose(output_head(self.lm, bf16=False)(states).log_softmax(-1), own, atol=1e-2):
-            raise InputError(
-                f"{type(self.lm).__name__} has weights that are not finite, or an output head that is "
-                "more than a linear layer with a scale or a cap. Choose another model."
-            )
+        """Find once how to apply the output head apart from the backbone, and refuse a model that is not causal."""
+        if self.fast_paths.linear_head is not None:
+            return
+        name, tolerance = type(self.lm).__name__, min(self.tolerance, HEAD_TOLERANCE)
+        both = self._states([Branch([], [1, 2], 2), Branch([], [1, 3], 2)], plain_states)
+        states, with_another_end = both.split(2)
+        with self.autocast():
+            logits = self.lm(input_ids=pad([[1, 2]], self.device)[0], use_cache=False).logits[0]
+            if not logits.isfinite().all():
+                raise InputError(f"{name} has weights that are not finite. Choose another model.")
+            if disagreement(lambda: with_another_end[0], states[0], self.tolerance):
+                raise InputError(f"{name} lets a token see the tokens after it. Choose a causal language model.")
+            fault = self.shared_fault(disagreement(lambda: output_head(self.lm, False)(states), logits, tolerance))
+        if fault:
+            if last := disagreement(lambda: own_head(self.lm, self.bf16)(states), logits, tolerance):
+                raise InputError(f"Apart from its backbone, the output head of {name} {last}. Choose another model.")
+            warn_of_fallback(f"The linear output head for {name}", fault, "the model's own")
+        self.fast_paths.linear_head = not fault

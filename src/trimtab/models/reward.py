@@ -1,23 +1,27 @@
-"""A sequence classifier with one output, on a causal backbone or an encoder."""
+"""A reward model: one output on a causal backbone or an encoder."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import cast
 
 import torch
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
 
 from trimtab.config.core import MemorySettings, Precision
-from trimtab.data.batching import INFERENCE_TOKENS, pad, split_by_budget
+from trimtab.data.batching import INFERENCE_TOKENS, Padded, pad, split_by_budget
 from trimtab.data.codec import Codec
+from trimtab.data.tokenizer import explaining_load_errors
+from trimtab.models import long_rope
+from trimtab.models.families import lm_class, reward_class
 from trimtab.models.hardware import at_least_fp32, linear_layers
 from trimtab.models.loading import load_model
 from trimtab.models.network import Network
-from trimtab.models.packing import Branch, final_states
+from trimtab.models.packing import Branch
 from trimtab.versions import from_json, to_json
 
-SETTINGS = "trimtab-reward.json"
+SETTINGS, SCORE = "trimtab-reward.json", "trimtab-score.safetensors"
 HEADS = ("score", "classifier", "pre_classifier", "pooler", "head")  # what a pretrained backbone may lack
 
 
@@ -27,6 +31,7 @@ class RewardModel(Network):
     def __init__(self, classifier: PreTrainedModel, codec: Codec, precision: Precision = "auto") -> None:
         super().__init__(codec, precision)
         self.classifier = classifier.eval()
+        long_rope.choose_by_row(self.backbone)
 
     @property
     def transformer(self) -> PreTrainedModel:
@@ -45,10 +50,13 @@ class RewardModel(Network):
         seed: int,
         memory_settings: MemorySettings = MemorySettings(),
     ) -> "RewardModel":
+        auto_class, codec = reward_class(backbone), Codec.load(backbone, template)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)  # for the new layers below an encoder's last
-            classifier = load_model(AutoModelForSequenceClassification, backbone, HEADS, num_labels=1)
-        model = _wrap(classifier, Codec.load(backbone, template), precision)
+            if auto_class is AutoModelForSequenceClassification:
+                model = _wrap(load_model(auto_class, backbone, HEADS, num_labels=1), codec, precision)
+            else:
+                model = LanguageModelWithScore(load_model(auto_class, backbone), codec, precision)
         weight = model.head.weight
         noise = torch.randn(weight.shape, generator=torch.Generator().manual_seed(seed))
         weight.data.copy_(noise / (weight.shape[1] + 1) ** 0.5)
@@ -59,26 +67,51 @@ class RewardModel(Network):
     @staticmethod
     def load(folder: Path, precision: Precision = "auto") -> "RewardModel":
         template = from_json((folder / SETTINGS).read_bytes(), folder / SETTINGS)["prompt_template"]
-        return _wrap(load_model(AutoModelForSequenceClassification, folder), Codec.load(folder, template), precision)
+        codec = Codec.load(folder, template)
+        if not (folder / SCORE).exists():
+            return _wrap(load_model(AutoModelForSequenceClassification, folder), codec, precision)
+        model = LanguageModelWithScore(load_model(lm_class(folder), folder), codec, precision)
+        with explaining_load_errors(folder / SCORE):
+            model.head.load_state_dict(load_file(folder / SCORE))
+        return model
 
     def save(self, folder: Path) -> None:
         # With a padding token, plain transformers can score batches.
-        self.classifier.config.pad_token_id = self.codec.tokenizer.pad_token_id = self.codec.padding
+        self.classifier.config.get_text_config().pad_token_id = self.codec.tokenizer.pad_token_id = self.codec.padding
         self.classifier.save_pretrained(folder)
         self.codec.tokenizer.save_pretrained(folder)
         (folder / SETTINGS).write_bytes(to_json({"prompt_template": self.codec.template}))
 
     def forward(self, branches: Sequence[Branch]) -> Tensor:
         """The raw score at each wanted token."""
-        with self.autocast():
-            states = final_states(self.backbone, branches)
-        return self.head(at_least_fp32(states)).squeeze(-1)
+        return self.head(self.final_states(branches)).squeeze(-1)
 
     @torch.no_grad()
     def read(self, branches: Sequence[Branch]) -> Tensor:
         """`forward` without gradients, for any number of branches."""
-        runs = split_by_budget([len(branch.prefix) + len(branch.tail) for branch in branches], INFERENCE_TOKENS)
+        lengths = [len(branch.prefix) + len(branch.tail) for branch in branches]
+        runs = split_by_budget(lengths if self.packs else [Padded(1, length) for length in lengths], INFERENCE_TOKENS)
         return torch.cat([self(branches[rows.start : rows.stop]) for rows in runs])
+
+    def shared_fault(self, fault: str | None) -> str | None:
+        """A frozen reward model is a scorer, which a rank with no samples does not call. So each rank checks alone."""
+        return super().shared_fault(fault) if self.head.weight.requires_grad else fault
+
+
+class LanguageModelWithScore(RewardModel):
+    """For a family with no sequence classifier in transformers: its language model, with a scalar head beside it."""
+
+    def __init__(self, lm: PreTrainedModel, codec: Codec, precision: Precision = "auto") -> None:
+        super().__init__(lm, codec, precision)
+        self.score = nn.Linear(lm.get_output_embeddings().weight.shape[1], 1, bias=False, device=lm.device)
+
+    @property
+    def head(self) -> nn.Linear:
+        return self.score
+
+    def save(self, folder: Path) -> None:
+        super().save(folder)
+        save_file(self.score.state_dict(), folder / SCORE)
 
 
 class EncoderRewardModel(RewardModel):

@@ -1,14 +1,18 @@
 """Compute logits and log-probabilities in chunks, never holding a [batch, length, vocabulary] tensor."""
 
 from collections.abc import Callable
+from copy import copy
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutput
 
-from trimtab.models.hardware import at_least_fp32
+from trimtab.models.families import backbone_of
+from trimtab.models.hardware import at_least_fp32, autocast
 
 CHUNK_LOGITS = 2**25  # 128 MB in fp32
 FEW_ROWS = 64
@@ -20,6 +24,7 @@ def output_head(lm: PreTrainedModel, bf16: bool) -> Head:
     """Return the model's LM head as a function. Its logits may be shifted by a constant at each position."""
     layer, config = lm.get_output_embeddings(), lm.config.get_text_config()
     scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+    scale *= getattr(config, "lm_head_multiplier", 1)
     cap = getattr(config, "final_logit_softcapping", None)
     weight = layer.weight
     if bf16 and not cap:
@@ -33,6 +38,40 @@ def output_head(lm: PreTrainedModel, bf16: bool) -> Head:
         return cap * torch.tanh(logits / cap) if cap else logits
 
     return head
+
+
+def own_head(lm: PreTrainedModel, bf16: bool) -> Head:
+    """Return whatever the model's own `forward` does after its backbone, for a head that `output_head` gets wrong."""
+    backbone = backbone_of(lm)
+
+    def head(states: Tensor) -> Tensor:
+        shell, given = copy(lm), _GivenStates(backbone, states[None].to(lm.get_output_embeddings().weight.dtype))
+        shell._modules = {name: given if module is backbone else module for name, module in lm._modules.items()}
+        with autocast(states.device, bf16):
+            ids = states.new_zeros(1, len(states), dtype=torch.long)
+            return at_least_fp32(shell(input_ids=ids, use_cache=False).logits[0])
+
+    return head
+
+
+class _GivenStates:
+    """Stands in for a backbone, and returns states that are already computed."""
+
+    def __init__(self, backbone: nn.Module, states: Tensor) -> None:
+        self.backbone, self.states = backbone, states
+
+    def __call__(self, *_: Any, **__: Any) -> BaseModelOutput:
+        return _OnlyStates(last_hidden_state=self.states)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.backbone, name)
+
+
+class _OnlyStates(BaseModelOutput):
+    """An output whose other fields, which differ by family, are all None."""
+
+    def __getattr__(self, name: str) -> None:
+        return None
 
 
 def _linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

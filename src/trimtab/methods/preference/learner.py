@@ -53,7 +53,7 @@ def read_logprobs(policy: Policy, rows: Iterable[Comparison], width: int, budget
         def compute(part: range) -> list[Tensor]:
             return [response_logprobs(policy, chunk[part.start : part.stop], width)]
 
-        return ranks.gathered(compute, Comparisons(chunk).lengths(), budget)[0].cpu()
+        return ranks.gathered(compute, policy.sizes(Comparisons(chunk)), budget)[0].cpu()
 
     remaining = iter(rows)
     return torch.cat([read(chunk) for chunk in iter(lambda: list(islice(remaining, ROWS_READ_AT_ONCE)), [])])
