@@ -8,6 +8,7 @@ import torch
 from tests import tabular
 from tests.learners import learner_of
 from tests.tabular import BETA, LOG_BASE, LOG_TARGET, PROMPT, TRAINING, exact, log_probs, total_variation
+from trimtab.data.content import Prompt
 from trimtab.methods.dpg import DPGSettings
 from trimtab.methods.grpo import GRPOSettings
 from trimtab.methods.ppo import PPOSettings
@@ -102,10 +103,34 @@ def test_dpg_reaches_a_pointwise_target():
     assert total_variation(tuned(DPGSettings(**TRAINING), None, [Constraint(ZERO, 1.0)]), target) <= 0.02
 
 
-def test_dpg_reaches_a_moment_target():
-    result = tuned(DPGSettings(calibration_samples=20_000, **TRAINING), None, [Constraint(ZERO, 0.8)])
+@pytest.mark.parametrize(
+    "settings",
+    [{"calibration_samples": 20_000, "dual_rate": 0, "divergence": "js"}, {"calibration_samples": 64}],
+    ids=["fitted", "dual ascent from a poor fit"],
+)
+def test_dpg_reaches_a_moment_target(settings):
+    result = tuned(DPGSettings(**settings, **TRAINING), None, [Constraint(ZERO, 0.8)])
     assert total_variation(result, (LOG_BASE + 1.048 * exact(tabular.has_zero)).log_softmax(0)) <= 0.02
     assert result.exp() @ exact(tabular.has_zero) == pytest.approx(0.8, abs=0.02)
+
+
+def test_dual_ascent_meets_a_moment_where_the_model_cannot_match_the_target():
+    def moment(**settings):
+        held_back = TRAINING | {"steps": 150, "optimizer": "adamw", "weight_decay": 1.0}
+        result = tuned(DPGSettings(**held_back, **settings), None, [Constraint(ZERO, 0.9)])
+        return result.exp() @ exact(tabular.has_zero)
+
+    assert moment(dual_rate=0) < 0.85
+    assert moment() == pytest.approx(0.9, abs=0.02)
+
+
+def test_conditional_dpg_reaches_a_pointwise_target_when_no_prompt_comes_twice():
+    policy, prompts = tabular.new_policy(), [Prompt(str(number), [0]) for number in range(400 * 16)]
+    learner = learner_of(policy, prompts, None, DPGSettings(**TRAINING), [Constraint(ZERO, 1.0)])
+    train(learner, 0, lambda event: None)
+    assert (learner.z.counts > 0).all()
+    target = (LOG_BASE + exact(tabular.has_zero).log()).log_softmax(0)
+    assert total_variation(log_probs(policy).detach(), target) <= 0.02
 
 
 def test_the_comparison_loss_recovers_the_reward_up_to_a_constant():

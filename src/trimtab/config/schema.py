@@ -21,8 +21,8 @@ from trimtab.config.setting import setting
 
 class Label(Section):
     scorer: ScorerSpec = Field(description="Picks the best of each comparison's samples.")
-    comparisons: int = Field(512, ge=1, description="How many to make.")
-    samples: int = Field(4, ge=2, description="Responses in each.")
+    comparisons: int = Field(512, ge=1, le=10**7, description="How many to make.")
+    samples: int = Field(4, ge=2, le=1024, description="Responses in each.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,7 @@ class Reward(RewardSettings):
 
 class Normalize(Section):
     enabled: bool = Field(True, description="`normalize: false` sets this, and uses the reward as it is.")
-    samples: int = Field(256, ge=2, description="Base samples to fit on.")
+    samples: int = Field(256, ge=2, le=10**6, description="Base samples to fit on.")
     mean: float = Field(0.0, description="Their mean reward afterwards.")
     std: float = Field(1.0, gt=0, description="Their standard deviation afterwards.")
 

@@ -33,6 +33,10 @@ class Target(nn.Module):
         columns = [constraint.feature.of(samples) for constraint in self.constraints]
         return torch.stack(columns, 1) if columns else self.moments.new_zeros(len(samples.texts), 0)
 
+    def excess(self, features: Tensor) -> Tensor:
+        """Return each feature minus its wanted moment, and 0 for a pointwise constraint."""
+        return (features - self.moments) * ~self.pointwise
+
     def log_score(self, rollouts: Rollouts, features: Tensor) -> Tensor:
         """Return the unnormalised log P of each response: [rows]."""
         return rollouts.base_logp.double().sum(1).cpu() + self.log_tilt(features, rollouts.rewards)

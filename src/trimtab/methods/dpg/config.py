@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from pydantic import field_serializer
+
 from trimtab.config.scorers import ConstraintSpec, FeatureSpec, Name
 from trimtab.config.setting import setting
 from trimtab.methods.dpg import DPGSettings
@@ -17,11 +19,17 @@ class DPGConfig(DPGSettings):
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.divergence == "reverse_kl" and any(c.moment is None for c in self.constraints):
             raise ValueError("reverse_kl is infinite under a pointwise constraint; choose another divergence")
         names = [*self.named_constraints(), *self.features]
         if len(set(names) - _TAKEN_NAMES) < len(self.constraints) + len(self.features):
             raise ValueError("each constraint and feature needs a name of its own, which no metric has")
+
+    @field_serializer("divergence")
+    def _divergence_in_use(self, _: object) -> str:
+        """Keys and MLflow hold the divergence that is minimised, also when it was left to the default."""
+        return self.divergence_for([constraint.moment for constraint in self.constraints])
 
     def named_constraints(self) -> dict[str, ConstraintSpec]:
         return {c.name or f"constraint_{number}": c for number, c in enumerate(self.constraints, start=1)}

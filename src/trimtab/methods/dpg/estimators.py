@@ -38,7 +38,10 @@ def effective_sample_size(log_weights: Tensor) -> Tensor:
 
 
 class RunningZ(torch.nn.Module):
-    """Estimates each prompt's partition function Z, as the mean of P / q over all its samples so far."""
+    """Estimates each prompt's partition function Z, as the mean of P / q over all its samples so far.
+
+    A prompt's first estimate may come from its own group of samples, as in conditional DPG (Korbak et al. 2022).
+    """
 
     log_sums: Tensor
     counts: Tensor
@@ -57,3 +60,7 @@ class RunningZ(torch.nn.Module):
     @property
     def log_z(self) -> Tensor:
         return self.log_sums - self.counts.log()
+
+    def mean(self) -> Tensor:
+        """Return the mean Z of the prompts that have been sampled."""
+        return self.log_z[self.counts > 0].exp().mean()

@@ -4,7 +4,6 @@ p is the normalised target, pi the policy, and q the proposal that is sampled: p
 `offline: true`. JS has its usual factor of 1/2. The baseline is the previous step's mean pseudo-reward.
 """
 
-import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from torch import Tensor
 from trimtab.errors import InputError
 from trimtab.methods.base import Task
 from trimtab.methods.dpg import Divergence, DPGSettings
+from trimtab.methods.dpg.dual_ascent import DualAscent
 from trimtab.methods.dpg.estimators import DIVERGENCES, RunningZ, effective_sample_size, moment
 from trimtab.methods.rollouts import Environment, Rollouts, prompt_rows, sample_table
 from trimtab.methods.target import Target
@@ -25,9 +25,8 @@ from trimtab.tracking.events import FreshSamples, ProposalUpdated
 from trimtab.training.loop import Learner, Step
 from trimtab.training.randomness import shuffled
 
-log = logging.getLogger(__name__)
-
 MIN_SAMPLES_FOR_Z = 64
+CALIBRATION_PROMPTS = 16
 
 
 @dataclass(frozen=True)
@@ -58,13 +57,16 @@ class DPG(Learner[WeightedResponses]):
     def __init__(self, task: Task, settings: DPGSettings) -> None:
         super().__init__()
         self.policy, self.settings, self.steps, self.features = task.policy, settings, settings.steps, task.features
-        if (count := len(task.prompts)) > settings.max_prompts:
-            log.warning("DPG tunes on %d of the %d prompts: policy.max_prompts.", settings.max_prompts, count)
-        self.prompts = [task.prompts[row] for row in shuffled(count, task.seed, 0, min(count, settings.max_prompts))]
+        rows = shuffled(len(task.prompts), task.seed, 0, len(task.prompts))
+        self.prompts = [task.prompts[row] for row in rows[: settings.max_prompts]]
+        if len(self.prompts) > CALIBRATION_PROMPTS and settings.samples_per_prompt < 2:
+            raise InputError("One response cannot estimate its prompt's Z. Set policy.samples_per_prompt to 2 or more.")
+        self.divergence = settings.divergence_for([constraint.moment for constraint in task.constraints])
         self.reference = task.policy.reference()
         self.environment = Environment(self.reference, task.reward, settings.micro_batch_tokens)
         self.proposal = task.policy.frozen_copy() if settings.offline else task.policy
         self.target = Target(task.constraints, settings.beta)
+        self.dual = DualAscent(len(task.constraints), 0 if settings.offline else settings.dual_rate)
         self.z = RunningZ(len(self.prompts))
         for name in ("baseline", "lead", "proposal_updates"):
             self.register_buffer(name, torch.zeros((), dtype=torch.float64))
@@ -79,9 +81,10 @@ class DPG(Learner[WeightedResponses]):
         features = self.target.features(rollouts)
         log_score, log_q = self.target.log_score(rollouts, features), _sequence_logp(rollouts.logp)
         self.z.add(rows, log_score - log_q)
+        correction = self.dual.log_tilt(self.target.excess(features))
 
         usable = self.z.log_z[rows] > -math.inf  # Z is 0 until one of the prompt's samples meets the constraints
-        step.log(skipped=(~usable).sum(), z=self.z.log_z.exp().mean())
+        step.log(skipped=(~usable).sum(), z=self.z.mean())
         if not usable.any():
             return
         log_p, log_q = (log_score - self.z.log_z[rows])[usable], log_q[usable]
@@ -89,7 +92,7 @@ class DPG(Learner[WeightedResponses]):
         log_pi = _sequence_logp(self.policy.read(rollouts, self.environment.budget).logp) if settings.offline else log_q
         self._measure(step, rollouts, features, log_p, log_pi, log_q)
 
-        pseudo_rewards = weighted_pseudo_rewards(settings.divergence, log_p, log_pi, log_q)
+        pseudo_rewards = weighted_pseudo_rewards(self.divergence, log_p + correction[usable], log_pi, log_q)
         weights = pseudo_rewards - (log_pi - log_q).exp() * self.baseline
         if settings.baseline:
             self.baseline = pseudo_rewards.mean()
@@ -110,14 +113,16 @@ class DPG(Learner[WeightedResponses]):
         return {"beta": self.settings.beta, **fitted}
 
     def _calibrate(self, step: Step) -> None:
-        """Fit the target's coefficients and make a first estimate of each Z, from samples of the base model."""
-        count, environment = len(self.prompts), self.environment
+        """Fit the target's coefficients and make a first estimate of Z, from the base model's samples."""
+        prompts, environment = self.prompts[:CALIBRATION_PROMPTS], self.environment
+        count = len(prompts)
         each = max(MIN_SAMPLES_FOR_Z, self.settings.calibration_samples // count)
-        drawn = [environment.roll_out(environment.base, [prompt] * each, step.rng) for prompt in self.prompts]
+        drawn = [environment.roll_out(environment.base, [prompt] * each, step.rng) for prompt in prompts]
         features = torch.stack([self.target.features(rollouts) for rollouts in drawn])
         rewards = torch.stack([rollouts.rewards for rollouts in drawn])
         self.target.fit(features, rewards)
-        if self.settings.divergence == "reverse_kl" and self.target.pointwise.any():
+        self.dual.calibrate(self.target.excess(features).flatten(0, 1))
+        if self.divergence == "reverse_kl" and self.target.pointwise.any():
             raise InputError("Reverse KL is infinite under a pointwise constraint. Choose another divergence.")
         self.z.add(torch.arange(count).repeat_interleave(each), self.target.log_tilt(features, rewards).flatten())
 
@@ -150,6 +155,8 @@ class DPG(Learner[WeightedResponses]):
         for name, values in measured.items():
             terms[name], terms[f"proposal/{name}"] = moment(values, log_pi, log_q), values
         step.log(**rollouts.summary() | {name: term.mean() for name, term in terms.items()})
+        multipliers = zip(self.target.constraints, self.target.coefficients + self.dual.multipliers, strict=True)
+        step.log(**{f"coefficient/{constraint.feature.name}": value for constraint, value in multipliers})
         step.log(effective_samples=effective_sample_size(log_p - log_q))
         step.emit(FreshSamples(step.number, sample_table(rollouts, **measured)))
 
