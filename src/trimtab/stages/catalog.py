@@ -16,8 +16,9 @@ _CHAT = ("data.chat_template", "data.chat_template_args")
 _MODEL = ("model", "precision", "data.prompt_template", *_CHAT)
 _SAMPLING = (*_MODEL, "generation", "seed")
 _SCORING = (*_SAMPLING, "reward.scorer")
-_READING = tuple(
-    f"data.{key}" for key in ("prompt_template", "columns", "max_length", "validation_share", "max_dropped_share")
+_READING = (
+    *("data.prompt_template", "data.columns", "data.as_chat", "data.prefill", "data.winner_values"),
+    *("data.max_length", "data.validation_share", "data.max_dropped_share"),
 )
 _OPENINGS = ("data.texts", "data.clean_spacing", "data.opening_words")
 

@@ -14,11 +14,11 @@ class ILQLSettings(Method):
     curves: ClassVar = {"q_loss": "Q loss", "lm_loss": "Language-model loss"}
 
     method: Literal["ilql"] = "ilql"
-    steps: int = setting(120, "Steps of tuning.", ge=1)
-    batch_size: int = setting(16, "Texts a step.", ge=1)
+    steps: int = setting(120, "Steps of tuning.", ge=1, le=10**7)
+    batch_size: int = setting(16, "Texts a step.", ge=1, le=65_536)
     learning_rate: float = setting(1e-4, "The language model's rate at the end of the warm-up.", gt=0)
     head_learning_rate: float = setting(1e-3, "The same for the Q and V heads.", gt=0)
-    head_width: int = setting(256, "The hidden width of those heads.", ge=1)
+    head_width: int = setting(256, "The hidden width of those heads.", ge=1, le=65_536)
     gamma: float = setting(0.99, "The discount.", gt=0, le=1)
     tau: float = setting(0.7, "The expectile of Q that V learns.", gt=0, lt=1)
     cql_coef: float = setting(0.1, "The weight of the conservative term.", ge=0)
@@ -31,7 +31,7 @@ class ILQLSettings(Method):
     beta: float | None = setting(None, "The strength to save. Default: the sweep's best.", ge=0)
     max_repetition: float = setting(0.1, "A beta that repeats more than this cannot be best.", ge=0, le=1)
     sweep_every: int = setting(60, "Steps between sweeps. The last step has one too.", ge=1)
-    sweep_samples: int = setting(64, "Responses for each beta in those sweeps.", ge=1)
+    sweep_samples: int = setting(64, "Responses for each beta in those sweeps.", ge=1, le=10**6)
 
     def extra_bytes(self, memory: Any) -> float:
         # Two Q heads at 16 bytes a weight, with their gradients and Adam's moments, and their targets at 4.

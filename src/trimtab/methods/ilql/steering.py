@@ -87,4 +87,4 @@ class SteeredPolicy(Policy):
         return {"steering": {name: getattr(self.steering, name) for name in ("hidden", "beta", "top_k")}}
 
     def add_heads(self, saved: dict[str, Any]) -> None:
-        self.steering = Steering(self.width, self.vocabulary, **saved["steering"]).to(self.device, self.lm.dtype)
+        self.steering = Steering(self.width, self.vocabulary, **saved["steering"]).to(self.value_head.weight)
