@@ -14,6 +14,7 @@ from trimtab.config.gate import Evaluate, Promote
 from trimtab.config.locations import Kind, ModelSource, StoreLocation, TrackingLocation, dump
 from trimtab.config.platform import Platform
 from trimtab.config.registry import METHODS
+from trimtab.config.retention import Retention
 from trimtab.config.scorers import ScorerSpec
 from trimtab.config.section import Section, one_of
 from trimtab.config.setting import setting
@@ -91,6 +92,7 @@ class Config(Section):
     monitor: MonitorSettings = MonitorSettings()
     evaluate: Evaluate = Evaluate()
     promote: Promote | None = None
+    retention: Retention | None = None
     platform: Platform | None = None
 
     @property
