@@ -2,6 +2,7 @@
 
 import os
 import re
+from urllib.parse import quote
 
 # What a cluster's Secret may hold. Pods get those that it has.
 SECRETS = (
@@ -15,12 +16,27 @@ SECRETS = (
     "TRIMTAB_SCORER_TOKEN",
     "TRIMTAB_WEBHOOK",
 )
+_LOGIN = re.compile(r"(?s)\s*([\w+]+://)([^/:]*:(?!\d+/).*|[^/]*)@([^@]*)")  # a password may hold a slash
+_QUERY_SECRET = r"(?i)([?&]\w*(?:password|token|secret)=)"
 
 
-def without_login(text: str) -> str:
-    """Remove `user:password@`, and a password or token in the query, from every URI."""
-    text = re.sub(r"(?<=://)(?:[^/\s:]*:(?!\d+/)\S*|[^/\s]*)@", "", text)  # a password may hold a slash
-    return re.sub(r"(?i)([?&]\w*(?:password|token|secret)=)[^&\s]*", r"\1***", text)
+def with_login_encoded(uri: str) -> str:
+    """Percent-encode a URI's secrets. A space or a # would end them early, for a client and for `redacted` alike."""
+    if found := _LOGIN.fullmatch(uri):
+        user, colon, password = found[2].partition(":")
+        uri = f"{found[1]}{quote(user, safe='%')}{colon}{quote(password, safe='%')}@{found[3]}"
+    return re.sub(rf"{_QUERY_SECRET}([^&]*)", lambda secret: secret[1] + re.sub(r"\s", "%20", secret[2]), uri)
+
+
+def without_login(uri: str) -> str:
+    """Remove `user:password@`, and a password or token in the query."""
+    public = _without_logins(encoded := with_login_encoded(uri))
+    return uri if public == encoded else public
+
+
+def _without_logins(text: str) -> str:
+    text = re.sub(r"(?<=://)(?:[^/\s:]*:(?!\d+/)\S*|[^/\s]*)@", "", text)
+    return re.sub(rf"{_QUERY_SECRET}[^&\s]*", r"\1***", text)
 
 
 def redacted(text: str) -> str:
@@ -28,4 +44,4 @@ def redacted(text: str) -> str:
     for secret in (os.environ.get(name, "").strip() for name in SECRETS):
         if len(secret) >= 6:  # masking a shorter one would garble the message, and so give it away
             text = text.replace(secret, "***")
-    return without_login(text)
+    return _without_logins(text)

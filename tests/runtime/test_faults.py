@@ -2,19 +2,24 @@
 
 import errno
 import json
+import math
 import os
+import re
 import signal
 import time
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 import pytest
 import torch
 
 from tests import servers
 from tests.project import SCORERS, ended, spawn
+from trimtab.config.reading import read_config
 from trimtab.errors import TransientError
 from trimtab.methods.ppo.learner import PPO
 from trimtab.redaction import without_login
+from trimtab.runtime.execution import Execution
 from trimtab.store.artifacts import Store
 from trimtab.store.storage import LocalStorage, storage_for
 
@@ -226,7 +231,92 @@ def test_a_damaged_gain_is_never_used(project):
 
 @pytest.mark.parametrize(
     ("uri", "public"),
-    [("postgresql://me:a/b@c@db/mlflow", "postgresql://db/mlflow"), ("http://host:5000/a@b", "http://host:5000/a@b")],
+    [
+        ("postgresql://me:a/b@c@db/mlflow", "postgresql://db/mlflow"),
+        ("http://me@work.example:a b#c?d@host:5000", "http://host:5000"),
+        ("postgresql://db/mlflow?password=a b&x=1", "postgresql://db/mlflow?password=***&x=1"),
+        ("http://host:5000/a@b", "http://host:5000/a@b"),
+        ("sqlite:////my runs/a@b/mlflow.db", "sqlite:////my runs/a@b/mlflow.db"),
+    ],
 )
 def test_a_login_is_removed_whatever_the_password_holds(uri, public):
     assert without_login(uri) == public
+
+
+@pytest.mark.parametrize("password", ["planted secret", "planted#secret", "planted?secret/@"])
+def test_a_password_with_odd_characters_is_sent_whole_and_never_shown(project, password):
+    project.set(tracking_uri=f"http://me:{password}@127.0.0.1:{servers.free_port()}")
+    assert unquote(urlsplit(read_config(project.file).tracking_uri).password) == password
+    result = project("run", "--until", "tokenize")
+    stored = [path.read_bytes() for path in (project.folder / "trimtab-store").rglob("*") if path.is_file()]
+    assert result.status == 0 and "goes on without MLflow" in result.err
+    assert not [text for text in (*stored, (result.out + result.err).encode()) if re.search(b"planted|secret", text)]
+
+
+@pytest.mark.parametrize("login", ["key:planted", "key:planted/a b", "planted"])
+@pytest.mark.parametrize("key", ["store", "model", "data.preferences", "evaluate.judge.function"])
+def test_a_login_in_a_location_is_refused_and_not_quoted(project, key, login):
+    result = project("run", "--json", "--set", f"{key}=s3://{login}@bucket/a.py:score")
+    result.refused(key, "must hold no login")
+    assert "planted" not in result.out + result.err
+
+
+def test_a_store_that_is_full_at_the_start_fails_the_run_in_words(project, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", full)
+    result = project("run", "--json")
+    assert result.status == 1 and "The disk is full" in result.err and "Traceback" not in result.err
+    assert json.loads(result.out)["verdict"] == "Failed in start" and project.runs()[-1].info.status == "FAILED"
+
+
+def test_a_store_that_cannot_be_written_is_bad_input(project):
+    project.set(store="pairs.jsonl/store")("run").refused("Cannot write", "`store`")
+
+
+def test_the_largest_float_leaves_no_nan_and_does_not_break_the_next_run(project):
+    code = "import sys\ndef score(_, texts): return [%s if n %% 2 else len(text) for n, text in enumerate(texts)]"
+    project.write("odd.py", code % "-sys.float_info.max")
+    part = {"scorer": {"function": "odd.py:score"}}
+    project.scored_by({"sum": {"odd": part, "never": {"scorer": {"contains": "\0"}}}})("run").refused("finite")
+    project.write("odd.py", code % "None")
+    result = project("run", "--json")
+    records = [path.read_text() for path in (project.folder / "trimtab-store").rglob("*.json")]
+    for text in (result.out, *records):
+        json.loads(text, parse_constant=pytest.fail)
+    assert [run.info.status for run in project.runs()] == ["FAILED", "FINISHED"]
+
+
+def test_a_stored_bias_that_is_nan_is_made_again(project):
+    uri = Path(project.scored_by().stages("--until", "normalize")["normalize"]["uri"])
+    manifest = json.loads((uri.parent / "manifest.json").read_text())
+    manifest["metrics"]["bias"] = math.nan
+    (uri.parent / "manifest.json").write_text(json.dumps(manifest))
+    assert project.rerun("--until", "normalize") == ["normalize"]
+
+
+@pytest.mark.parametrize("left", ["{", '{"format": 1, "stages": {"tokenize": {}}}'])
+def test_what_a_dead_run_left_behind_breaks_no_later_run(project, left):
+    config = read_config(project.file)
+    dead = Execution(config, "dead")
+    dead.begin(config, 1)
+    dead.open_run()
+    Path(dead.folder, "outcome.json").write_text(left)
+    assert "dead left broken records" in project("run", "--until", "tokenize").err
+    assert [run.info.status for run in project.runs()] == ["FAILED", "FINISHED"] and not dead.others_open()
+    assert not storage_for("/").files(f"{config.store}/open")
+
+
+def test_a_report_that_cannot_be_drawn_still_ends_the_run(project, monkeypatch):
+    monkeypatch.setattr("trimtab.runtime.finish.render", lambda *_: 1 / 0)
+    result = project.run("--until", "tokenize")
+    assert "Ran until tokenize" in Path(result["report"]).read_text() and project.runs()[-1].info.status == "FINISHED"
+
+
+def test_a_deleted_experiment_is_explained_to_its_own_runs_only(project):
+    mlflow, name = project.mlflow, project.config["name"]
+    mlflow.delete_experiment(mlflow.create_experiment(name))
+    assert "was deleted. Restore it" in project("run", "--until", "tokenize").err
+    other = project("run", "--until", "tokenize", "--set", f"name={name}-2")
+    assert other.status == 0 and "MLflow" not in other.err

@@ -5,6 +5,7 @@ import sys
 import textwrap
 
 import pytest
+import torch
 
 from tests.project import trimtab
 from trimtab.errors import InputError
@@ -113,6 +114,9 @@ def test_a_wrong_result_is_refused(returned, message):
     [
         ("def", "1 / 0", "raised ZeroDivisionError"),
         ("def", "sys.exit()", r"called exit\(None\)"),
+        ("def", "os._exit(0)", r"called exit\(0\)"),
+        ("def", "raise GeneratorExit", "raised GeneratorExit"),
+        ("def", "with suppress(BaseException): time.sleep(1000)", "ran for over 0.5 s"),
         ("async def", "sys.exit(3)", r"called exit\(3\)"),
         ("def", "time.sleep(1000)", "ran for over 0.5 s"),
         ("def", "signal.alarm(0), time.sleep(1000)", "ran for over 0.5 s"),
@@ -121,7 +125,7 @@ def test_a_wrong_result_is_refused(returned, message):
 )
 def test_a_fault_shows_its_line_and_its_response(written, kind, fault, message):
     code = f"""
-        import asyncio, signal, sys, time
+        import asyncio, os, signal, sys, time; from contextlib import suppress
         {kind} score(prompts, responses):
             for text in responses:
                 if "odd" in text:
@@ -141,6 +145,11 @@ def test_a_fault_on_import_shows_its_line(written, fault):
 def test_a_subprocess_prints_to_standard_error(written, capfd):
     written("import os\nos.system('echo early')\ndef score(*_): return [os.system('echo late')] * 2")(BATCH)
     assert capfd.readouterr() == ("", "early\nlate\n")
+
+
+def test_a_file_that_turns_gradients_off_does_not_stop_training(written):
+    written("import torch\ntorch.set_grad_enabled(False)\ndef score(*_): return [0, 0]")(BATCH)
+    assert torch.is_grad_enabled()
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])

@@ -3,6 +3,7 @@
 import json
 import time
 import uuid
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -10,7 +11,9 @@ from trimtab.backends.graph import RUN_ID, Graph, Json, condition, defaults, in_
 from trimtab.config.schema import Config
 from trimtab.errors import Stopped, TrimtabError
 from trimtab.runtime.execution import Execution, Record
-from trimtab.runtime.parameter import as_parameter
+from trimtab.runtime.faults import Failure
+from trimtab.runtime.finish import finish_without_store
+from trimtab.runtime.parameter import as_parameter, check_forced
 from trimtab.runtime.steps import Watcher, finish_step, stage_step, start_step
 from trimtab.stages.catalog import STAGES
 
@@ -66,11 +69,25 @@ class LocalRunner:
         raise unknown(f"the input {source}")
 
 
-def run_here(config: Config, until: str, processes: int, watch: Watcher, outcome: Record) -> None:
-    """Run the pipeline. `outcome` is filled in even if the run fails."""
+def run_here(
+    config: Config,
+    until: str,
+    processes: int,
+    watch: Watcher,
+    outcome: Record,
+    *,
+    force: Sequence[str] = (),
+    parent: str | None = None,
+) -> None:
+    """Run the pipeline. `outcome` is filled in even if the run fails. `parent` is an MLflow run to nest it under."""
     graph = Graph.of(config, until)
+    check_forced(config, force, until)
     execution = Execution(config, f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:8]}")
-    execution.begin(config, processes)
+    try:
+        execution.begin(config, processes, force=force, parent=parent)
+    except TrimtabError as fault:
+        outcome.update(finish_without_store(execution, Failure.of("start", fault)))
+        raise
     try:
         LocalRunner(graph, execution.name, watch).run(config=as_parameter(config.written()), until=until)
     except (Exception, Stopped):

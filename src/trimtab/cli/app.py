@@ -13,6 +13,9 @@ ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The run's YA
 Sets = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a config key. The value is YAML.")
 ]
+Force = Annotated[
+    list[str] | None, typer.Option("--force", metavar="STAGE", help="Redo this stage, and all that depends on it.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object. Progress goes to standard error.")]
 
 

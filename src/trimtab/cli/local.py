@@ -9,8 +9,8 @@ from typing import Annotated
 
 import typer
 
-from trimtab.cli.app import AsJson, ConfigFile, Sets, app
-from trimtab.cli.output import Result, answering, say, watch_stage
+from trimtab.cli.app import AsJson, ConfigFile, Force, Sets, app
+from trimtab.cli.output import Result, answering, cell, say, watch_stage
 
 
 class Recipe(StrEnum):
@@ -34,13 +34,14 @@ def init(
 
 @app.command()
 def validate(file: ConfigFile, sets: Sets = None, as_json: AsJson = False) -> None:
-    """Check the config and read all its data, without loading model weights."""
+    """Check the config, read all its data and try its scorers, without loading model weights."""
     from trimtab.config.reading import read_config
     from trimtab.data.sources import temporary_sources
+    from trimtab.runtime.warnings import collecting_warnings
     from trimtab.stages.catalog import stages_of
     from trimtab.stages.keys import Keys
 
-    with answering(as_json, _show_validation) as result:
+    with answering(as_json, _show_validation) as result, collecting_warnings() as warnings:
         config = read_config(file, sets or ())
         with temporary_sources(config.tracking_uri, config.allow_pickle) as sources:
             stages = list(stages_of(config))
@@ -50,6 +51,8 @@ def validate(file: ConfigFile, sets: Sets = None, as_json: AsJson = False) -> No
             preflight.check_models(config, sources)
             result.update(data=preflight.check_data(config, sources), stages=stages)
             result.update(memory_gb=preflight.estimate_memory(config, sources, result["data"]))
+            preflight.advise(config, sources, result["data"])
+            result.update(scorers=preflight.check_scorers(config, sources), warnings=warnings)
 
 
 def _show_validation(result: Result) -> None:
@@ -63,6 +66,8 @@ def _show_validation(result: Result) -> None:
         for what, places in report["places"].items():
             count, kind = (report["dropped"][what], "dropped for ") if what in report["dropped"] else (report[what], "")
             say(f"  {count} {kind}{what}: {'; '.join(places)}{'; ...' if count > len(places) else ''}")
+    for key, scores in result["scorers"].items():
+        say(f"{key} gave {', '.join(cell(score) or 'no score' for score in scores)} to made-up responses")
     say("Estimated memory: " + ", ".join(f"{gb} GB for {stage}" for stage, gb in result["memory_gb"].items()))
     say(f"The config is valid. Its stages are {', '.join(result['stages'])}.")
 
@@ -72,6 +77,7 @@ def run(
     file: ConfigFile,
     until: Annotated[str, typer.Option(metavar="STAGE", help="Stop after this stage.")] = "",
     processes: Annotated[int, typer.Option(min=1, help="Train in this many processes, one for each GPU.")] = 1,
+    force: Force = None,
     sets: Sets = None,
     as_json: AsJson = False,
 ) -> None:
@@ -82,4 +88,4 @@ def run(
 
     with answering(as_json, lambda outcome: show_summary(config, outcome)) as result:
         config = read_config(file, sets or ())
-        run_here(config, until, processes, watch_stage, result)
+        run_here(config, until, processes, watch_stage, result, force=force or ())

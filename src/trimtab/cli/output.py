@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import sys
 import time
@@ -13,7 +14,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
-from trimtab.errors import EXPLAINED
+from trimtab.errors import EXPLAINED, explaining_exhaustion
 from trimtab.redaction import redacted
 from trimtab.tracking.events import Event, Metrics, StepDone, Subscriber
 
@@ -37,16 +38,23 @@ def answering(as_json: bool, show: Callable[[Result], None]) -> Iterator[Result]
     """Fill in the result inside. Whatever libraries and users' scorers print there goes to standard error."""
     result: Result = {}
     try:
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr), explaining_exhaustion():
             yield result
     except EXPLAINED as error:
         if as_json:
-            print(json.dumps(result | {"error": redacted(str(error)), "exit_status": error.exit_status}))
+            _print_last(result | {"error": redacted(str(error)), "exit_status": error.exit_status})
         raise
     if as_json:
-        print(json.dumps(result))
+        _print_last(result)
     else:
         show(result)
+
+
+def _print_last(result: Result) -> None:
+    """A scorer's threads, exit handlers and C buffers may yet write to standard output, so close it to them."""
+    print(json.dumps(result), flush=True)
+    if sys.stdout is sys.__stdout__:
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 
 
 def print_lines(rows: Iterable[Result]) -> None:

@@ -13,9 +13,12 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import AfterValidator, BaseModel, Field, PlainSerializer, SerializationInfo, ValidationInfo
 from pydantic_core import PydanticSerializationError
 
-Kind = Literal["data", "model", "code"]
+from trimtab.errors import InputError
+from trimtab.redaction import with_login_encoded
 
-DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
+Kind = Literal["data", "model", "code", "file"]
+
+DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt", ".xlsx", ".arrow")
 _HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w./-]*))?(?:(?::([\w.-]+))?:(\w+))?")
 
 
@@ -36,18 +39,31 @@ def data_suffix(name: str) -> str:
     return Path(name.lower().removesuffix(".gz")).suffix
 
 
+class _LoginRefused(InputError, ValueError):
+    """As a ValueError, it gets the name of the config key from pydantic."""
+
+
+def refuse_login(uri: str) -> None:
+    """A location is stored and shown, so it must hold no secret. Nor may this message quote it."""
+    if re.match(r"(?is)s3\w?://[^/]*[:@]|\w+://(?:[^/]*|[^/:]*:(?!\d+/).*)@", uri):
+        raise _LoginRefused("a URI must hold no login. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY instead.")
+
+
 def absolute(value: str, base: Path | None) -> str:
+    refuse_login(value)
     if base is None or re.match(r"\w+:/", value):
         return value
     return str((base / Path(value).expanduser()).resolve())
 
 
 def path_or_hub_id(value: str, base: Path | None) -> str:
+    refuse_login(value)
     on_hub = _HUB_ID.fullmatch(value) and data_suffix(value) not in DATA_SUFFIXES
     return value if base is None or (on_hub and not (base / value).exists()) else absolute(value, base)
 
 
 def _function(value: str, base: Path | None) -> str:
+    refuse_login(value)
     where, _, name = value.rpartition(":")
     if not where or not name.isidentifier():
         raise ValueError("write it as file.py:name or module:name")
@@ -57,6 +73,7 @@ def _function(value: str, base: Path | None) -> str:
 
 
 def _store(value: str, base: Path | None) -> str:
+    refuse_login(value)
     if "://" in value and not re.match(r"s3://[^/@]+(/|$)", value):
         raise ValueError("use a folder or s3://bucket/prefix")
     return absolute(value, base).rstrip("/")
@@ -67,7 +84,7 @@ def tracking_uri(value: str, base: Path | None) -> str:
         return "sqlite:///" + absolute(value.removeprefix("sqlite:///"), base)
     if "://" not in value and value != "databricks":
         raise ValueError("use http://host:port, or sqlite:///mlflow.db")
-    return value
+    return with_login_encoded(value)
 
 
 def _resolved(resolve: Callable[[str, Path | None], str]) -> AfterValidator:
@@ -113,5 +130,6 @@ Text = Annotated[str, Field(min_length=1)]
 DataSource = Annotated[Text, _resolved(path_or_hub_id), _pinned("data")]
 ModelSource = Annotated[Text, _resolved(path_or_hub_id), _pinned("model")]
 FunctionSource = Annotated[Text, _resolved(_function), _pinned("code")]
+FileSource = Annotated[Text, _resolved(absolute), _pinned("file")]
 StoreLocation = Annotated[Text, _resolved(_store)]
 TrackingLocation = Annotated[Text, _resolved(tracking_uri)]

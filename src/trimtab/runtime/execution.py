@@ -3,6 +3,7 @@
 STORE/runs/NAME/begun.json      the config, and when and where it began
                 mlflow.json     its run's id, if MLflow answered then
                 plan.json       the pinned inputs, the stages to run, and their keys
+                advice.json     warnings about its settings, from before any stage
                 STAGE.json      a stage's result
                 failure.json    the last step that failed, and why
                 outcome.json    how it ended
@@ -13,6 +14,7 @@ import os
 import re
 import socket
 import time
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -32,16 +34,23 @@ from trimtab.versions import from_json, to_json
 
 Record = dict[str, Any]
 
+_NAME = re.compile(r"\w[\w.-]*")
+
 
 class Execution:
     def __init__(self, given: Config, name: str) -> None:
         """`given` says where the store and MLflow are. The config that counts is the one it began with."""
-        if not re.fullmatch(r"\w[\w.-]*", name):
+        if not _NAME.fullmatch(name):
             raise InputError(f"The execution's name, {name!r}, may hold only letters, digits and _.-")
         self.given, self.name, self.store = given, name, Store(given.store)
 
-    def begin(self, config: Config, processes: int | None = None) -> None:
-        """A local run says how many processes train. An orchestrated one has one for each GPU of the pod."""
+    def begin(
+        self, config: Config, processes: int | None = None, *, force: Sequence[str] = (), parent: str | None = None
+    ) -> None:
+        """A local run says how many processes train. An orchestrated one has one for each GPU of the pod.
+
+        `force` names the stages to make again. `parent` is the id of the MLflow run to nest this one under.
+        """
         process, orchestrated, platform = psutil.Process(), processes is None, config.platform
         record = {
             "config": config.public(),
@@ -51,6 +60,8 @@ class Execution:
             "mutex": os.environ.get(pod_environment.MUTEX),
             "process": None if orchestrated else [socket.gethostname(), process.pid, process.create_time()],
             "processes": processes,
+            "force": list(force),
+            "parent": parent,
         }
         if self.store.storage.write(self._uri("begun"), to_json(record), only_if_new=True):
             self.mark_open()
@@ -92,7 +103,7 @@ class Execution:
     def others_open(self) -> list["Execution"]:
         """The executions with this store and this MLflow that it has not been told the end of."""
         names = [Path(uri).name for uri in self.store.storage.files(self._marker.rpartition("/")[0])]
-        return [Execution(self.given, name) for name in names if name != self.name]
+        return [Execution(self.given, name) for name in names if name != self.name and _NAME.fullmatch(name)]
 
     def was_killed(self) -> bool:
         """True for a local run on this computer whose process is gone, and for pods that are past all their limits."""

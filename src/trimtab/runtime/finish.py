@@ -1,37 +1,48 @@
 """The exit handler: write the execution's outcome and report, and close its MLflow run."""
 
+import html
 import logging
 import time
 from contextlib import suppress
 
-from trimtab.errors import TrimtabError
+from trimtab.errors import TransientError, TrimtabError
 from trimtab.evaluation.report import render
 from trimtab.runtime.execution import Execution, Record
 from trimtab.runtime.faults import Failure, retry_transient
 from trimtab.runtime.mirror import history_of, mirror
-from trimtab.runtime.outcome import make_outcome, read_outcome
+from trimtab.runtime.outcome import in_words, make_outcome, read_outcome
 from trimtab.runtime.webhook import notify
-from trimtab.tracking.run import Run
+from trimtab.tracking.history import History
+from trimtab.tracking.run import Run, fail_if_running
 from trimtab.tracking.server import explained
 
 log = logging.getLogger(__name__)
 
 
 def finish(execution: Execution) -> Record:
-    config = execution.given
     try:
         # A server that took the start of the run is worth waiting for.
         outcome = retry_transient(
             lambda: conclude(execution, read_outcome(execution), wait=bool(execution.read("mlflow")))
         )
     except TrimtabError as fault:
-        # Without the store, all that is left to say is that it failed.
-        with suppress(TrimtabError), explained(config.tracking_uri):
-            Run(config.tracking_uri, config.name, execution.name, time.time()).close("FAILED", time.time())
-        notify(config, make_outcome(config.name, execution.name, {}, Failure.of("finish", fault)))
+        finish_without_store(execution, Failure.of("finish", fault))
         raise
+    notify(execution.given, outcome)
     if outcome["run_id"]:
         catch_up(execution)
+    return outcome
+
+
+def finish_without_store(execution: Execution, failure: Failure) -> Record:
+    """Tell MLflow and the webhook all that is left to say: that the run failed."""
+    config = execution.given
+    outcome = make_outcome(config.name, execution.name, {}, failure)
+    with suppress(TrimtabError), explained(config.tracking_uri):
+        run = Run(config.tracking_uri, config.name, execution.name, time.time())
+        run.set_tags({"trimtab.verdict": outcome["verdict"], "trimtab.reasons": failure.message})
+        run.close("FAILED", time.time())
+        outcome["run_id"] = run.id
     notify(config, outcome)
     return outcome
 
@@ -39,7 +50,7 @@ def finish(execution: Execution) -> Record:
 def conclude(execution: Execution, outcome: Record, wait: bool) -> Record:
     """Store the outcome and the report, and tell MLflow. With `wait`, an outage of MLflow is waited for."""
     histories = {stage: history_of(result["uri"]) for stage, result in outcome["stages"].items()}
-    report = render(outcome, histories, execution.begun["config"])
+    report = _report(execution, outcome, histories)
     execution.store.storage.write(outcome["report"], report.encode())
     execution.write("outcome", outcome)
 
@@ -50,7 +61,8 @@ def conclude(execution: Execution, outcome: Record, wait: bool) -> Record:
         outcome["run_id"] = retry_transient(tell_mlflow) if wait else tell_mlflow()
         execution.write("outcome", outcome)
     except TrimtabError as fault:
-        log.warning("MLflow will get this run's results from the store when a later run ends. %s", fault)
+        if execution.config.name == execution.given.name:  # another config's trouble is for its own runs to tell
+            log.warning("MLflow will get this run's results from the store when a later run ends. %s", fault)
     return outcome
 
 
@@ -60,5 +72,19 @@ def catch_up(execution: Execution) -> None:
         try:
             if other.read("begun") and (other.read("outcome") or other.was_killed() or execution.displaced(other)):
                 conclude(other, other.read("outcome") or read_outcome(other, abandoned=True), wait=False)
-        except TrimtabError as fault:
-            log.warning("The earlier run %s could not be closed. %s", other.name, fault)
+        except TransientError as fault:
+            log.warning("The earlier run %s could not be closed yet. %s", other.name, fault)
+        except Exception as fault:  # whatever a dead run left behind, it must not fail this one, or the next
+            log.warning("The earlier run %s left broken records, so it counts as failed. %s", other.name, fault)
+            with suppress(TrimtabError), explained(other.given.tracking_uri):
+                fail_if_running(other.given.tracking_uri, other.name)
+                other.mark_logged()
+
+
+def _report(execution: Execution, outcome: Record, histories: dict[str, History]) -> str:
+    """Return the report, or just the verdict if it cannot be drawn. The run must be closed either way."""
+    try:
+        return render(outcome, histories, execution.begun["config"])
+    except Exception as error:
+        log.warning("The report of %s holds only its verdict, since drawing it raised %r.", execution.name, error)
+        return f'<!doctype html><meta charset="utf-8"><p>{html.escape(in_words(outcome))}</p>'

@@ -30,6 +30,7 @@ def make_outcome(
         "status": status,
         "verdict": verdict,
         "reasons": reasons,
+        "warnings": [],  # those of no single stage
         "report": report,
         "ended": time.time(),
         "stages": results,
@@ -48,7 +49,8 @@ def read_outcome(execution: Execution, abandoned: bool = False) -> Record:
             failure = cause(step, failure, argo_failures(), platform)
         failure = failure or Failure(step, SILENT, 1)
     run_id, report = execution.read("mlflow").get("run_id"), f"{execution.folder}/{REPORT}"
-    return make_outcome(execution.config.name, execution.name, results, failure, run_id, report)
+    outcome = make_outcome(execution.config.name, execution.name, results, failure, run_id, report)
+    return outcome | execution.read("advice")
 
 
 def in_words(outcome: Record) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from trimtab.errors import InputError
 from trimtab.stages.catalog import stages_of
 
 FIXED = ("platform", "store", "tracking_uri", "name")
+FORCE = "force"
 
 
 def as_parameter(values: dict[str, Any]) -> str:
@@ -29,11 +31,13 @@ def from_parameter(text: str) -> Config:
 
 
 def overridden(config: Config, overrides: str) -> Config:
-    """`overrides` maps dotted keys to values, such as {"policy.steps": 10}."""
+    """`overrides` maps dotted keys to values, such as {"policy.steps": 10}. Its key `force` lists stages to redo."""
     if not overrides.strip():
         return config
-    values = config.written()
-    for path, value in _mapping(overrides, "overrides").items():
+    check_forced(config, forced(overrides))
+    values, changes = config.written(), _mapping(overrides, "overrides")
+    changes.pop(FORCE, None)
+    for path, value in changes.items():
         if (section := str(path).partition(".")[0]) in FIXED:
             raise InputError(f"overrides: {section} is fixed in a compiled pipeline. Compile it again.")
         assign(values, str(path), value)
@@ -43,6 +47,19 @@ def overridden(config: Config, overrides: str) -> Config:
             f"overrides: they would add or remove {' and '.join(sorted(different))}. Compile that config instead."
         )
     return changed
+
+
+def forced(overrides: str) -> list[str]:
+    """Return the stages that the overrides ask to make again."""
+    stages = _mapping(overrides, "overrides").get(FORCE, []) if overrides.strip() else []
+    return list(map(str, stages if isinstance(stages, list) else [stages]))
+
+
+def check_forced(config: Config, force: Iterable[str], until: str = "") -> None:
+    stages = stages_of(config, until)
+    for name in force:
+        if name not in stages:
+            raise InputError(f"--force {name}: this run's stages are {', '.join(stages)}.")
 
 
 def _mapping(text: str, where: str) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from trimtab.errors import TrimtabError
 from trimtab.runtime.execution import Execution, Record
 from trimtab.runtime.mirror import announce
 from trimtab.runtime.reuse import accuracy_fault, record_result, reusable
+from trimtab.runtime.warnings import collecting_warnings
 from trimtab.stages.catalog import STAGES, stages_of
 from trimtab.stages.keys import Keys
 from trimtab.store.artifacts import Artifact, Manifest
@@ -53,7 +54,10 @@ def planned(execution: Execution, until: str = "") -> Record:
     stages = stages_of(config, until)
     drafts: dict[str, Manifest] = {}
     for name, upstream in stages.items():
-        drafts[name] = keys.manifest(STAGES[name], {stage: drafts[stage] for stage in upstream})
+        inputs = {stage: drafts[stage] for stage in upstream}
+        if name in execution.begun.get("force", ()):
+            execution.store.force(keys.unforced(STAGES[name], inputs).key, salt=execution.name)
+        drafts[name] = keys.manifest(STAGES[name], inputs)
     plan = {"pins": sources.pins, "stages": stages, "keys": {name: made.key for name, made in drafts.items()}}
     execution.write("plan", plan)
     return plan
@@ -66,6 +70,10 @@ def _preflight(execution: Execution, plan: Record, first: str) -> None:
     with temporary_sources(config.tracking_uri, config.allow_pickle) as sources:
         sources.pins = plan["pins"]
         preflight.check_models(config, sources)
+        report = {}
         if first in ("sft", "label"):  # they come before `tokenize`, which would find bad data
             with preflight.quietly():
-                preflight.check_data(config, sources)
+                report = preflight.check_data(config, sources)
+        with collecting_warnings() as warnings:
+            preflight.advise(config, sources, report)
+    execution.write("advice", {"warnings": warnings})

@@ -36,6 +36,9 @@ class AnswerSpec(Spec):
     def needed_columns(self, context: "Scorers") -> set[str]:
         return {self.answer}
 
+    def try_on(self, context: "Scorers", batch: Completions) -> Scores:
+        return self.load(context)(batch)
+
     def _score(self, matches: Callable[[str, str], bool], batch: Completions) -> Scores:
         scores = []
         for response, cell in zip(batch.answers, cells_of(batch, self.answer, "`answer`"), strict=True):

@@ -1,6 +1,6 @@
 """The scorer interface. A scorer takes completions, and returns a score for each."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,6 +34,7 @@ class Scores:
     values: Sequence[float]  # one for each completion; NaN where the scorer does not apply
     parts: dict[str, Sequence[float]] = field(default_factory=dict)  # the named terms that they are made of
     raw: Sequence[float] | None = None  # the values before a gain and a bias, if those were applied
+    unread: Set[int] = frozenset()  # the rows for which a server's reply held no score, if only for one part
 
 
 Scorer = Callable[[Completions], Scores]

@@ -37,12 +37,16 @@ class Caller:
     def needed_columns(self) -> set[str]:
         return self.required - NOT_COLUMNS if self.by_keyword else set()
 
+    @property
+    def needs_tokens(self) -> bool:
+        return self.by_keyword and "completion_ids" in self.required
+
     def bind(self, batch: Completions) -> Callable[[], Any]:
         """Return the call, ready to be made. It gets copies, so that nothing it changes reaches the run."""
         prompts = [deepcopy(fill_template(self.template, prompt)) for prompt in batch.prompts]
         if not self.by_keyword:
             return partial(self.function, prompts, list(batch.responses))
-        if batch.ids is None and "completion_ids" in self.required:
+        if batch.ids is None and self.needs_tokens:
             raise InputError(f"The scorer {self.name} needs completion_ids, which text from a file does not have.")
         columns = columns_as_lists(batch) | {name: cells_of(batch, name, self.name) for name in self.needed_columns}
         keywords: dict[str, Any] = {name: list(map(deepcopy, cells)) for name, cells in columns.items()}

@@ -1,12 +1,12 @@
 """Explain a fault in a user's code."""
 
 import traceback
-from asyncio import CancelledError
 from pathlib import Path
 
+from trimtab.errors import Stopped
 from trimtab.scorers.timeouts import TimedOut
 
-USERS_FAULTS = (Exception, SystemExit, CancelledError, TimedOut)  # all but the signals that stop a run
+STOPS = (Stopped, KeyboardInterrupt)  # all else that a user's code raises is its own fault
 FRAMES_SHOWN = 12
 
 

@@ -2,25 +2,25 @@
 
 import inspect
 import math
-import os
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
-from trimtab.config.locations import FunctionSource
+from trimtab.config.locations import FileSource, FunctionSource
 from trimtab.errors import InputError
 from trimtab.scorers.base import Completions, Scorer, Scores
 from trimtab.scorers.calling import Caller
 from trimtab.scorers.checks import MAX_SCORE, quoted
+from trimtab.scorers.containment import contained
 from trimtab.scorers.event_loop import wait_for
-from trimtab.scorers.faults import USERS_FAULTS, describe, traceback_of, users_frames, values_in_use
+from trimtab.scorers.faults import STOPS, describe, traceback_of, users_frames, values_in_use
 from trimtab.scorers.importing import import_function
 from trimtab.scorers.spec import Spec
+from trimtab.scorers.stopping import stoppable
 from trimtab.scorers.timeouts import TimedOut, time_limit
 
 if TYPE_CHECKING:
@@ -33,11 +33,20 @@ class FunctionSpec(Spec):
     unhashed = ("timeout",)
 
     function: FunctionSource
+    # The other files that it reads. Without any, its digest stays as it was before this setting.
+    files: tuple[FileSource, ...] = Field((), exclude_if=lambda files: not files)
     timeout: float | None = Field(600.0, gt=0, le=1e6)  # seconds for the import, and for each call
 
     def load(self, context: "Scorers") -> Scorer:
-        scorer = FunctionScorer(self._caller(context), self.timeout)
-        return _printing_to_stderr()(scorer)
+        scorer = contained()(stoppable(FunctionScorer(self._caller(context), self.timeout)))
+
+        def on_pinned_files(batch: Completions) -> Scores:
+            try:
+                return scorer(batch)
+            finally:
+                context.sources.require_unchanged()
+
+        return on_pinned_files
 
     def check(self, context: "Scorers") -> None:
         self._caller(context)
@@ -45,10 +54,16 @@ class FunctionSpec(Spec):
     def needed_columns(self, context: "Scorers") -> set[str]:
         return self._caller(context).needed_columns
 
+    def needs_tokens(self, context: "Scorers") -> bool:
+        return self._caller(context).needs_tokens
+
+    def try_on(self, context: "Scorers", batch: Completions) -> Scores:
+        return self.load(context)(batch)
+
     def _caller(self, context: "Scorers") -> Caller:
-        file = context.sources.code(self.function)
-        with _printing_to_stderr(), time_limit(self.timeout):
-            return Caller(import_function(self.function, file), self.function, context.template)
+        code = context.sources.code(self.function, self.files)
+        with contained():
+            return Caller(import_function(self.function, code, self.timeout), self.function, context.template)
 
 
 def users_function(function: Callable[..., Any], name: str, template: str) -> Scorer:
@@ -72,7 +87,9 @@ class FunctionScorer:
                 f"The scorer {name} ran for over {self.timeout:g} s{_place(batch, in_hand)}. "
                 f"Mend it, or raise its `timeout`.{traceback_of(error)}"
             ) from error
-        except USERS_FAULTS as error:
+        except STOPS:
+            raise
+        except BaseException as error:
             raise InputError(
                 f"The scorer {name} {describe(error)}{_place(batch, self._failing_alone(batch, error))}. "
                 f"Mend it; it must take any text.{traceback_of(error)}"
@@ -103,7 +120,9 @@ class FunctionScorer:
                     _result(self.caller.bind(_only(batch, row)), 1)
                 except TimedOut:
                     break
-                except USERS_FAULTS as again:
+                except STOPS:
+                    raise
+                except BaseException as again:
                     if type(again) is type(error) and users_frames(again) == users_frames(error):
                         return [response]
         return []
@@ -134,17 +153,3 @@ def _place(batch: Completions, at_fault: list[str]) -> str:
 def _shown(value: Any) -> str:
     is_huge = isinstance(value, int) and value.bit_length() > 1000  # Python refuses to print the longest
     return "a number of hundreds of digits" if is_huge else quoted(value)
-
-
-@contextmanager
-def _printing_to_stderr() -> Iterator[None]:
-    """Standard output holds a command's result, so even a scorer's subprocesses must not write there."""
-    stdout, saved = sys.__stdout__ or sys.stdout, os.dup(1)
-    stdout.flush()
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)

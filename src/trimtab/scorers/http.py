@@ -9,7 +9,8 @@ from pydantic import Field
 from trimtab.data.content import fill_template
 from trimtab.scorers.base import Completions, Scorer, Scores
 from trimtab.scorers.checks import MAX_SCORE, columns_as_lists
-from trimtab.scorers.remote import RemoteSpec, Reply, Server, Url
+from trimtab.scorers.remote import RemoteSpec, Reply, Server, Url, as_scores
+from trimtab.scorers.stopping import stoppable
 
 if TYPE_CHECKING:
     from trimtab.scorers.loading import Scorers
@@ -26,7 +27,7 @@ class HttpSpec(RemoteSpec):
     batch_size: int = Field(16, ge=1)  # responses in one request
 
     def load(self, context: "Scorers") -> Scorer:
-        return partial(self._score, Server(self.http, KEY_VARIABLE, self), context.template)
+        return stoppable(partial(self._score, Server(self.http, KEY_VARIABLE, self), context.template))
 
     def _score(self, server: Server, template: str, batch: Completions) -> Scores:
         prompts, columns = [fill_template(template, prompt) for prompt in batch.prompts], columns_as_lists(batch)
@@ -39,18 +40,19 @@ class HttpSpec(RemoteSpec):
             for rows in (slice(start, start + self.batch_size) for start in range(0, len(prompts), self.batch_size))
         ]
         answered = zip(bodies, server.post_all(bodies), strict=True)
-        return Scores([score for body, reply in answered for score in _scores(server, reply, len(body["responses"]))])
+        return as_scores([each for body, reply in answered for each in _scores(server, reply, len(body["responses"]))])
 
 
-def _scores(server: Server, reply: Reply, count: int) -> list[float]:
+def _scores(server: Server, reply: Reply, count: int) -> list[float | None]:
     """A null means that the scorer does not apply. Anything else that is no number is counted as unreadable."""
     scores = body.get("scores") if isinstance(body := reply.json, dict) else None
-    if not isinstance(scores, list) or len(scores) != count:
-        return [server.unread(reply) for _ in range(count)]
+    read = list(map(_number, scores)) if isinstance(scores, list) and len(scores) == count else [None] * count
+    for _ in range(read.count(None)):
+        server.count_unread(reply)
+    return read
 
-    def read(score: Any) -> float:
-        if isinstance(score, int | float) and abs(score) <= MAX_SCORE:
-            return float(score)
-        return math.nan if score is None else server.unread(reply)
 
-    return list(map(read, scores))
+def _number(score: Any) -> float | None:
+    if score is None:
+        return math.nan
+    return float(score) if isinstance(score, int | float) and abs(score) <= MAX_SCORE else None

@@ -20,6 +20,9 @@ class LengthSpec(Spec):
     def load(self, context: "Scorers") -> Scorer:
         return self._score
 
+    def needs_tokens(self, context: "Scorers") -> bool:
+        return True
+
     def _score(self, batch: Completions) -> Scores:
         if batch.ids is None or batch.max_new_tokens is None:
             raise InputError("The length scorer counts sampled tokens, so it cannot score text from a file. Remove it.")

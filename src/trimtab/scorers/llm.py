@@ -14,7 +14,8 @@ from trimtab.data.content import Content, fill_template, without_reasoning
 from trimtab.scorers.base import Completions, Scorer, Scores
 from trimtab.scorers.checks import cells_of
 from trimtab.scorers.final_answer import last_line
-from trimtab.scorers.remote import RemoteSpec, Reply, Server, Url
+from trimtab.scorers.remote import RemoteSpec, Reply, Server, Url, as_scores
+from trimtab.scorers.stopping import stoppable
 
 if TYPE_CHECKING:
     from trimtab.scorers.loading import Scorers
@@ -48,7 +49,8 @@ class LlmSpec(RemoteSpec):
     def load(self, context: "Scorers") -> Scorer:
         base = urlsplit(self.llm)
         path = base.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
-        return partial(self._score, Server(base._replace(path=path).geturl(), KEY_VARIABLE, self), context.template)
+        server = Server(base._replace(path=path).geturl(), KEY_VARIABLE, self)
+        return stoppable(partial(self._score, server, context.template))
 
     def needed_columns(self, context: "Scorers") -> set[str]:
         return {self.reference} if self.reference else set()
@@ -61,7 +63,7 @@ class LlmSpec(RemoteSpec):
         ]
         distinct = list(dict.fromkeys(cases))  # equal responses must tie, and need be paid for only once
         replies = dict(zip(distinct, server.post_all(list(map(self._request, distinct))), strict=True))
-        return Scores([_score_in(server, replies[case]) for case in cases])
+        return as_scores([_score_in(server, replies[case]) for case in cases])
 
     def _request(self, case: str) -> dict[str, Any]:
         system = {"role": "system", "content": INSTRUCTIONS.format(rubric=self.rubric)}
@@ -92,11 +94,13 @@ def read_grade(verdict: str) -> float | None:
     return float(found[1]) / TOP_GRADE if found and float(found[1]) <= TOP_GRADE else None
 
 
-def _score_in(server: Server, reply: Reply) -> float:
+def _score_in(server: Server, reply: Reply) -> float | None:
+    shown = None
     match reply.json:
         case {"choices": [{"message": {"content": str(verdict)}} as choice, *_]}:
             if choice.get("finish_reason") == "length":  # "Score: 1" may be the start of "Score: 10"
-                return server.unread(reply, f"{verdict} [cut off: raise extra_body.max_tokens]")
-            grade = read_grade(verdict)
-            return server.unread(reply, verdict) if grade is None else grade
-    return server.unread(reply)
+                shown = f"{verdict} [cut off: raise extra_body.max_tokens]"
+            elif (grade := read_grade(shown := verdict)) is not None:
+                return grade
+    server.count_unread(reply, shown)
+    return None

@@ -15,14 +15,17 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, Field
 
 from trimtab.config.locations import Text
-from trimtab.errors import InputError, TransientError
+from trimtab.errors import InputError, TransientError, TrimtabError
 from trimtab.redaction import redacted
+from trimtab.scorers.base import Completions, Scores
 from trimtab.scorers.checks import quoted
 from trimtab.scorers.event_loop import wait_for
 from trimtab.scorers.spec import Spec
 
 if TYPE_CHECKING:
     from aiohttp import ClientSession
+
+    from trimtab.scorers.loading import Scorers
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +60,14 @@ class RemoteSpec(Spec):
     retries: int = Field(3, ge=0, le=100)
     concurrency: int = Field(8, ge=1, le=1024)  # requests in flight, for each process
 
+    def try_on(self, context: "Scorers", batch: Completions) -> Scores | None:
+        """A fault is only a warning, since the server or its key may be within the cluster's reach alone."""
+        try:
+            return context.load(self.model_copy(update={"retries": 0, "timeout": min(self.timeout, 30)}))(batch)
+        except TrimtabError as fault:
+            log.warning("A scorer could not be tried from here. %s", fault)
+            return None
+
 
 class Reply(NamedTuple):
     status: int
@@ -87,13 +98,12 @@ class Server:
             raise InputError(f"{self._account_of(replies[0])} It refused every request. Check the scorer's settings.")
         return replies
 
-    def unread(self, reply: Reply, shown: object = None) -> float:
-        """Count a response whose score could not be read, and return NaN. Warn at the 1st, 10th, 100th and so on."""
+    def count_unread(self, reply: Reply, shown: object = None) -> None:
+        """Count a response whose score could not be read. Warn at the 1st, 10th, 100th and so on."""
         self.unreadable += 1
         if math.log10(self.unreadable).is_integer():
             account = self._account_of(reply, shown)
             log.warning("%s No score can be read from that. Responses left unscored: %d.", account, self.unreadable)
-        return math.nan
 
     async def _post_all(self, bodies: Sequence[dict[str, Any]]) -> list[Reply]:
         import aiohttp
@@ -162,6 +172,12 @@ class Server:
     def _account_of(self, reply: Reply, shown: object = None) -> str:
         """A server may echo the key, which must be masked before a cut could split it."""
         return f"{self.url} answered {reply.status}: {quoted(redacted(str(reply.text if shown is None else shown)))}."
+
+
+def as_scores(read: Sequence[float | None]) -> Scores:
+    """None stands for a reply that could not be read."""
+    unread = {row for row, score in enumerate(read) if score is None}
+    return Scores([math.nan if score is None else score for score in read], unread=unread)
 
 
 def _as_json(body: dict[str, Any]) -> str:

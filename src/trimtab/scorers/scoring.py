@@ -2,7 +2,8 @@
 
 import logging
 import math
-from itertools import islice, pairwise
+from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple, Self
 
 import torch
@@ -13,6 +14,7 @@ from trimtab.distributed import ranks
 from trimtab.errors import InputError
 from trimtab.sampling.sampler import Samples
 from trimtab.scorers.base import Completions, Scorer, Scores
+from trimtab.scorers.checks import quoted
 
 log = logging.getLogger(__name__)
 
@@ -48,9 +50,12 @@ def _scored(scorer: Scorer, samples: Samples) -> list[tuple[float, dict[str, flo
     scores = scorer(
         Completions(contents, samples.texts, samples.ids(), samples.finished.tolist(), columns, samples.tokens.shape[1])
     )
+    for value, text in zip(scores.values, samples.texts, strict=True):
+        if math.isinf(value):
+            raise InputError(f"A scorer gave {value} for {quoted(text)}. Check it, or its model's weights.")
     details = {
         "reward_raw": scores.values if scores.raw is None else scores.raw,
-        "reward_unscored": [float(math.isnan(value)) for value in scores.values],
+        "reward_unscored": [float(math.isnan(each) or row in scores.unread) for row, each in enumerate(scores.values)],
     }
     details |= {f"reward/{name}": values for name, values in scores.parts.items()}
     return [(value, {name: values[row] for name, values in details.items()}) for row, value in enumerate(scores.values)]
@@ -74,7 +79,7 @@ class Normalization(NamedTuple):
     def of(self, scorer: Scorer) -> Scorer:
         def normalized(completions: Completions) -> Scores:
             scores = scorer(completions)
-            return Scores([self.gain * raw + self.bias for raw in scores.values], scores.parts, raw=scores.values)
+            return replace(scores, values=[self.gain * raw + self.bias for raw in scores.values], raw=scores.values)
 
         return normalized
 
@@ -100,18 +105,23 @@ def repetition(text: str) -> float:
     return 1 - len(set(pairs)) / len(pairs) if pairs else 0.0
 
 
+def examples(samples: Samples) -> str:
+    """Return three of the responses with their prompts, for a message."""
+    shown = list(zip(samples.prompts, samples.texts, strict=True))[:: max(1, len(samples.texts) // 3)][:3]
+    return "; ".join(f"{as_text(prompt.content, '')[-100:].strip()!r} -> {text[:200]!r}" for prompt, text in shown)
+
+
 def fit_normalization(
     raw: Tensor, samples: Samples, mean: float = 0.0, std: float = 1.0, enabled: bool = True
 ) -> Normalization:
     """Fit to the base model's samples. A constant reward is only a warning, since a sparse one may still be found."""
     if is_constant := raw.std(correction=0) < MIN_STD:
-        shown = list(islice(zip(samples.prompts, samples.texts, strict=True), 0, None, max(1, len(raw) // 3)))[:3]
         log.warning(
             "All %d samples of the base model scored %g, and a constant reward teaches nothing. Check the scorer, "
             "and that generation.max_new_tokens leaves room for an answer. Some of them: %s",
             len(raw),
             raw[0].item(),
-            "; ".join(f"{as_text(p.content, '')[-100:].strip()!r} -> {text[:200]!r}" for p, text in shown),
+            examples(samples),
         )
     if not enabled:
         return Normalization()

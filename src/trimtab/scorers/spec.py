@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pydantic import SerializationInfo, SerializerFunctionWrapHandler, model_serializer
 
 from trimtab.config.section import Section
-from trimtab.scorers.base import Scorer
+from trimtab.scorers.base import Completions, Scorer, Scores
 
 if TYPE_CHECKING:
     from trimtab.scorers.loading import Scorers
@@ -30,6 +30,18 @@ class Spec(Section):
     def needed_columns(self, context: "Scorers") -> set[str]:
         """Return the columns that the prompts must have."""
         return set()
+
+    def needs_tokens(self, context: "Scorers") -> bool:
+        """Return whether it reads the sampled tokens, which text from a file does not have."""
+        return False
+
+    def leaves(self, key: str) -> dict[str, "Spec"]:
+        """Return the single scorers that it is made of, by their keys in the config. `key` is its own."""
+        return {key: self}
+
+    def try_on(self, context: "Scorers", batch: Completions) -> Scores | None:
+        """Score a few responses for `validate`, if that can show a fault and needs no weights."""
+        return None
 
     @model_serializer(mode="wrap")
     def _serialize(self, serialize: SerializerFunctionWrapHandler, info: SerializationInfo) -> dict[str, Any]:

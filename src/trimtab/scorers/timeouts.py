@@ -1,13 +1,13 @@
 """Put a time limit on code that runs in this process."""
 
 import faulthandler
-import os
 import signal
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from os import _exit
 from typing import NoReturn
 
 from trimtab.errors import InputError
@@ -32,12 +32,12 @@ def time_limit(seconds: float | None) -> Iterator[None]:
     if seconds is None or threading.current_thread() is not threading.main_thread():
         yield
         return
-    done = threading.Event()
+    done, expired = threading.Event(), TimedOut()
 
     def interrupt(*_: object) -> None:
         if not done.is_set():
-            _exit_despite_stuck_threads()
-            raise TimedOut
+            exit_despite_stuck_threads(InputError.exit_status)
+            raise expired.with_traceback(None)
 
     def watch() -> None:
         pause = seconds + REPEAT_SECONDS
@@ -62,17 +62,19 @@ def time_limit(seconds: float | None) -> Iterator[None]:
         signal.signal(signal.SIGALRM, outer_handler)
         if (left := outer_timer[0]) > 0:
             signal.setitimer(signal.ITIMER_REAL, max(left - (time.monotonic() - started), 1e-3), outer_timer[1])
+    if expired.__traceback__:  # a bare `except` swallowed it, so the block's result is not to be trusted
+        raise expired
 
 
 @cache
-def _exit_despite_stuck_threads() -> None:
-    """Python waits for a pool's workers before it exits, and those of a scorer that timed out may never end."""
+def exit_despite_stuck_threads(status: int) -> None:
+    """Python waits for a pool's workers before it exits, and those of a scorer that was interrupted may never end."""
     exiting = threading.Event()
 
     def force() -> NoReturn:
         exiting.wait()
         time.sleep(EXIT_SECONDS)
-        os._exit(InputError.exit_status)
+        _exit(status)
 
     threading.Thread(target=force, daemon=True).start()
     threading._register_atexit(exiting.set)  # type: ignore[attr-defined]  # `atexit` runs only after that wait

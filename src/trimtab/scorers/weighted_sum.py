@@ -31,11 +31,13 @@ class SumSpec(Spec):
 
         def scorer(batch: Completions) -> Scores:
             parts: dict[str, Sequence[float]] = {}
+            unread: set[int] = set()
             for name, part in scorers.items():
                 scores = part(batch)
+                unread |= scores.unread
                 parts |= {name: scores.values} | {f"{name}/{inner}": values for inner, values in scores.parts.items()}
             rows = zip(*(parts[name] for name in scorers), strict=True)
-            return Scores([weighted_sum(row, weights) for row in rows], parts)
+            return Scores([weighted_sum(row, weights) for row in rows], parts, unread=unread)
 
         return scorer
 
@@ -51,6 +53,10 @@ class SumSpec(Spec):
 
     def needed_columns(self, context: "Scorers") -> set[str]:
         return {column for part in self.sum.values() for column in part.scorer.needed_columns(context)}
+
+    def leaves(self, key: str) -> dict[str, Spec]:
+        nested = (part.scorer.leaves(f"{key}.sum.{name}.scorer") for name, part in self.sum.items())
+        return {inner: leaf for leaves in nested for inner, leaf in leaves.items()}
 
 
 def weighted_sum(scores: Sequence[float], weights: Sequence[float]) -> float:

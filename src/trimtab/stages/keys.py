@@ -43,14 +43,23 @@ class Keys:
     """Creating one pins every file and model that the config names to its content."""
 
     def __init__(self, config: Config, sources: Sources) -> None:
-        self.config = config
+        self.config, self.sources = config, sources
         values = dump(config, sources.digest, for_key=True, exclude={"platform"})
         changed = dump(config, None, exclude_defaults=True)
         self.written = {name: _without_new_defaults(value, changed.get(name)) for name, value in values.items()}
         self.hashed = self.written | {name: self.written[name] | fixed for name, fixed in _MEMORY_ONLY.items()}
 
     def manifest(self, stage: Stage, upstream: Mapping[str, Manifest]) -> Manifest:
-        """Return the start of the manifest that the stage would write.
+        """Return the start of the manifest that the stage would write."""
+        plain = self.unforced(stage, upstream)
+        self.sources.pin_salt(stage.name, plain.key)
+        if not (salt := self.sources.salt(stage.name)):
+            return plain
+        parts = {part: digest([key, salt])[:32] for part, key in plain.narrow_keys.items()}
+        return Manifest(stage.name, digest([plain.key, salt])[:32], narrow_keys=parts)
+
+    def unforced(self, stage: Stage, upstream: Mapping[str, Manifest]) -> Manifest:
+        """Return that manifest as it would be if the stage had never been forced.
 
         The first release hashed the memory settings as written. Where it stored work under such a key, that key stays.
         """

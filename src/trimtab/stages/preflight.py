@@ -3,13 +3,14 @@
 import logging
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from trimtab.config.schema import Config
 from trimtab.config.scorers import ScorerSpec
 from trimtab.data.codec import Codec
 from trimtab.data.demonstrations import write_demonstrations
+from trimtab.data.preparation import Preparation
 from trimtab.data.records import Reader
 from trimtab.data.sources import Sources
 from trimtab.data.tally import Report
@@ -18,16 +19,19 @@ from trimtab.methods.memory import policy_peak, reward_peak, sft_peak
 from trimtab.models.hardware import best_device, uses_bf16
 from trimtab.models.memory import Size
 from trimtab.scorers.loading import Scorers
+from trimtab.stages.advice import warn_of_long_warmups, warn_of_short_limits
 from trimtab.stages.base_model import base_model, check_new_tokens
 from trimtab.stages.tokenize import prepare
+from trimtab.stages.trial import try_scorers
 
 
 def check_models(config: Config, sources: Sources) -> None:
     codec = Codec.load(base_model(config.model, config.data, sources, weights=False))
     codec.room_for_prompt(config.generation.max_new_tokens)
     check_new_tokens(config.model, config.data, sources, bool(config.data.demonstrations and not config.sft.lora_rank))
-    for spec in filter(None, _scorers(config)):
+    for spec in _scorers(config).values():
         spec.check(Scorers(sources))
+    _check_corpus_scorer(config, sources)
     _check_columns(config, sources)
 
 
@@ -38,6 +42,19 @@ def check_data(config: Config, sources: Sources) -> Report:
             codec = Codec.load(base_model(config.model, data, sources, weights=False), data.prompt_template)
             report = write_demonstrations(data, sources, codec, Path(folder))
         return report | prepare(config, sources, [], Path(folder))
+
+
+def check_scorers(config: Config, sources: Sources) -> dict[str, list[float | None]]:
+    """Return what the scorers give to a few trial responses."""
+    specs = _scorers(config)
+    return try_scorers(config, specs, _preparation(config, sources)) if specs else {}
+
+
+def advise(config: Config, sources: Sources, report: Report) -> None:
+    """Warn of settings that would waste the run. `report` is that of `check_data`, or empty."""
+    with suppress(InputError):  # bad data is for the stage that reads it all to explain
+        warn_of_short_limits(config, _preparation(config, sources))
+    warn_of_long_warmups(config, report)
 
 
 def estimate_memory(config: Config, sources: Sources, report: Report) -> dict[str, float]:
@@ -71,14 +88,39 @@ def quietly() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def _scorers(config: Config) -> Iterator[ScorerSpec | None]:
-    yield from (config.label.scorer if config.label else None, config.reward.scorer, config.evaluate.judge)
-    yield from (each.scorer for each in (config.policy.named_constraints() | config.policy.named_features()).values())
+def _scorers(config: Config) -> dict[str, ScorerSpec]:
+    """Return every single scorer of the config, by its key."""
+    features = config.policy.named_constraints() | config.policy.named_features()
+    named = {
+        "label.scorer": config.label.scorer if config.label else None,
+        "reward.scorer": config.reward.scorer,
+        "evaluate.judge": config.evaluate.judge,
+    } | {f"the scorer of {name}": each.scorer for name, each in features.items()}
+    return {inner: leaf for key, spec in named.items() if spec for inner, leaf in spec.leaves(key).items()}
+
+
+def _preparation(config: Config, sources: Sources) -> Preparation:
+    model = base_model(config.model, config.data, sources, weights=False)
+    return Preparation(config.data, sources, Codec.load(model, config.data.prompt_template))
+
+
+def _check_corpus_scorer(config: Config, sources: Sources) -> None:
+    """Refuse a reward that needs more than text, if it is to score a corpus."""
+    if not (config.learns_from_texts and config.reward.scorer):
+        return
+    for key, spec in config.reward.scorer.leaves("reward.scorer").items():
+        columns = sorted(spec.needed_columns(Scorers(sources)))
+        if columns or spec.needs_tokens(Scorers(sources)):
+            needed = f"the column {columns[0]}" if columns else "sampled tokens"
+            raise InputError(
+                f"{key} needs {needed}, but policy.method: {config.policy.method} scores data.texts as text alone. "
+                "Use another scorer, or a method that samples."
+            )
 
 
 def _check_columns(config: Config, sources: Sources) -> None:
     """Refuse prompts that lack a column which a scorer needs."""
-    needed = {name for spec in filter(None, _scorers(config)) for name in spec.needed_columns(Scorers(sources))}
+    needed = {name for spec in _scorers(config).values() for name in spec.needed_columns(Scorers(sources))}
     if not needed:
         return
     reader, found = Reader(config.data.columns), set[str]()

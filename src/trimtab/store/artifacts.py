@@ -2,6 +2,7 @@
 
 STORE/STAGE/KEY/ATTEMPT/...             the files, then a copy of the manifest; this is the artifact's URI
 STORE/STAGE/KEY/manifest.json           written last, and only if absent, so racing runs need no lock
+STORE/forced/KEY.json                   what `--force` last added to that key
 """
 
 import hashlib
@@ -123,6 +124,14 @@ class Store:
 
     def forget(self, stage: str, key: str) -> None:
         self.storage.delete(self._record(stage, key))
+
+    def force(self, key: str, salt: str) -> None:
+        """From now on, the stage with this key gets another key. Nothing is deleted."""
+        self.storage.write(f"{self.root}/forced/{key}.json", to_json({"salt": salt}))
+
+    def salt(self, key: str) -> str | None:
+        stored = self.storage.read(uri := f"{self.root}/forced/{key}.json")
+        return from_json(stored, uri)["salt"] if stored else None
 
     def _record(self, stage: str, key: str) -> str:
         return f"{self.root}/{stage}/{key}/manifest.json"

@@ -13,7 +13,8 @@ from botocore import exceptions
 from botocore.config import Config
 from fsspec.utils import glob_translate
 
-from trimtab.errors import InputError, TransientError
+from trimtab.config.locations import refuse_login
+from trimtab.errors import InputError, TransientError, TrimtabError
 
 ATTEMPTS = 10  # with boto3's backoff, about a minute of outage
 _TRANSIENT_CODES = ("RequestTimeout", "SlowDown", "ConditionalRequestConflict", "IncompleteBody")
@@ -62,10 +63,13 @@ class S3Storage:
         path.unlink()
 
     def fetch(self, uri: str, spare: Path) -> Path:
-        spare.parent.mkdir(parents=True, exist_ok=True)
-        with _explained(uri):
-            self.client.download_file(**_address(uri), Filename=str(spare))
+        self.copy(uri, spare)
         return spare
+
+    def copy(self, uri: str, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _explained(uri):
+            self.client.download_file(**_address(uri), Filename=str(path))
 
     def digest(self, uri: str) -> str:
         hashed = hashlib.sha256()  # an ETag is no hash of the content
@@ -96,6 +100,7 @@ class S3Storage:
 
 
 def _address(uri: str) -> dict[str, Any]:
+    refuse_login(uri)
     bucket, _, key = uri.removeprefix("s3://").partition("/")
     return {"Bucket": bucket, "Key": key}
 
@@ -109,6 +114,10 @@ def _explained(uri: str) -> Iterator[None]:
     except (exceptions.ClientError, S3UploadFailedError) as error:
         response = getattr(error, "response", None) or getattr(error.__context__, "response", {})
         code, status = response["Error"]["Code"], response["ResponseMetadata"]["HTTPStatusCode"]
+        if status == 507 or "Quota" in code:
+            raise TrimtabError(
+                f"S3 has no room for {uri} ({code}). Free some space (`trimtab gc` finds old artifacts)."
+            ) from error
         if status >= 500 or status == 429 or code in _TRANSIENT_CODES:
             raise TransientError(f"S3 failed on {uri} with {code}. Try again later.") from error
         remedy = "Check the bucket and the path." if status == 404 else "Check the AWS credentials and rights."

@@ -3,7 +3,7 @@
 import logging
 import sqlite3
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import TypeVar
@@ -23,8 +23,13 @@ T = TypeVar("T")
 class ScoreCache:
     """`key` covers all that changes a text's raw scores. The index is on disk, so memory does not grow."""
 
-    def __init__(self, store: Store, key: str, scratch: Path) -> None:
+    def __init__(self, store: Store, key: str, scratch: Path, salts: Iterable[str | None] = ()) -> None:
+        """`salts` are those of forced stages. Each empties the cache once, since the scorer may have changed unseen."""
         self.storage, self.folder = store.storage, f"{store.root}/scores/v{FORMAT}/{key}"
+        for salt in filter(None, salts):
+            if self.storage.read(seen := f"{store.root}/forced/{salt}-{key}") is None:
+                self.storage.delete(self.folder)
+                self.storage.write(seen, b"")
         self.spare = scratch / "shard.parquet"
         self.index = sqlite3.connect("")  # a temporary file
         self.index.execute("CREATE TABLE scores (id TEXT PRIMARY KEY, scores BLOB)")

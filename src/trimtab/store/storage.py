@@ -1,14 +1,19 @@
 """One small interface to files by URI, and its local form."""
 
+import errno
 import os
 import shutil
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Protocol
 
+from trimtab.errors import InputError, explaining_exhaustion
 from trimtab.store.hashing import file_digest
+
+_UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 
 
 class Storage(Protocol):
@@ -24,6 +29,9 @@ class Storage(Protocol):
 
     def fetch(self, uri: str, spare: Path) -> Path:
         """A local file to read. A remote one is downloaded to `spare`."""
+
+    def copy(self, uri: str, path: Path) -> None:
+        """Make a local copy, which later changes to the file do not reach."""
 
     def digest(self, uri: str) -> str: ...
 
@@ -61,6 +69,10 @@ class LocalStorage:
     def fetch(self, uri: str, spare: Path) -> Path:
         return Path(uri)
 
+    def copy(self, uri: str, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(uri, path)
+
     def digest(self, uri: str) -> str:
         return file_digest(Path(uri))
 
@@ -79,12 +91,24 @@ class LocalStorage:
 
     def _place(self, uri: str, fill: Callable[[Path], object], only_if_new: bool) -> bool:
         draft = Path(uri).with_name(f".{uuid.uuid4().hex}.draft")
-        draft.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            fill(draft)
-            (os.link if only_if_new else os.replace)(draft, uri)
-        except FileExistsError:
-            return False
-        finally:
-            draft.unlink(missing_ok=True)
+        with _explained(uri):
+            draft.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                fill(draft)
+                (os.link if only_if_new else os.replace)(draft, uri)
+            except FileExistsError:
+                return False
+            finally:
+                draft.unlink(missing_ok=True)
         return True
+
+
+@contextmanager
+def _explained(uri: str) -> Iterator[None]:
+    try:
+        with explaining_exhaustion():
+            yield
+    except OSError as error:
+        if error.errno not in _UNWRITABLE:
+            raise
+        raise InputError(f"Cannot write {uri}: {error.strerror}. Set `store` to a writable folder.") from error

@@ -108,7 +108,21 @@ class Run:
             except Exception as error:
                 if not has_code(error, "RESOURCE_ALREADY_EXISTS"):
                     raise
-        return self.client.get_experiment_by_name(name).experiment_id
+        experiment = self.client.get_experiment_by_name(name)
+        if experiment.lifecycle_stage == "deleted":
+            raise InputError(
+                f"The MLflow experiment {name!r} was deleted. Restore it (`mlflow experiments restore -x "
+                f"{experiment.experiment_id}`), or rename it by changing `name` in the config."
+            )
+        return experiment.experiment_id
+
+
+def fail_if_running(uri: str, execution: str) -> None:
+    """Close the run of an execution of which only the name is known."""
+    client = connect(uri)
+    experiments = [experiment.experiment_id for experiment in client.search_experiments()]
+    for run in client.search_runs(experiments, f"tags.`{EXECUTION_TAG}` = '{execution}' AND status = 'RUNNING'"):
+        client.set_terminated(run.info.run_id, "FAILED")
 
 
 def _flattened(values: Mapping[str, Any], above: str = "") -> Iterator[tuple[str, str]]:

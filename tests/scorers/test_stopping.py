@@ -1,0 +1,47 @@
+"""A signal ends a scorer that hangs, though training defers signals to the end of a step."""
+
+import signal
+import time
+from contextlib import suppress
+
+import pytest
+
+from trimtab.errors import STOP_SIGNALS, Stopped
+from trimtab.scorers import stopping
+from trimtab.scorers.base import Completions, Scores
+
+BATCH = Completions([""], ["a"])
+
+
+@pytest.fixture
+def deferred(monkeypatch):
+    """The signals that reached a handler which, like that of training, only takes note."""
+    received = []
+    monkeypatch.setattr(stopping, "exit_despite_stuck_threads", lambda status: None)
+    previous = {kind: signal.signal(kind, lambda kind, _: received.append(kind)) for kind in STOP_SIGNALS}
+    yield received
+    for kind, handler in previous.items():
+        signal.signal(kind, handler)
+
+
+@pytest.mark.parametrize("kind", STOP_SIGNALS)
+@pytest.mark.parametrize("swallowed", [(), BaseException])
+def test_one_signal_ends_a_hung_scorer(deferred, monkeypatch, kind, swallowed):
+    def hung(_):
+        with suppress(swallowed):
+            signal.raise_signal(kind)
+            time.sleep(1000)
+        return Scores([0])
+
+    monkeypatch.setattr(stopping, "PATIENCE_SECONDS", 0.01)
+    with pytest.raises(Stopped, match="a scorer did not return"):
+        stopping.stoppable(hung)(BATCH)
+
+
+def test_a_scorer_that_returns_is_not_cut_short_by_a_repeated_sigterm(deferred):
+    def busy(_):
+        signal.raise_signal(signal.SIGTERM)
+        signal.raise_signal(signal.SIGTERM)
+        return Scores([1])
+
+    assert stopping.stoppable(busy)(BATCH).values == [1] and deferred == [signal.SIGTERM] * 2

@@ -1,0 +1,76 @@
+"""What `validate` and the start of a run find before any training."""
+
+import pytest
+
+from tests.project import pairs, texts
+from tests.servers import free_port
+
+
+def warnings_of(project):
+    return " ".join(project("validate", "--json").json["warnings"])
+
+
+def test_validate_tries_a_scorer_on_the_prompts_and_their_columns(project):
+    project.write("rows.jsonl", [{"prompt": "a", "n": 5}, {"prompt": "b", "n": None}])
+    project.write("column.py", "def score(completions, n, **_): return n")
+    parts = {"own": {"scorer": {"function": "column.py:score"}}, "short": {"scorer": {"length": 2}}}
+    result = project.scored_by({"sum": parts}, data__prompts="rows.jsonl")("validate", "--json").json
+    assert result["scorers"] == {"reward.scorer.sum.own.scorer": [5, None, 5]}
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ("[1 / 0 for text in responses]", ['bad.py", line 3', "ZeroDivisionError", "a trial response"]),
+        ("sys.exit()", ['bad.py", line 3', "called exit"]),
+        ("dict(enumerate(responses))", ["must return a list"]),
+    ],
+)
+def test_validate_refuses_a_scorer_that_fails(project, body, words):
+    project.write("bad.py", f"import sys\ndef score(prompts, responses):\n    return {body}\n")
+    project.set(evaluate__judge={"function": "bad.py:score"})("validate").refused("evaluate.judge failed", *words)
+
+
+def test_what_may_never_happen_in_the_run_is_only_a_warning(project):
+    project.write("share.py", "def score(_, responses): return [1 / len(text) for text in responses]")
+    judge = {"http": f"http://127.0.0.1:{free_port()}"}
+    warned = warnings_of(project.scored_by({"function": "share.py:score"}, evaluate__judge=judge))
+    assert "reward.scorer fails on an empty response" in warned and "could not be tried from here" in warned
+
+
+@pytest.mark.parametrize(
+    ("scorer", "needed"),
+    [
+        ({"answer": "result"}, "the column result"),
+        ({"sum": {"a": {"scorer": {"length": 3}}}}, "sampled tokens"),
+        ({"function": "ids.py:score"}, "sampled tokens"),
+    ],
+)
+def test_a_scorer_that_cannot_score_a_corpus_is_refused_at_once(project, scorer, needed):
+    project.write("ids.py", "def score(completion_ids, **_): ...")
+    project.scored_by(scorer, policy={"method": "ilql"}, data__texts=project.write("texts.jsonl", texts(20)))
+    project("validate").refused(needed, "as text alone")
+
+
+def test_limits_that_cut_most_of_the_data_draw_warnings(project):
+    project.set(generation__max_new_tokens=32)
+    assert not warnings_of(project)
+    project.set(generation__max_new_tokens=1, data__max_length=4, data__max_dropped_share=1)
+    for warned in (warnings_of(project), " ".join(project.run("--until", "tokenize")["warnings"])):
+        assert "generation.max_new_tokens is 1, but 100 %" in warned and "data.max_length is 4, but 100 %" in warned
+
+
+def test_the_default_length_draws_a_warning_for_chat_prompts_only(project, models):
+    project.scored_by(model=str(models("llama", "chat")), generation={})
+    assert not warnings_of(project)
+    project.write("prompts.jsonl", [{"prompt": [{"role": "user", "content": row["prompt"]}]} for row in pairs(50)])
+    assert "most answers to chat prompts are longer" in warnings_of(project)
+    assert not warnings_of(project.set(generation__max_new_tokens=40))
+
+
+@pytest.mark.parametrize("section", ["reward", "policy"])
+def test_a_warm_up_that_outlasts_the_run_draws_a_warning(project, section):
+    project.set(generation__max_new_tokens=32, reward__batch_size=100)
+    assert not warnings_of(project.set(**{f"{section}__warmup_steps": 2}))
+    warned = warnings_of(project.set(**{f"{section}__warmup_steps": 3}))
+    assert f"{section}.warmup_steps is 3, but training takes only 2 steps" in warned
