@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pkgutil import resolve_name
 
 import pytest
 import torch
@@ -56,13 +57,17 @@ def with_each_number_or_flag_changed(project, sections):
 def test_every_setting_changes_a_key_unless_it_only_bounds_memory(project, method):
     project.set(policy={"method": method}, evaluate__judge=VOWELS, promote={})
     project.set(data__texts=project.write("texts.jsonl", texts(20)))
-    sections = ["reward", "generation", "policy"]
+    learns_from = resolve_name(METHODS[method]).learns_from
+    if learns_from == "feedback":
+        project.set(data={"feedback": "pairs.jsonl"})
+    sections = ["generation", "policy", *(() if learns_from in ("preferences", "feedback") else ["reward"])]
     if method == next(iter(METHODS)):  # the other sections are the same for every method
         sections += ["data", "normalize", "monitor", "evaluate", "promote"]
     before = keys_of(read_config(project.file))
     is_same = {path: keys_of(config) == before for path, config in with_each_number_or_flag_changed(project, sections)}
-    assert {path for path in is_same if is_same[path]} == MEMORY_ONLY | CHECKED_AFTERWARDS
-    assert len(is_same) > 30
+    unhashed = {path for path in MEMORY_ONLY | CHECKED_AFTERWARDS if path.partition(".")[0] in sections}
+    assert {path for path in is_same if is_same[path]} == unhashed
+    assert len(is_same) > 6 * len(sections)
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,7 @@ def test_racing_runs_agree_on_one_whole_artifact(store, tmp_path):
     folder = made[0].fetch(tmp_path)
     assert (folder / "a").read_bytes() == (folder / "b").read_bytes()
     assert len(store.storage.files(store.root)) == 4, "the losers clean up"
+    assert store.storage.size(store.root) == sum(map(len, map(store.storage.read, store.storage.files(store.root))))
 
 
 def test_an_unfinished_artifact_is_absent(store, tmp_path, monkeypatch):

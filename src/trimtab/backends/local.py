@@ -70,21 +70,14 @@ class LocalRunner:
 
 
 def run_here(
-    config: Config,
-    until: str,
-    processes: int,
-    watch: Watcher,
-    outcome: Record,
-    *,
-    force: Sequence[str] = (),
-    parent: str | None = None,
+    config: Config, until: str, processes: int, watch: Watcher, outcome: Record, force: Sequence[str] = ()
 ) -> None:
-    """Run the pipeline. `outcome` is filled in even if the run fails. `parent` is an MLflow run to nest it under."""
+    """Run the pipeline. `outcome` is filled in even if the run fails."""
     graph = Graph.of(config, until)
     check_forced(config, force, until)
     execution = Execution(config, f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:8]}")
     try:
-        execution.begin(config, processes, force=force, parent=parent)
+        execution.begin(config, processes, force)
     except TrimtabError as fault:
         outcome.update(finish_without_store(execution, Failure.of("start", fault)))
         raise

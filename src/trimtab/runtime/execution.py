@@ -44,12 +44,10 @@ class Execution:
             raise InputError(f"The execution's name, {name!r}, may hold only letters, digits and _.-")
         self.given, self.name, self.store = given, name, Store(given.store)
 
-    def begin(
-        self, config: Config, processes: int | None = None, *, force: Sequence[str] = (), parent: str | None = None
-    ) -> None:
+    def begin(self, config: Config, processes: int | None = None, force: Sequence[str] = ()) -> None:
         """A local run says how many processes train. An orchestrated one has one for each GPU of the pod.
 
-        `force` names the stages to make again. `parent` is the id of the MLflow run to nest this one under.
+        `force` names the stages to make again.
         """
         process, orchestrated, platform = psutil.Process(), processes is None, config.platform
         record = {
@@ -61,7 +59,6 @@ class Execution:
             "process": None if orchestrated else [socket.gethostname(), process.pid, process.create_time()],
             "processes": processes,
             "force": list(force),
-            "parent": parent,
         }
         if self.store.storage.write(self._uri("begun"), to_json(record), only_if_new=True):
             self.mark_open()

@@ -24,7 +24,6 @@ def announce(execution: Execution) -> Run:
             {
                 "mlflow.runName": f"{config.method_name}-{time.strftime('%m%d-%H%M%S', time.gmtime(begun['time']))}",
                 "mlflow.source.name": "trimtab",
-                "mlflow.parentRunId": begun.get("parent"),
                 "trimtab.forced": ", ".join(begun.get("force", ())),
                 "trimtab.method": config.method_name,
                 "trimtab.code_version": begun["code_version"],

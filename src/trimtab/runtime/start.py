@@ -4,7 +4,7 @@ import logging
 import time
 
 from trimtab.data.sources import temporary_sources
-from trimtab.errors import TrimtabError
+from trimtab.errors import InputError, TrimtabError
 from trimtab.runtime.execution import Execution, Record
 from trimtab.runtime.mirror import announce
 from trimtab.runtime.reuse import accuracy_fault, record_result, reusable
@@ -23,6 +23,8 @@ def start(execution: Execution, until: str) -> bool:
         run = announce(execution)
         execution.write("mlflow", {"run_id": run.id})
     except TrimtabError as fault:
+        if config.promote and isinstance(fault, InputError):
+            raise  # here, before training a model that could not be registered
         log.warning("The run goes on without MLflow, which will be told later. %s", fault)
     else:
         if config.promote and not execution.is_local:

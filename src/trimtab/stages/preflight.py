@@ -16,6 +16,7 @@ from trimtab.data.sources import Sources
 from trimtab.data.tally import Report
 from trimtab.errors import InputError
 from trimtab.methods.memory import policy_peak, reward_peak, sft_peak
+from trimtab.models.families import check_policy, check_reward_backbone
 from trimtab.models.hardware import best_device, uses_bf16
 from trimtab.models.memory import Size
 from trimtab.scorers.loading import Scorers
@@ -26,6 +27,9 @@ from trimtab.stages.trial import try_scorers
 
 
 def check_models(config: Config, sources: Sources) -> None:
+    check_policy(sources.model(config.model, weights=False), config.model)
+    if config.trains_reward:
+        check_reward_backbone(sources.model(config.backbone, weights=False), config.backbone)
     codec = Codec.load(base_model(config.model, config.data, sources, weights=False))
     codec.room_for_prompt(config.generation.max_new_tokens)
     check_new_tokens(config.model, config.data, sources, bool(config.data.demonstrations and not config.sft.lora_rank))

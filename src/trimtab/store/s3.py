@@ -79,19 +79,23 @@ class S3Storage:
         return hashed.hexdigest()
 
     def files(self, folder: str) -> list[str]:
-        return self._starting_with(folder.rstrip("/") + "/")
+        return list(self._starting_with(folder.rstrip("/") + "/"))
+
+    def size(self, folder: str) -> int:
+        return sum(self._starting_with(folder.rstrip("/") + "/").values())
 
     def matching(self, pattern: str) -> list[str]:
         candidates = self._starting_with(re.split(r"[*?\[]", pattern)[0])
         glob = re.compile(glob_translate(pattern))
         return [pattern] if pattern in candidates else [uri for uri in candidates if glob.match(uri)]
 
-    def _starting_with(self, prefix: str) -> list[str]:
+    def _starting_with(self, prefix: str) -> dict[str, int]:
+        """Return each file's size, by URI, in order."""
         bucket, key = _address(prefix).values()
         with _explained(prefix):
             pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=key)
-            keys = [entry["Key"] for page in pages for entry in page.get("Contents", [])]
-        return sorted(f"s3://{bucket}/{key}" for key in keys if not key.endswith("/"))
+            sizes = {entry["Key"]: entry["Size"] for page in pages for entry in page.get("Contents", [])}
+        return {f"s3://{bucket}/{key}": sizes[key] for key in sorted(sizes) if not key.endswith("/")}
 
     def delete(self, uri: str) -> None:
         with _explained(uri):

@@ -5,7 +5,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Protocol
@@ -37,6 +37,9 @@ class Storage(Protocol):
 
     def files(self, folder: str) -> list[str]:
         """The URIs of all files below a folder, sorted."""
+
+    def size(self, folder: str) -> int:
+        """Return the bytes in all files below a folder."""
 
     def matching(self, pattern: str) -> list[str]:
         """The URIs of the files that a glob matches, sorted."""
@@ -79,6 +82,13 @@ class LocalStorage:
     def files(self, folder: str) -> list[str]:
         found = (path for path in Path(folder).rglob("*") if path.is_file())
         return sorted(str(path) for path in found if path.suffix != ".draft")
+
+    def size(self, folder: str) -> int:
+        total = 0
+        for uri in self.files(folder):
+            with suppress(FileNotFoundError):  # a run may delete it meanwhile
+                total += Path(uri).stat().st_size
+        return total
 
     def matching(self, pattern: str) -> list[str]:
         if Path(pattern).is_file():  # a plain name may hold brackets
