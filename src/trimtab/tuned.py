@@ -5,8 +5,9 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
+from trimtab.data.adapter_folders import Base, is_adapter, with_base
 from trimtab.data.content import Content
 from trimtab.errors import InputError
 from trimtab.models.policy import Policy
@@ -17,27 +18,51 @@ from trimtab.scorers.base import TextFunction, from_function
 from trimtab.scorers.scoring import score
 from trimtab.training.randomness import generator
 
+if TYPE_CHECKING:
+    from trimtab.models.adapters import Adapter
+
 
 class TunedModel:
-    def __init__(self, policy: Policy, metrics: dict[str, float] | None = None) -> None:
-        self._policy, self.metrics = policy, metrics or {}
+    def __init__(
+        self, policy: Policy, metrics: dict[str, float] | None = None, adapter: "Adapter | None" = None
+    ) -> None:
+        self.policy, self.metrics, self._adapter = policy, metrics or {}, adapter
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        return cls(load_policy(folder))
+        """Load a model's folder, or an adapter's. The adapter's base model is fetched from wherever it is."""
+        if not is_adapter(folder):
+            return cls(load_policy(folder))
+        # Imported here, so that a merged model is served without the pipeline's packages.
+        from trimtab.config.schema import default_tracking_uri
+        from trimtab.data.sources import temporary_sources
+
+        with temporary_sources(default_tracking_uri()) as sources:
+            return cls(load_policy(with_base(folder.absolute(), sources)))
+
+    @classmethod
+    def from_tuning(cls, policy: Policy, metrics: dict[str, float], base: Base | None = None) -> Self:
+        """Wrap a policy that has just been tuned. Given its `base`, `save` will write only its adapter."""
+        adapter = None
+        if base:
+            from trimtab.models.adapters import Adapter
+
+            adapter = Adapter.of(policy.lm, base)
+        policy.make_plain()
+        return cls(policy, metrics, adapter)
 
     @property
     def model(self) -> Any:
         """The transformers model, without any steering heads."""
-        return self._policy.lm
+        return self.policy.lm
 
     @property
     def tokenizer(self) -> Any:
-        return self._policy.codec.tokenizer
+        return self.policy.codec.tokenizer
 
     def generate(
         self,
-        prompts: str | Sequence[Content],
+        prompts: Content | Sequence[Content],
         *,
         samples: int = 1,
         seed: int = 0,
@@ -50,8 +75,9 @@ class TunedModel:
         """`samples` responses to each prompt in turn. What is not given is as it was in tuning."""
         if min(samples, best_of) < 1 or (best_of > 1 and not reward):
             raise InputError("samples and best_of must be at least 1, and best_of needs a reward.")
-        policy, rng = self._policy, generator("generate", seed)
-        contents = [prompts] if isinstance(prompts, str) else prompts
+        policy, rng = self.policy, generator("generate", seed)
+        is_one = isinstance(prompts, str) or (len(prompts) > 0 and all(isinstance(each, dict) for each in prompts))
+        contents = cast(Sequence[Content], [prompts] if is_one else prompts)
         encoded = [prompt for prompt in map(policy.codec.prompt, contents) for _ in range(samples)]
         if not encoded:
             return []
@@ -61,7 +87,7 @@ class TunedModel:
             return sample(policy, encoded, rng).texts
 
     def save(self, folder: str | Path) -> None:
-        save_policy(self._policy, Path(folder))
+        save_policy(self.policy, Path(folder), self._adapter)
 
 
 @contextmanager

@@ -52,10 +52,8 @@ class Method(Training):
     curves: ClassVar[dict[str, str]] = {}  # the titles of its own metrics that the report draws
 
     method: str
-    batch_size: int = setting(32, "Responses a step.", ge=1)
-    publish: Literal["merged", "adapter"] = setting(
-        "merged", "With `lora_rank`: the whole model, or the adapter alone."
-    )
+    batch_size: int = setting(32, "Responses a step.", ge=1, le=65_536)
+    publish: Literal["merged", "adapter"] = setting("merged", "With `lora_rank`: a whole model, or the adapter alone.")
 
     def __post_init__(self) -> None:
         if self.publish == "adapter" and not self.lora_rank:
@@ -97,5 +95,5 @@ class Method(Training):
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingMethod(Method):
-    steps: int = setting(40, "Steps of tuning.", ge=1)
+    steps: int = setting(40, "Steps of tuning.", ge=1, le=10**7)
     max_token_kl: float = setting(10.0, "A KL above this, in nats a token, ends the run.", gt=0)

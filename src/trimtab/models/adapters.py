@@ -1,23 +1,43 @@
-"""LoRA, through peft. This module is imported lazily, so that a published model loads without peft."""
+"""LoRA, through peft. This module is imported lazily, so that a merged model loads without peft."""
 
-from typing import cast
+import json
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
 
 import torch
-from peft import LoraConfig, inject_adapter_in_model
+from peft import LoraConfig, PeftConfig, PeftModel, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
+from peft.tuners.tuners_utils import BaseTunerLayer
+from safetensors.torch import save_file
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from trimtab.data.adapter_folders import CONFIG, PREFIX, WEIGHTS, Base
+from trimtab.distributed.sharding import full_tensor
 from trimtab.errors import InputError
+from trimtab.models.families import backbone_of
+from trimtab.models.half_precision import HALF, expert_weights, round_into
 from trimtab.models.hardware import linear_layers
+
+NAME = "default"  # peft's name for a model's only adapter
 
 
 def add(backbone: nn.Module, rank: int, alpha: float, seed: int) -> None:
-    """Add a LoRA adapter to every linear layer, and freeze all other parameters."""
-    layers = linear_layers(backbone)
-    transposed = any(isinstance(layer, Conv1D) for layer in layers.values())
-    config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=list(layers), fan_in_fan_out=transposed)  # type: ignore[arg-type]
-    with torch.random.fork_rng(devices=[]):
+    """Add a LoRA adapter to every linear layer and every expert, and freeze all other parameters."""
+    layers = {name: layer for name, layer in linear_layers(backbone).items() if "Router" not in type(layer).__name__}
+    config = LoraConfig(
+        r=rank,
+        lora_alpha=alpha,  # type: ignore[arg-type]
+        target_modules=list(layers),
+        target_parameters=list(expert_weights(backbone)) or None,
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
+    )
+    with torch.random.fork_rng(devices=[]), _posing_as_fp32(backbone):
         torch.default_generator.manual_seed(seed)
         try:
             inject_adapter_in_model(config, backbone)
@@ -31,19 +51,115 @@ def switch_off(backbone: nn.Module) -> None:
             layer.enable_adapters(False)
 
 
-def merge(backbone: nn.Module, bf16: bool) -> None:
-    rng = torch.Generator().manual_seed(0)
-    for name, layer in list(backbone.named_modules()):
-        if isinstance(layer, LoraLayer):
-            merged = cast(nn.Linear, layer.get_base_layer()).float()
-            layer.merge()
-            if bf16:
-                merged.weight.data = _stochastic_round_to_bf16(merged.weight.data, rng)
-            backbone.set_submodule(name, merged)
+def merge(backbone: nn.Module, bf16: bool = False) -> None:
+    """Add the adapters to their weights, and remove them."""
+    _merge_layers(backbone)
+    _unwrap(backbone)
     del backbone.peft_config
 
 
-def _stochastic_round_to_bf16(weight: Tensor, rng: torch.Generator) -> Tensor:
-    """Round up or down at random. Rounding to nearest would often return the base weight and erase the update."""
-    noise = torch.randint(2**16, weight.shape, generator=rng, dtype=torch.int32).to(weight.device)
-    return ((weight.view(torch.int32) + noise) & -(2**16)).view(torch.float32)
+def merge_saved(model: PreTrainedModel, folder: Path) -> None:
+    """Merge an adapter in peft's format into its base model."""
+    name = folder.resolve()
+    try:
+        config = PeftConfig.from_pretrained(str(folder))
+        if config.is_prompt_learning:
+            raise ValueError("it is a prompt, not a change to the weights")
+        trainable = {parameter: parameter.requires_grad for parameter in model.parameters()}
+        wrapped = PeftModel(model, config)
+        report = wrapped.load_adapter(str(folder), NAME, torch_device="cpu", strict_adapter_check="ignore")
+        # It may have a head that this model has not, as when a language model becomes a reward model's backbone.
+        own = tuple(f"{PREFIX}{child}." for child, _ in model.named_children())
+        unused = [key for key in report.unexpected_keys if key.startswith(own)]
+        if faults := [f"{key} is missing" for key in report.missing_keys] + [f"{key} is unused" for key in unused]:
+            raise ValueError(faults[0])
+        _merge_layers(model)
+        with warnings.catch_warnings(action="ignore"):  # it would warn that those are merged already
+            wrapped.merge_and_unload()  # puts in the modules that the adapter holds whole
+    except torch.OutOfMemoryError:
+        raise
+    except (ValueError, TypeError, KeyError, RuntimeError) as error:
+        reason = " ".join(str(error).split())[:300]
+        raise InputError(
+            f"The adapter {name} cannot be merged into a {type(model).__name__}: {reason}. Check its base model."
+        ) from error
+    for parameter in model.parameters():
+        parameter.requires_grad_(trainable.get(parameter, True))
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A language model's adapter, apart from the model. It is saved in peft's format."""
+
+    config: dict[str, Any]
+    weights: dict[str, Tensor]
+    base: Base
+
+    @classmethod
+    def of(cls, lm: PreTrainedModel, base: Base) -> Self:
+        """Gather the adapter on the CPU. Every rank must call this."""
+        layers = {name: layer for name, layer in lm.named_modules() if isinstance(layer, LoraLayer)}
+        # Whole names, since peft would widen a short one such as `up_proj` to the experts.
+        modules = [name for name, layer in layers.items() if not hasattr(layer, "parameter_name")]
+        own = backbone_of(lm).peft_config[NAME]
+        config = {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": base.name,
+            "revision": base.revision,
+            "r": own.r,
+            "lora_alpha": own.lora_alpha,
+            "fan_in_fan_out": own.fan_in_fan_out,
+            "target_modules": modules,
+            "inference_mode": True,
+        } | ({"target_parameters": sorted(own.target_parameters)} if own.target_parameters else {})
+        weights = {
+            PREFIX + name.replace(f".{NAME}.", "."): full_tensor(weight.detach()).cpu()
+            for name, weight in lm.named_parameters()
+            if ".lora_" in name
+        }
+        return cls(config, weights, base)
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / CONFIG).write_text(json.dumps(self.config, indent=1))
+        save_file(self.weights, folder / WEIGHTS, {"format": "pt"})
+        self.base.save(folder)
+
+
+@torch.no_grad()
+def _merge_layers(model: nn.Module) -> None:
+    """Merge in place, one layer at a time. Each sum is formed in fp32, and its weight keeps its precision."""
+    rng = None
+    for layer in model.modules():
+        if not isinstance(layer, BaseTunerLayer):
+            continue
+        weight = getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight"))
+        if weight.is_meta:  # only rank 0 holds a model that was sharded
+            continue
+        stored, rng = weight.data, rng or torch.Generator(weight.device).manual_seed(0)
+        weight.data = stored.float() if stored.dtype in HALF else stored
+        layer.merge()
+        if stored.dtype in HALF:
+            weight.data = round_into(stored, weight.data, rng)
+
+
+def _unwrap(parent: nn.Module) -> None:
+    for name, child in parent.named_children():
+        if isinstance(child, BaseTunerLayer):
+            setattr(parent, name, child.get_base_layer())
+        else:
+            _unwrap(child)
+
+
+@contextmanager
+def _posing_as_fp32(model: nn.Module) -> Iterator[None]:
+    """Hide half-precision weights behind empty fp32 ones. peft rounds a new adapter to the precision of its layer."""
+    stored = {weight: weight.data for weight in model.parameters() if weight.dtype in HALF}
+    for weight, values in stored.items():
+        weight.data = values.new_zeros((), dtype=torch.float32).expand_as(values)
+    try:
+        yield
+    finally:
+        for weight, values in stored.items():
+            weight.data = values

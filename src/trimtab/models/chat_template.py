@@ -8,16 +8,20 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
+from trimtab.data.adapter_folders import ADAPTERS
 from trimtab.data.codec import Codec
 from trimtab.data.content import PROBE, as_message
 from trimtab.data.tokenizer import explaining_load_errors, load_tokenizer
 from trimtab.errors import InputError
-from trimtab.models.loading import load_model
+from trimtab.models.families import lm_class
+from trimtab.models.loading import CPU, load_frozen
+from trimtab.models.pretrained import PROCESSOR_FILES
+from trimtab.models.saving import save_model
 
 _CONTROL_TOKEN = re.compile(r"<\|[^\s|<>{}]+\|>")
-_WEIGHT_FILES = ("*.safetensors", "*.bin", "*.index.json", "generation_config.json")
+_WEIGHT_FILES = ("*.safetensors", "*.bin", "*.index.json", "generation_config.json", ADAPTERS, *PROCESSOR_FILES)
 
 
 def with_chat_template(
@@ -41,7 +45,7 @@ def with_chat_template(
 
     growth = max(0, len(tokenizer) - config.get_text_config().vocab_size)
     if growth and weights:
-        _grown(model, len(tokenizer)).save_pretrained(folder)
+        save_model(_grown(model, len(tokenizer)), folder)
         return
     config.get_text_config().vocab_size += growth
     config.save_pretrained(folder)
@@ -73,7 +77,7 @@ def _install(tokenizer: PreTrainedTokenizerBase, template: str | Path) -> None:
 
 def _grown(model: Path, size: int) -> PreTrainedModel:
     """Each new token starts as the mean of the others, which barely changes the model's predictions."""
-    lm = load_model(AutoModelForCausalLM, model)
+    lm = load_frozen(lm_class(model), model, device=CPU)
     old = lm.get_input_embeddings().weight.shape[0]
     lm.resize_token_embeddings(size, mean_resizing=False)
     for weight in (*lm.get_input_embeddings().parameters(), *lm.get_output_embeddings().parameters()):

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from transformers import AutoModelForSequenceClassification, PreTrainedModel
+from transformers import PreTrainedModel
 
 from trimtab.config.core import MemorySettings
 from trimtab.distributed.sharding import blocks_of
+from trimtab.models.families import backbone_of, reward_class
 from trimtab.models.hardware import linear_layers
 from trimtab.models.loading import load_skeleton
 from trimtab.models.vocabulary import CHUNK_LOGITS
@@ -34,12 +35,12 @@ class Size:
 
     @classmethod
     def of_reward_model(cls, backbone: str | Path) -> Self:
-        return cls._of(load_skeleton(backbone, AutoModelForSequenceClassification))
+        return cls._of(load_skeleton(backbone, reward_class(backbone)))
 
     @classmethod
     def _of(cls, lm: PreTrainedModel) -> Self:
         config = lm.config.get_text_config()
-        weights = [layer.weight for layer in linear_layers(lm.base_model).values()]
+        weights = [layer.weight for layer in linear_layers(backbone_of(lm)).values()]
         vocabulary, width = (lm.get_output_embeddings() or lm.get_input_embeddings()).weight.shape
         heads = getattr(config, "num_attention_heads", 1)
         return cls(

@@ -1,20 +1,26 @@
-"""A policy as a folder: a plain transformers model, with trimtab's heads and settings in files beside it."""
+"""A policy as a folder: a plain transformers model or a peft adapter, with trimtab's heads and settings beside it."""
 
 from dataclasses import asdict
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import TYPE_CHECKING
 
 from safetensors.torch import load_file, save_file
 from torch import nn
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import GenerationConfig
 
 from trimtab.config.core import Generation, MemorySettings, Precision
 from trimtab.config.registry import POLICIES
 from trimtab.data.codec import Codec
 from trimtab.errors import InputError
-from trimtab.models.loading import load_model
+from trimtab.models.families import lm_class
+from trimtab.models.loading import load_frozen, load_to_train
 from trimtab.models.policy import Policy
+from trimtab.models.saving import follow_umask, save_model, save_processor
 from trimtab.versions import from_json, to_json
+
+if TYPE_CHECKING:
+    from trimtab.models.adapters import Adapter
 
 SETTINGS, HEADS = "trimtab-policy.json", "heads.safetensors"
 
@@ -28,19 +34,29 @@ def base_policy(
     seed: int = 0,
     kind: type[Policy] = Policy,
 ) -> Policy:
-    """The language model alone, with a new value head."""
+    """Load the language model alone, with a new value head, ready to be tuned."""
+    codec, lm = Codec.load(source, template), load_to_train(lm_class(source), source, memory_settings)
+    return kind(lm, codec, generation, precision).prepare(memory_settings, seed)
+
+
+def frozen_policy(
+    source: str | Path, template: str, generation: Generation, precision: Precision, kind: type[Policy] = Policy
+) -> Policy:
+    """Load the language model alone, only to be sampled and read."""
     codec = Codec.load(source, template)
-    return kind(load_model(AutoModelForCausalLM, source), codec, generation, precision).prepare(memory_settings, seed)
+    return kind(load_frozen(lm_class(source), source), codec, generation, precision)
 
 
 def load_policy(folder: Path, precision: Precision = "auto", generation: Generation | None = None) -> Policy:
-    """A saved policy, sampling as it was tuned to. Any other model gets the default settings."""
+    """Load a saved policy, by default to sample as it was tuned to. Any other model gets the default settings."""
     if not (folder / SETTINGS).exists():
-        return base_policy(folder, "{prompt}", generation or Generation(), precision)
+        return frozen_policy(folder, "{prompt}", generation or Generation(), precision)
     saved = from_json((folder / SETTINGS).read_bytes(), folder / SETTINGS)
-    generation = generation or Generation(**saved["generation"] | {"stop": tuple(saved["generation"]["stop"])})
+    # Whichever engine sampled in tuning, the model is served without it.
+    own = saved["generation"] | {"stop": tuple(saved["generation"]["stop"]), "engine": Generation.engine}
+    generation = generation or Generation(**own)
     kind = next((resolve_name(path) for key, path in POLICIES.items() if saved.get(key)), Policy)
-    policy = base_policy(folder, saved["prompt_template"], generation, precision, kind=kind)
+    policy = frozen_policy(folder, saved["prompt_template"], generation, precision, kind)
     policy.add_heads(saved)
     try:
         _heads(policy).load_state_dict(load_file(folder / HEADS))
@@ -49,32 +65,44 @@ def load_policy(folder: Path, precision: Precision = "auto", generation: Generat
     return policy
 
 
-def save_policy(policy: Policy, folder: Path) -> None:
-    generation = policy.generation
+def save_policy(policy: Policy, folder: Path, adapter: "Adapter | None" = None) -> None:
+    """Save the whole model or, if it is given, only its adapter."""
+    generation, tokenizer = policy.generation, policy.codec.tokenizer
+    # A chat model ends its own answers, and a server such as vLLM would cut them all at a saved max_new_tokens.
+    limit = (
+        {"max_length": policy.codec.context}
+        if tokenizer.chat_template
+        else {"max_new_tokens": generation.max_new_tokens}
+    )
     # Plain `generate` then samples the distribution that was tuned, not its own default of the top 50.
     policy.lm.generation_config = GenerationConfig(
         do_sample=True,
         top_k=0,
         temperature=generation.temperature,
-        max_new_tokens=generation.max_new_tokens,
-        bos_token_id=policy.codec.tokenizer.bos_token_id,
+        bos_token_id=tokenizer.bos_token_id,
         eos_token_id=policy.end_tokens or None,
-        pad_token_id=policy.codec.tokenizer.pad_token_id,
+        pad_token_id=tokenizer.pad_token_id,
+        **limit,
     )
-    policy.lm.save_pretrained(folder)
-    policy.codec.tokenizer.save_pretrained(folder)
+    if adapter:
+        adapter.save(folder)
+        policy.lm.generation_config.save_pretrained(folder)
+        save_processor(policy.lm, folder)
+    else:
+        save_model(policy.lm, folder)
+    tokenizer.save_pretrained(folder)
     save_file(_heads(policy).state_dict(), folder / HEADS)
     settings = {"prompt_template": policy.codec.template, "generation": asdict(generation)}
     (folder / SETTINGS).write_bytes(to_json(settings | policy.extra_settings()))
+    follow_umask(folder)
 
 
 def save_generation(folder: Path, generation: Generation) -> None:
     """Change how a saved policy samples."""
     saved = from_json((folder / SETTINGS).read_bytes(), folder / SETTINGS)
     (folder / SETTINGS).write_bytes(to_json(saved | {"generation": asdict(generation)}))
-    plain = GenerationConfig.from_pretrained(
-        folder, temperature=generation.temperature, max_new_tokens=generation.max_new_tokens
-    )
+    plain = GenerationConfig.from_pretrained(folder, temperature=generation.temperature)
+    plain.max_new_tokens = plain.max_new_tokens and generation.max_new_tokens
     plain.save_pretrained(folder)
 
 

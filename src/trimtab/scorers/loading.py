@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trimtab.config.core import Precision
+from trimtab.config.locations import Kind, dump
 from trimtab.config.reading import checked
 from trimtab.config.scorers import ConstraintSpec, FeatureSpec, ScorerSpec
 from trimtab.data.sources import Sources
@@ -60,3 +61,16 @@ class Scorers:
 
     def constraints(self, specs: Mapping[str, ConstraintSpec]) -> list[Constraint]:
         return [Constraint(self.feature(name, spec), spec.wanted) for name, spec in specs.items()]
+
+
+def models_of(spec: ScorerSpec) -> list[str]:
+    """Return the models that a scorer loads, as the config names them."""
+    models = []
+
+    def note(kind: Kind, source: str) -> str:
+        if kind == "model":
+            models.append(source)
+        return source
+
+    dump(spec, note)
+    return models

@@ -12,8 +12,9 @@ from trimtab.data.codec import Codec
 from trimtab.data.tokenizer import load_tokenizer
 from trimtab.errors import InputError
 from trimtab.models import reward
-from trimtab.models.hardware import autocast, best_device, cast_frozen_to_bf16, uses_bf16
-from trimtab.models.loading import load_model
+from trimtab.models.half_precision import cast_frozen_to_bf16
+from trimtab.models.hardware import autocast, best_device, uses_bf16
+from trimtab.models.loading import load_frozen
 from trimtab.models.packing import Branch
 from trimtab.models.reward import EncoderRewardModel, RewardModel, readable_tokens
 from trimtab.scorers.base import Completions, Scorer, Scores
@@ -27,8 +28,9 @@ class CausalScorer:
 
     def __call__(self, batch: Completions) -> Scores:
         codec, branches = self.model.codec, []
-        for prompt, response in zip(batch.prompts, batch.responses, strict=True):
-            ids = codec.keep_end(codec.scored_ids(prompt, response), codec.context)
+        finished = batch.finished or [True] * len(batch.prompts)
+        for prompt, response, is_finished in zip(batch.prompts, batch.responses, finished, strict=True):
+            ids = codec.scored_within_context(prompt, response, is_finished)
             shared = codec.encode(prompt)
             shared = shared if ids[: len(shared)] == shared else []
             branches.append(Branch(shared, ids[len(shared) :], 1))
@@ -81,7 +83,7 @@ def load_reward_model(folder: Path, template: str, precision: Precision) -> Scor
     if (folder / reward.SETTINGS).exists():
         trained = RewardModel.load(folder, precision)
         return EncoderScorer(trained) if isinstance(trained, EncoderRewardModel) else CausalScorer(trained)
-    model = load_model(AutoModelForSequenceClassification, folder)
+    model = load_frozen(AutoModelForSequenceClassification, folder)
     if (outputs := model.config.num_labels) != 1:
         raise InputError(f"{folder} has {outputs} outputs. Use it as a classifier, with a label.")
     codec = Codec.load(folder, template)
@@ -91,4 +93,4 @@ def load_reward_model(folder: Path, template: str, precision: Precision) -> Scor
 
 
 def load_classifier(folder: Path, label: int, template: str, precision: Precision) -> Classifier:
-    return Classifier(load_model(AutoModelForSequenceClassification, folder), folder, label, template, precision)
+    return Classifier(load_frozen(AutoModelForSequenceClassification, folder), folder, label, template, precision)

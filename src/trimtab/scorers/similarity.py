@@ -20,11 +20,12 @@ class SimilaritySpec(Spec):
         from transformers import AutoModel
 
         from trimtab.models.hardware import best_device
-        from trimtab.models.loading import load_model
+        from trimtab.models.loading import CPU, load_frozen, merge_adapters
 
         folder = context.sources.model(self.similarity)
-        load_model(AutoModel, folder, new_heads=("pooler",))  # sentence-transformers would accept missing weights
+        load_frozen(AutoModel, folder, ("pooler",), CPU)  # sentence-transformers would accept missing weights
         encoder = SentenceTransformer(str(folder), device=str(best_device()), trust_remote_code=False)
+        merge_adapters(encoder.transformers_model, folder)
         embed = partial(
             encoder.encode, batch_size=64, convert_to_tensor=True, normalize_embeddings=True, show_progress_bar=False
         )

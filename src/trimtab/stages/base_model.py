@@ -5,15 +5,17 @@ from pathlib import Path
 from trimtab.config.data import Data, is_template_text
 from trimtab.config.schema import Config
 from trimtab.data.sources import Sources
-from trimtab.data.tokenizer import load_tokenizer
+from trimtab.data.tokenizer import load_config, load_tokenizer
 from trimtab.errors import InputError
 from trimtab.models.chat_template import with_chat_template
+from trimtab.models.pretrained import quantization_of
 from trimtab.store.hashing import digest
 
 
 def base_model(model: str, data: Data, sources: Sources, weights: bool = True) -> Path:
     """Return the model's folder. Without `weights`, it may hold only the config and the tokenizer."""
     plain = sources.model(model, weights)
+    quantization_of(load_config(plain), model)  # refuses most kinds, before their weights are fetched
     if not (data.chat_template or data.chat_template_args):
         return plain
     folder = sources.scratch / f"templated-{digest([model, weights])[:16]}"

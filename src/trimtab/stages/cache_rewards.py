@@ -73,7 +73,8 @@ class _Scored:
             self.per_token,
             STAGES["cache-rewards"].version,
         ]
-        self.cache = ScoreCache(job.store, digest(key)[:32], job.sources.scratch)
+        salts = map(job.sources.salt, ("normalize", "cache-rewards"))
+        self.cache = ScoreCache(job.store, digest(key)[:32], job.sources.scratch, salts)
 
     def rewards(self, shard: list[Row]) -> list[list[float]]:
         """Return each row's rewards, aligned to its end: one for each response token, or one for the last."""

@@ -8,12 +8,13 @@ from typing import Any, cast
 
 from trimtab.config.core import MemorySettings
 from trimtab.config.schema import Config
+from trimtab.data.adapter_folders import is_adapter, with_base
 from trimtab.data.preparation import columns_json
 from trimtab.data.records import Reader
 from trimtab.data.sources import Sources
 from trimtab.data.token_tables import Prompts
 from trimtab.models.policy import Policy
-from trimtab.models.policy_files import base_policy, load_policy
+from trimtab.models.policy_files import base_policy, frozen_policy, load_policy
 from trimtab.scorers.base import Scorer
 from trimtab.scorers.loading import Scorers
 from trimtab.stages.base_model import base_model
@@ -53,22 +54,30 @@ class Job:
         """Return the model that tuning starts from, and measures its KL from: that of `sft`, if there is one."""
         return self.input("sft") if "sft" in self.inputs else self.original_model()
 
-    def base_policy(
-        self, memory: MemorySettings = MemorySettings(), kind: type[Policy] = Policy, folder: Path | None = None
-    ) -> Policy:
-        """Load a plain language model, by default the starting one, to sample as the config says."""
-        config, folder = self.config, folder or self.starting_model()
+    def policy_to_tune(self, memory: MemorySettings, kind: type[Policy]) -> Policy:
+        config, folder = self.config, self.starting_model()
         return base_policy(
             folder, config.data.prompt_template, config.generation, config.precision, memory, config.seed, kind
         )
 
+    def base_policy(self, folder: Path | None = None) -> Policy:
+        """Load a plain language model, by default the starting one, frozen and to sample as the config says."""
+        config, folder = self.config, folder or self.starting_model()
+        return frozen_policy(folder, config.data.prompt_template, config.generation, config.precision).freeze()
+
     def tuned_policy(self) -> Policy:
-        """Load the model that this run made."""
-        return self.load_policy(self.input("tune-policy")) if "tune-policy" in self.inputs else self.base_policy()
+        """Load the model that this run made, frozen."""
+        if "tune-policy" not in self.inputs:
+            return self.base_policy()
+        # An adapter may be from a run that had the same base model elsewhere.
+        tuned = self.input("tune-policy")
+        return self.load_policy(
+            with_base(tuned, self.sources, base=self.starting_model()) if is_adapter(tuned) else tuned
+        )
 
     def load_policy(self, folder: Path) -> Policy:
-        """Load a tuned policy, to sample as this run's config says."""
-        return load_policy(folder, self.config.precision, self.config.generation)
+        """Load a tuned policy or adapter, frozen and to sample as this run's config says."""
+        return load_policy(with_base(folder, self.sources), self.config.precision, self.config.generation).freeze()
 
     @cached_property
     def scorers(self) -> Scorers:

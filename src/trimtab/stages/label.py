@@ -2,11 +2,15 @@
 
 import json
 import logging
+from collections.abc import Iterable, Iterator
 
+from trimtab.config.schema import Label
 from trimtab.data.preparation import Preparation
 from trimtab.errors import InputError
-from trimtab.sampling.sampler import sample
-from trimtab.scorers.scoring import score
+from trimtab.sampling.cut_off import warn_if_cut_off
+from trimtab.sampling.sampler import Samples, sample
+from trimtab.scorers.loading import models_of
+from trimtab.scorers.scoring import examples, score
 from trimtab.stages.job import Job, Results
 from trimtab.tracking.events import FreshSamples, StepDone
 from trimtab.training.randomness import generator, shuffled
@@ -18,23 +22,21 @@ COMPARISONS_PER_BATCH = 32
 
 
 def run(job: Job) -> Results:
-    config, settings = job.config, job.config.label
+    settings = job.config.label
     assert settings
-    policy, scorer = job.base_policy(), job.scorers.load(settings.scorer)
-    preparation = Preparation(job.whole_config.data, job.sources, policy.codec)
-    given = [(prompt, preparation.columns(row)) for row, prompt in preparation.prompts()]
-    total, k, rng, kept = settings.comparisons, settings.samples, generator("label", config.seed), 0
+    batches: Iterable[Samples] = _sampled(job, settings)
+    if models_of(settings.scorer):
+        batches = list(batches)  # which frees the policy before the scorer's model is loaded
+    scorer = job.scorers.load(settings.scorer)
+    total, k, kept = settings.comparisons, settings.samples, 0
 
     with (job.folder / COMPARISONS).open("w", encoding="utf-8") as file:
-        for start in range(0, total, COMPARISONS_PER_BATCH):
-            stop = min(start + COMPARISONS_PER_BATCH, total)
-            chosen = shuffled(len(given), config.seed, start, stop)
-            prompts = [policy.codec.prompt(given[row][0], config.data.max_length, given[row][1]) for row in chosen]
-            samples = sample(policy, [prompt for prompt in prompts for _ in range(k)], rng)
+        for samples in batches:
             rows = [
                 {
-                    "prompt": prompts[index].content,
+                    "prompt": samples.prompts[index * k].content,
                     "responses": samples.texts[index * k : (index + 1) * k],
+                    "finished": samples.finished[index * k : (index + 1) * k].tolist(),
                     "best": [place for place in range(k) if scores[place] == max(scores)],
                     "scores": scores,
                 }
@@ -45,13 +47,30 @@ def run(job: Job) -> Results:
             if rows and not kept:
                 job.emit(FreshSamples(0, rows))
             kept += len(rows)
-            job.emit(StepDone(stop, total))
 
     if not kept:
         raise InputError(
             f"label.scorer gave all {k} responses the same score in each of {total} comparisons, so none "
-            "has a best. Check the scorer. If what it looks for is rare, raise label.comparisons."
+            "has a best. Check the scorer. If what it looks for is rare, raise label.comparisons. "
+            f"Some of them: {examples(samples)}"
         )
     if kept < total:
         log.warning("label: dropped %d of %d comparisons, whose responses all tied.", total - kept, total)
     return {"comparisons": kept, "ties": total - kept}
+
+
+def _sampled(job: Job, settings: Label) -> Iterator[Samples]:
+    """Yield batches of comparisons, with the responses of each next to each other."""
+    config, policy = job.config, job.base_policy()
+    preparation = Preparation(job.whole_config.data, job.sources, policy.codec)
+    given = [(prompt, preparation.columns(row)) for row, prompt in preparation.prompts()]
+    total, rng = settings.comparisons, generator("label", config.seed)
+    for start in range(0, total, COMPARISONS_PER_BATCH):
+        stop = min(start + COMPARISONS_PER_BATCH, total)
+        chosen = shuffled(len(given), config.seed, start, stop)
+        prompts = [policy.codec.prompt(given[row][0], config.data.max_length, given[row][1]) for row in chosen]
+        samples = sample(policy, [prompt for prompt in prompts for _ in range(settings.samples)], rng)
+        if start == 0:
+            warn_if_cut_off(samples, config.generation)
+        yield samples
+        job.emit(StepDone(stop, total))

@@ -3,6 +3,7 @@
 from trimtab.config.locations import dump
 from trimtab.evaluation.diagnostics import correlation
 from trimtab.methods.rollouts import draw_prompts, sample_table
+from trimtab.sampling.cut_off import warn_if_cut_off
 from trimtab.sampling.sampler import sample
 from trimtab.scorers.loading import NORMALIZATION
 from trimtab.scorers.scoring import fit_normalization, score
@@ -14,13 +15,14 @@ from trimtab.training.randomness import generator
 
 def run(job: Job) -> Results:
     config, spec = job.config, job.config.reward.scorer
+    prompts = draw_prompts(job.prompts.tuning, config.normalize.samples, config.seed)
+    samples = sample(job.base_policy(), prompts, generator("normalize", config.seed))
+    warn_if_cut_off(samples, config.generation)
+    # The policy is gone by now, so the stage never holds two models.
     if spec:
         scorer, identity = job.scorers.load(spec), digest(dump(spec, job.sources.digest, for_key=True))
     else:
         scorer, identity = job.scorers.trained(job.inputs["train-reward"]), job.inputs["train-reward"].digest
-
-    prompts = draw_prompts(job.prompts.tuning, config.normalize.samples, config.seed)
-    samples = sample(job.base_policy(), prompts, generator("normalize", config.seed))
     raw = score(scorer, samples)
     gain, bias = fit_normalization(raw, samples, config.normalize.mean, config.normalize.std, config.normalize.enabled)
 

@@ -3,10 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from trimtab.stages.job import Job
 from trimtab.versions import from_json
+
+if TYPE_CHECKING:
+    from trimtab.stages.job import Job  # imports torch
 
 ORIGIN = "_origin.json"  # the underscore keeps it out of the policy's digest, since it holds paths
 
@@ -26,7 +28,7 @@ class Origin:
         return cls(**from_json(path.read_bytes(), path)) if path.exists() else None
 
 
-def record_origin(job: Job, trained_prompts: Iterable[int], target: dict[str, Any] | None = None) -> None:
+def record_origin(job: "Job", trained_prompts: Iterable[int], target: dict[str, Any] | None = None) -> None:
     config = job.config
     parent = Origin.read(job.input("sft") if "sft" in job.inputs else job.sources.model(config.model))
     itself = {"model": config.model, "pin": asdict(job.sources.pin("model", config.model))}

@@ -7,6 +7,7 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
+from trimtab.data.adapter_folders import Base
 from trimtab.data.split import prompt_id
 from trimtab.data.token_tables import Records, Split
 from trimtab.distributed import ranks
@@ -24,7 +25,7 @@ from trimtab.training.loop import Learner, train
 
 def run(job: Job) -> Results:
     config = job.config
-    policy = job.base_policy(config.policy, resolve_name(config.policy.policy_class))
+    policy = job.policy_to_tune(config.policy, resolve_name(config.policy.policy_class))
     task = _task(job, policy)
     learner = config.policy.build(task)
     monitored = _monitored(job, learner, policy)
@@ -39,11 +40,24 @@ def run(job: Job) -> Results:
         results |= metrics | {"alarm": alarm is not None}
         job.reasons += filter(None, [alarm])
     results |= learner.finish(results["steps"])
-    policy.make_plain()
+    _publish(job, policy)
     if ranks.is_rank_zero():
-        save_policy(policy, job.folder)
         record_origin(job, _trained_prompts(task), _target(job, learner))
     return results
+
+
+def _publish(job: Job, policy: Policy) -> None:
+    """Save the policy in the stage's folder. Every rank must call this."""
+    adapter = None
+    if job.config.policy.publish == "adapter":
+        from trimtab.models.adapters import Adapter
+
+        base = job.inputs["sft"].uri if "sft" in job.inputs else job.config.model
+        adapter = Adapter.of(policy.lm, Base.of(base, job.sources))
+    else:
+        policy.make_plain()
+    if ranks.is_rank_zero():
+        save_policy(policy, job.folder, adapter)
 
 
 def _task(job: Job, policy: Policy) -> Task:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import HfApi, hf_hub_download, snapshot_download
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+from huggingface_hub import HfApi, hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import filter_repo_objects
 
@@ -16,6 +16,7 @@ from trimtab.store.hashing import digest
 from trimtab.versions import from_json, to_json
 
 SAFETENSORS, PICKLED = "*.safetensors", "pytorch_model*.bin"
+_ADAPTER = "adapter_config.json"
 _DESCRIPTION = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 _OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*", "original/*", "consolidated*"]
 
@@ -28,7 +29,10 @@ def pin_model(source: str, store: Store | None) -> tuple[str, str]:
     """
     name, revision, *_ = HubId.parse(source)
     with explained(source):
-        snapshot = Path(hf_hub_download(name, "config.json", revision=revision)).parent
+        try:
+            snapshot = Path(hf_hub_download(name, "config.json", revision=revision)).parent
+        except EntryNotFoundError:
+            snapshot = Path(hf_hub_download(name, _ADAPTER, revision=revision)).parent
     commit, own = snapshot.name, digest([name, snapshot.name])
     if store is None:
         return own, commit
@@ -42,6 +46,14 @@ def pin_model(source: str, store: Store | None) -> tuple[str, str]:
         return own, commit  # offline, with the model in the cache
     first = _remember(store, digest([name, files]), own)
     return _remember(store, own, first), commit
+
+
+def adapter_config(source: str, commit: str) -> bytes | None:
+    """Return the config of a repository that `pin_model` found to hold an adapter, and no model."""
+    model, adapter = (
+        try_to_load_from_cache(HubId.parse(source).name, file, revision=commit) for file in ("config.json", _ADAPTER)
+    )
+    return Path(adapter).read_bytes() if isinstance(adapter, str) and not isinstance(model, str) else None
 
 
 def dataset_revision(source: str) -> str:

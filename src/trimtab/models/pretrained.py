@@ -1,0 +1,61 @@
+"""What a model's folder holds beside the values of its weights: their precision, and its processor's files."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+import torch
+from safetensors import safe_open
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from trimtab.data.tokenizer import explaining_load_errors, load_config
+from trimtab.errors import InputError
+from trimtab.models.half_precision import HALF
+
+PROCESSOR_FILES = ("*processor_config.json", "audio_tokenizer_config.json")
+DEQUANTIZED = ("fp8", "mxfp4")  # transformers turns these into plain weights as it loads them
+
+_DTYPES = {"F64": torch.float32, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """What a tuned model takes over from the folder that it started from. That folder may be gone by then."""
+
+    dtype: torch.dtype = torch.float32
+    processor_files: dict[str, bytes] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, source: str | Path) -> Self:
+        files = {path.name: path.read_bytes() for pattern in PROCESSOR_FILES for path in Path(source).glob(pattern)}
+        return cls(_stored_dtype(source), files)
+
+
+def pretrained(model: PreTrainedModel) -> Pretrained:
+    return vars(model).get("pretrained") or Pretrained(model.dtype)
+
+
+def quantization_of(config: PreTrainedConfig, name: str | Path) -> dict[str, object] | None:
+    """Return how the weights are quantized. Refuse a kind that cannot be turned into plain weights."""
+    settings = getattr(config, "quantization_config", None)
+    settings = settings or getattr(config.get_text_config(), "quantization_config", None)
+    if settings and (method := settings.get("quant_method")) not in DEQUANTIZED:
+        raise InputError(
+            f"{name} is quantized{f' with {method}' if method else ''}, and trimtab needs plain weights. Use the model "
+            "that it was made from, and quantize the result. To tune in less memory, set lora_rank."
+        )
+    return settings
+
+
+def _stored_dtype(source: str | Path) -> torch.dtype:
+    """Return the precision of most weights. A config can be wrong about it, so it counts only without the files."""
+    counts: Counter[torch.dtype] = Counter()
+    for path in Path(source).glob("model*.safetensors"):
+        with explaining_load_errors(source), safe_open(path, "pt") as file:
+            for tensor in map(file.get_slice, file.keys()):
+                if dtype := _DTYPES.get(tensor.get_dtype()):
+                    counts[dtype] += math.prod(tensor.get_shape())
+    dtype = counts.most_common(1)[0][0] if counts else load_config(source).dtype
+    return dtype if dtype in HALF else torch.float32
