@@ -12,6 +12,7 @@ from trimtab.config.locations import path_or_hub_id, tracking_uri
 from trimtab.config.reading import checked
 from trimtab.config.schema import PolicyConfig, default_tracking_uri
 from trimtab.config.scorers import ConstraintSpec, ScorerSpec
+from trimtab.data.adapter_folders import Base
 from trimtab.data.codec import Codec
 from trimtab.data.comparisons import ComparisonWriter
 from trimtab.data.content import Content, Prompt
@@ -91,6 +92,7 @@ def tune(
         watched = [Feature(name, _scorer(scorers, each, name)) for name, each in (features or {}).items()]
         rows = None if learns_from == "prompts" else _tokenized(learns_from, tables[learns_from], data, sources, folder)
         tuned = base_policy(folder, prompt_template, sampling, "auto", settings, seed, kind)
+        base = Base.of(_located(model), sources)
 
     learner: Learner[Any]
     if rows and learns_from == "demonstrations":
@@ -106,8 +108,7 @@ def tune(
         learner = settings.build(Task(tuned, encoded, scorer, seed, wanted, watched, emit=emit))
     train(learner, seed, emit)
     metrics = learner.finish(learner.steps)
-    tuned.make_plain()
-    return TunedModel(tuned, metrics)
+    return TunedModel.from_tuning(tuned, metrics, base if getattr(settings, "publish", None) == "adapter" else None)
 
 
 def load(policy: str | Path) -> TunedModel:

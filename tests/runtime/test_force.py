@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.project import texts
 from trimtab.config.reading import read_config
 from trimtab.errors import InputError
 from trimtab.runtime.execution import Execution
@@ -47,6 +48,18 @@ def test_forcing_changes_the_keys_from_that_stage_on_but_not_under_a_running_job
     assert [name for name in before if len({before[name], first[name], second[name]}) > 1] == later
     assert all(len({before[name], first[name], second[name]}) == 3 for name in later)
     assert keys("after") == second and keys("first") == first
+
+
+def test_forcing_scores_a_corpus_again(project):
+    project.write("counting.py", UNDECLARED)
+    project.write("letter", "e")
+    project.scored_by({"function": "counting.py:score"}, policy={"method": "ilql"}, cache__per_token=False)
+    project.set(data__texts=project.write("texts.jsonl", texts(20)))
+
+    def scored(*words):
+        return project.stages("--until", "cache-rewards", *words)["cache-rewards"]["metrics"]["scored_rows"]
+
+    assert [scored(), scored("--force", "normalize"), scored("--set", "normalize.std=2")] == [20, 20, 0]
 
 
 def test_overrides_name_the_stages_to_force(project):

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trimtab.config.locations import Kind, data_suffix
+from trimtab.data import adapter_folders
 from trimtab.data.folders import data_files
 from trimtab.data.scorer_files import local_imports
 from trimtab.data.watching import Watch
@@ -98,6 +99,12 @@ class Sources:
 
     def model(self, source: str, weights: bool = True) -> Path:
         """A local folder. Without `weights`, it may hold only the config and the tokenizer."""
+        folder = self._own_files(source, weights)
+        if adapter_folders.is_adapter(folder):
+            return adapter_folders.with_base(self._own_files(source, weights=True), self, weights)
+        return folder
+
+    def _own_files(self, source: str, weights: bool) -> Path:
         if source in self._fetched:
             return self._fetched[source]
         folder = self._model_folder(source, weights)
@@ -173,15 +180,19 @@ class Sources:
             from trimtab.store import hub  # its imports are slow, and local files need none of them
 
             model_digest, commit = hub.pin_model(source, self.store)
-            return Pin(model_digest, revision=commit)
+            adapter = hub.adapter_config(source, commit)
+            return Pin(adapter_folders.digest_with_base(model_digest, adapter, source, self), revision=commit)
         if artifact := Artifact.at(source):
             return Pin(artifact.digest)
         storage, folder = storage_for(source), source.rstrip("/")
         uris = [uri for uri in _visible(folder) if uri.endswith(_MODEL_SUFFIXES)]
-        if f"{folder}/config.json" not in uris:
+        is_adapter = adapter_folders.holds_adapter([uri.removeprefix(f"{folder}/") for uri in uris])
+        if f"{folder}/config.json" not in uris and not is_adapter:
             raise InputError(f"{source} is not a model's folder: it has no config.json. Check the path.")
         files = {uri: storage.digest(uri) for uri in uris}
-        return Pin(digest({uri.removeprefix(folder): sha for uri, sha in files.items()}), files)
+        own = digest({uri.removeprefix(folder): sha for uri, sha in files.items()})
+        adapter = storage.read(f"{folder}/{adapter_folders.CONFIG}") if is_adapter else None
+        return Pin(adapter_folders.digest_with_base(own, adapter, folder, self), files)
 
 
 @contextmanager
