@@ -73,8 +73,7 @@ class Network(nn.Module):
     @property
     def tolerance(self) -> float:
         """How far two ways to compute the same states may differ."""
-        is_half = self.bf16 or self.transformer.dtype.itemsize == 2
-        return agreement.BF16_TOLERANCE if is_half else agreement.FP32_TOLERANCE
+        return agreement.BF16_TOLERANCE if self.bf16 else agreement.FP32_TOLERANCE
 
     def shared_fault(self, fault: str | None) -> str | None:
         """Return the fault that decides a check. All ranks run a network in step, so they check it together."""

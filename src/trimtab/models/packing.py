@@ -61,6 +61,11 @@ def _split_at(boundary: int, branch: Branch) -> list[Branch]:
     return [Branch([], ids[:boundary], branch.wanted - beyond), Branch([], ids, beyond)]
 
 
+def activation_dtype(model: PreTrainedModel) -> torch.dtype:
+    """Return the type that a model computes in without autocast. Weights that are stored in bf16 are upcast."""
+    return torch.promote_types(model.dtype, torch.float32)
+
+
 def positions_of(mask: Tensor) -> Tensor:
     """Return position ids that skip padding: each is the number of real tokens before it."""
     return (mask.cumsum(1) - 1).clamp(min=0)
@@ -137,7 +142,7 @@ def packed_states(backbone: PreTrainedModel, branches: Sequence[Branch]) -> Tens
     visibility = attention.Visibility(*bounds)
     if by_blocks:
         attention.accept_block_masks(backbone)
-    mask = visibility.block_mask() if by_blocks else visibility.dense_mask(backbone.dtype)
+    mask = visibility.block_mask() if by_blocks else visibility.dense_mask(activation_dtype(backbone))
     wanted = [row * ids.shape[1] + column for member in sorted(places) for row, column in places[member]]
     states = _last_layer(backbone, ids, positions, mask).flatten(0, 1)
     # Unlike plain indexing, index_select is deterministic in the backward pass when an index repeats.
@@ -147,7 +152,7 @@ def packed_states(backbone: PreTrainedModel, branches: Sequence[Branch]) -> Tens
 def _can_use_block_masks(backbone: PreTrainedModel) -> bool:
     config, device = backbone.config, backbone.device
     width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    dtype = torch.bfloat16 if torch.is_autocast_enabled(device.type) else backbone.dtype
+    dtype = torch.bfloat16 if torch.is_autocast_enabled(device.type) else activation_dtype(backbone)
     return attention.has_flex_kernel(backbone) and attention.flex_works(device, dtype, width)
 
 

@@ -18,7 +18,7 @@ from trimtab.models import long_rope
 from trimtab.models.agreement import disagreement, warn_of_fallback
 from trimtab.models.hardware import autocast
 from trimtab.models.network import Network
-from trimtab.models.packing import Branch, plain_states
+from trimtab.models.packing import Branch, activation_dtype, plain_states
 from trimtab.models.vocabulary import Head, output_head, own_head, token_logprobs
 
 HEAD_TOLERANCE = 0.02  # both sides start from the same states, so even in bf16 they differ by a few roundings
@@ -52,7 +52,7 @@ class Policy(Network):
         self.lm = lm.eval()  # dropout would move the ratio from 1 before any update
         self.generation = generation
         self.vocabulary, self.width = lm.get_output_embeddings().weight.shape
-        self.value_head = nn.Linear(self.width, 1, device=lm.device, dtype=lm.dtype)
+        self.value_head = nn.Linear(self.width, 1, device=lm.device, dtype=activation_dtype(lm))
         nn.init.zeros_(self.value_head.weight)
         nn.init.zeros_(self.value_head.bias)
 

@@ -31,9 +31,13 @@ def output_head(lm: PreTrainedModel, bf16: bool) -> Head:
         # GPT-2's logits share a large offset that would waste bf16's precision. Softmax ignores it, so remove it.
         weight = (weight - weight.detach().mean(0)).bfloat16()
 
+    def project(states: Tensor) -> Tensor:
+        if weight is layer.weight and weight.itemsize == 2:  # the layer upcasts a few rows at a time
+            return layer(states)
+        return _linear(states.to(weight.dtype), weight, None if layer.bias is None else layer.bias.to(weight.dtype))
+
     def head(states: Tensor) -> Tensor:
-        bias = None if layer.bias is None else layer.bias.to(weight.dtype)
-        logits = at_least_fp32(_linear(states.to(weight.dtype), weight, bias))
+        logits = at_least_fp32(project(states))
         logits = logits if scale == 1 else logits * scale
         return cap * torch.tanh(logits / cap) if cap else logits
 
@@ -45,7 +49,7 @@ def own_head(lm: PreTrainedModel, bf16: bool) -> Head:
     backbone = backbone_of(lm)
 
     def head(states: Tensor) -> Tensor:
-        shell, given = copy(lm), _GivenStates(backbone, states[None].to(lm.get_output_embeddings().weight.dtype))
+        shell, given = copy(lm), _GivenStates(backbone, states[None])
         shell._modules = {name: given if module is backbone else module for name, module in lm._modules.items()}
         with autocast(states.device, bf16):
             ids = states.new_zeros(1, len(states), dtype=torch.long)

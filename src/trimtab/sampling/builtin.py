@@ -13,8 +13,8 @@ from trimtab.distributed import ranks
 from trimtab.errors import TrimtabError
 from trimtab.models.hardware import at_least_fp32
 from trimtab.models.policy import Policy
-from trimtab.models.vocabulary import Head, draw, output_head
-from trimtab.sampling.decoding import start_decoding
+from trimtab.models.vocabulary import Head, draw
+from trimtab.sampling.decoding import check_cache, start_decoding
 from trimtab.sampling.sampler import Samples
 from trimtab.sampling.stopping import StopStrings
 
@@ -30,7 +30,8 @@ class BuiltinSampler:
         policy, self.settings = self.policy, settings
         # Draw all random numbers first, so that a response does not depend on how the rows are batched.
         uniform = (1 - torch.rand(len(prompts), settings.max_new_tokens, generator=rng)).to(policy.device)
-        head = output_head(policy.lm, policy.bf16)
+        head = policy.head()
+        check_cache(policy, [prompt.ids for prompt in prompts], settings.max_new_tokens)
 
         def decode(rows: range) -> tuple[Tensor, ...]:
             with policy.autocast():
@@ -48,7 +49,7 @@ class BuiltinSampler:
 
     def _decode(self, head: Head, prompts: Sequence[Prompt], uniform: Tensor) -> tuple[Tensor, ...]:
         count, longest = uniform.shape
-        decoder = start_decoding(self.policy.backbone, [prompt.ids for prompt in prompts], longest, self._static)
+        decoder = start_decoding(self.policy, [prompt.ids for prompt in prompts], longest, self._static)
         tokens, mask = (torch.zeros_like(uniform, dtype=dtype) for dtype in (torch.long, torch.bool))
         logp, values = (torch.zeros_like(uniform, dtype=self.policy.value_head.weight.dtype) for _ in range(2))
         is_end, is_stop = (self._vocabulary_mask(ids) for ids in (self.policy.end_tokens, self.policy.stop_tokens))

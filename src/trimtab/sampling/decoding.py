@@ -11,7 +11,12 @@ from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, DynamicLayer
 
 from trimtab.data.batching import pad
-from trimtab.models.packing import Branch, can_pack, final_states, positions_of
+from trimtab.models import long_rope
+from trimtab.models.agreement import disagreement, warn_of_fallback
+from trimtab.models.packing import Branch, can_pack, positions_of
+from trimtab.models.policy import Policy
+
+CHECKED_STEPS = 2
 
 
 class Decoder(Protocol):
@@ -22,25 +27,54 @@ class Decoder(Protocol):
     def append(self, tokens: Tensor) -> None: ...
 
 
-def start_decoding(backbone: PreTrainedModel, prompts: list[list[int]], new_tokens: int, static: bool) -> Decoder:
+def check_cache(policy: Policy, prompts: list[list[int]], new_tokens: int) -> None:
+    """Find once whether cached decoding gives the states of a whole pass. Every rank must call this."""
+    if policy.fast_paths.cache is not None:
+        return
+    prompts = [min(prompts, key=len), max(prompts, key=len)]
+    rows, tokens = [1, 0, 1], [1] * min(CHECKED_STEPS, new_tokens - 1)
+    whole = policy.final_states([Branch([], prompts[row] + tokens, 1) for row in rows])
+
+    def decode() -> Tensor:
+        with policy.autocast():
+            decoder = CachedDecoder(policy.backbone, prompts, new_tokens)
+            decoder.keep(torch.tensor(rows, device=policy.device))
+            for token in tokens:
+                decoder.append(torch.full([len(rows)], token, device=policy.device))
+        return decoder.states
+
+    policy.fast_paths.cache = bool(_cache_argument(policy.backbone))
+    if policy.fast_paths.cache and (fault := policy.shared_fault(disagreement(decode, whole, policy.tolerance))):
+        warn_of_fallback(f"Cached decoding for {type(policy.lm).__name__}", fault, "a whole pass for each token")
+        policy.fast_paths.cache = False
+
+
+def start_decoding(policy: Policy, prompts: list[list[int]], new_tokens: int, static: bool) -> Decoder:
     """Prefill each distinct prompt once, then copy its key-value cache to every row that has that prompt."""
     distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
-    unique = [list(prompt) for prompt in distinct]
+    backbone, unique = policy.backbone, [list(prompt) for prompt in distinct]
     decoder: Decoder
-    if _cache_argument(backbone):
+    if policy.fast_paths.cache and not _padding_would_count(backbone, unique, new_tokens):
         decoder = CachedDecoder(backbone, unique, new_tokens)
     else:
-        decoder = UncachedDecoder(backbone, unique)
+        decoder = UncachedDecoder(policy, unique)
     decoder.keep(torch.tensor([distinct[tuple(prompt)] for prompt in prompts], device=backbone.device))
     if static and isinstance(decoder, CachedDecoder) and _can_capture(backbone):
         return StaticDecoder(decoder)
     return decoder
 
 
+def _padding_would_count(backbone: PreTrainedModel, prompts: list[list[int]], new_tokens: int) -> bool:
+    """Past `floor_scale` tokens, Llama 4 scales a query by its column, which left padding would move."""
+    lengths = set(map(len, prompts))
+    floor = getattr(backbone.config, "attn_temperature_tuning", False) and backbone.config.floor_scale
+    return bool(floor) and len(lengths) > 1 and max(lengths) + new_tokens > floor
+
+
 def _can_capture(backbone: PreTrainedModel) -> bool:
-    """Return whether a CUDA graph can capture the model. Dynamic and LongRoPE embeddings sync with the CPU."""
+    """Return whether a CUDA graph can capture the model. Dynamic rotary embeddings sync with the CPU."""
     rope = getattr(backbone.config, "rope_parameters", None) or {}
-    return can_pack(backbone) and rope.get("rope_type") not in ("dynamic", "longrope")
+    return can_pack(backbone) and rope.get("rope_type") != "dynamic"
 
 
 def _cache_argument(backbone: PreTrainedModel) -> str | None:
@@ -58,20 +92,24 @@ class CachedDecoder:
     def __init__(self, backbone: PreTrainedModel, prompts: list[list[int]], new_tokens: int) -> None:
         self.backbone = backbone
         self.argument = str(_cache_argument(backbone))
-        ids, self.mask = pad(prompts, backbone.device, left=True)
+        self.boundary = long_rope.boundary(backbone)
+        self.ids, self.mask = pad(prompts, backbone.device, left=True)
         self.cache: Any = None  # given None, the model creates its own kind of cache
         if can_pack(backbone):
             layers = range(backbone.config.num_hidden_layers)
-            self.cache = Cache(layers=[_PreallocatedLayer(ids.shape[1] + new_tokens) for _ in layers])
-        self._forward(ids)
+            self.cache = Cache(layers=[_PreallocatedLayer(self.ids.shape[1] + new_tokens) for _ in layers])
+        self._forward(self.ids)
 
     def keep(self, rows: Tensor) -> None:
         self.cache.reorder_cache(rows)
-        self.states, self.mask = self.states[rows], self.mask[rows]
+        self.states, self.ids, self.mask = self.states[rows], self.ids[rows], self.mask[rows]
 
     def append(self, tokens: Tensor) -> None:
         self.mask = torch.cat([self.mask, self.mask.new_ones(len(tokens), 1)], dim=1)
-        self._forward(tokens[:, None])
+        self.ids = torch.cat([self.ids, tokens[:, None]], dim=1)
+        if self.boundary and (self.mask.sum(1) == self.boundary + 1).any():
+            self.cache = None  # a row has just switched its rotary frequencies, so its keys are stale
+        self._forward(self.ids if self.cache is None else tokens[:, None])
 
     def _forward(self, ids: Tensor) -> None:
         output = self.backbone(
@@ -143,8 +181,8 @@ class UncachedDecoder:
     states: Tensor
     sequences: list[list[int]]
 
-    def __init__(self, backbone: PreTrainedModel, prompts: list[list[int]]) -> None:
-        self.backbone = backbone
+    def __init__(self, policy: Policy, prompts: list[list[int]]) -> None:
+        self.policy = policy
         self._forward(prompts)
 
     def keep(self, rows: Tensor) -> None:
@@ -155,7 +193,7 @@ class UncachedDecoder:
 
     def _forward(self, sequences: list[list[int]]) -> None:
         self.sequences = sequences
-        self.states = final_states(self.backbone, [Branch([], ids, 1) for ids in sequences])
+        self.states = self.policy.final_states([Branch([], ids, 1) for ids in sequences])
 
 
 class _PreallocatedLayer(DynamicLayer):
