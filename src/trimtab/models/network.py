@@ -18,7 +18,8 @@ from trimtab.distributed import sharding
 from trimtab.errors import InputError
 from trimtab.models import agreement, packing
 from trimtab.models.families import backbone_of
-from trimtab.models.hardware import at_least_fp32, autocast, best_device, cast_frozen_to_bf16, uses_bf16
+from trimtab.models.half_precision import cast_frozen_to_bf16
+from trimtab.models.hardware import at_least_fp32, autocast, best_device, uses_bf16
 from trimtab.models.packing import Branch, Layout
 
 
@@ -123,7 +124,7 @@ class Network(nn.Module):
         if self.adapted:
             from trimtab.models import adapters
 
-            adapters.merge(self.backbone, self.bf16)
+            adapters.merge(self.backbone)
         self.fixed, self.adapted, self.sharded = [], False, False
 
     def _states(self, branches: Sequence[Branch], layout: Layout) -> Tensor:

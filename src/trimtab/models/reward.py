@@ -16,9 +16,10 @@ from trimtab.data.tokenizer import explaining_load_errors
 from trimtab.models import long_rope
 from trimtab.models.families import lm_class, reward_class
 from trimtab.models.hardware import at_least_fp32, linear_layers
-from trimtab.models.loading import load_model
+from trimtab.models.loading import load_frozen, load_to_train
 from trimtab.models.network import Network
 from trimtab.models.packing import Branch
+from trimtab.models.saving import follow_umask, save_model
 from trimtab.versions import from_json, to_json
 
 SETTINGS, SCORE = "trimtab-reward.json", "trimtab-score.safetensors"
@@ -54,9 +55,11 @@ class RewardModel(Network):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)  # for the new layers below an encoder's last
             if auto_class is AutoModelForSequenceClassification:
-                model = _wrap(load_model(auto_class, backbone, HEADS, num_labels=1), codec, precision)
+                model = _wrap(
+                    load_to_train(auto_class, backbone, memory_settings, HEADS, num_labels=1), codec, precision
+                )
             else:
-                model = LanguageModelWithScore(load_model(auto_class, backbone), codec, precision)
+                model = LanguageModelWithScore(load_to_train(auto_class, backbone, memory_settings), codec, precision)
         weight = model.head.weight
         noise = torch.randn(weight.shape, generator=torch.Generator().manual_seed(seed))
         weight.data.copy_(noise / (weight.shape[1] + 1) ** 0.5)
@@ -69,8 +72,8 @@ class RewardModel(Network):
         template = from_json((folder / SETTINGS).read_bytes(), folder / SETTINGS)["prompt_template"]
         codec = Codec.load(folder, template)
         if not (folder / SCORE).exists():
-            return _wrap(load_model(AutoModelForSequenceClassification, folder), codec, precision)
-        model = LanguageModelWithScore(load_model(lm_class(folder), folder), codec, precision)
+            return _wrap(load_frozen(AutoModelForSequenceClassification, folder), codec, precision)
+        model = LanguageModelWithScore(load_frozen(lm_class(folder), folder), codec, precision)
         with explaining_load_errors(folder / SCORE):
             model.head.load_state_dict(load_file(folder / SCORE))
         return model
@@ -78,7 +81,7 @@ class RewardModel(Network):
     def save(self, folder: Path) -> None:
         # With a padding token, plain transformers can score batches.
         self.classifier.config.get_text_config().pad_token_id = self.codec.tokenizer.pad_token_id = self.codec.padding
-        self.classifier.save_pretrained(folder)
+        save_model(self.classifier, folder)
         self.codec.tokenizer.save_pretrained(folder)
         (folder / SETTINGS).write_bytes(to_json({"prompt_template": self.codec.template}))
 
@@ -112,6 +115,7 @@ class LanguageModelWithScore(RewardModel):
     def save(self, folder: Path) -> None:
         super().save(folder)
         save_file(self.score.state_dict(), folder / SCORE)
+        follow_umask(folder)
 
 
 class EncoderRewardModel(RewardModel):
