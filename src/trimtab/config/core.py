@@ -22,7 +22,7 @@ class Generation:
     missing_stop_reward: float = setting(-1.0, "With `stop`, the reward of a response that has none.")
     batch_size: int = setting(64, "Responses sampled at once. It bounds memory, not results.", ge=1)
     static: bool = setting(False, "Decode in steps of one shape, as a CUDA graph. It has never run on a GPU.")
-    engine: str = setting("builtin", "The sampler.")
+    engine: str = setting("builtin", "The sampler: `builtin` or `vllm`. See [Sampling](sampling.md).")
 
     def __post_init__(self) -> None:
         if self.engine not in SAMPLERS:
@@ -39,7 +39,7 @@ class MemorySettings:
 
     __pydantic_config__ = STRICT
 
-    lora_rank: int | None = setting(None, "Train LoRA adapters of this rank, and publish them merged.", ge=1)
+    lora_rank: int | None = setting(None, "Train LoRA adapters of this rank.", ge=1, le=65_536)
     lora_alpha: float | None = setting(None, "They are scaled by this over the rank. Default: twice the rank.", gt=0)
     gradient_checkpointing: bool = setting(False, "Recompute each block's activations in the backward pass.")
     fsdp: bool = setting(False, "With several processes, shard the model. It has never run on a GPU.")
@@ -61,21 +61,21 @@ class Training(MemorySettings):
 
 @dataclass(frozen=True, kw_only=True)
 class SFTSettings(Training):
-    epochs: float = setting(1.0, "Passes over the demonstrations.", gt=0)
-    batch_size: int = setting(16, "Demonstrations a step.", ge=1)
+    epochs: float = setting(1.0, "Passes over the demonstrations.", gt=0, le=10_000)
+    batch_size: int = setting(16, "Demonstrations a step.", ge=1, le=65_536)
     learning_rate: float = setting(2e-5, "The rate at the end of the warm-up.", gt=0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class RewardSettings(Training):
-    epochs: int = setting(1, "Passes over the comparisons.", ge=1)
-    batch_size: int = setting(16, "Comparisons a step.", ge=1)
+    epochs: int = setting(1, "Passes over the comparisons.", ge=1, le=10_000)
+    batch_size: int = setting(16, "Comparisons a step.", ge=1, le=65_536)
     learning_rate: float = setting(1e-4, "The rate at the end of the warm-up.", gt=0)
     warmup_steps: int = setting(10, "Steps over which the rate rises. A new head's first gradients are wild.", ge=0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class MonitorSettings:
-    checks: int = setting(4, "With a judge, how often tuning pauses to consult it. 0 for never.", ge=0)
-    samples: int = setting(64, "Responses in each check.", ge=4)
+    checks: int = setting(4, "With a judge, how often tuning pauses to consult it. 0 for never.", ge=0, le=10_000)
+    samples: int = setting(64, "Responses in each check.", ge=4, le=10**6)
     stop_early: bool = setting(False, "On an alarm, stop and keep the weights that the judge liked best.")

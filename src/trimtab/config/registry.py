@@ -25,6 +25,6 @@ SCORERS = {
     "llm": "trimtab.scorers.llm:LlmSpec",
     "sum": "trimtab.scorers.weighted_sum:SumSpec",
 }
-SAMPLERS = {"builtin": "trimtab.sampling.builtin:BuiltinSampler"}
+SAMPLERS = {"builtin": "trimtab.sampling.builtin:BuiltinSampler", "vllm": "trimtab.sampling.vllm.sampler:VllmSampler"}
 # A saved policy whose settings hold one of these keys is loaded as that class.
 POLICIES = {"steering": "trimtab.methods.ilql.steering:SteeredPolicy"}

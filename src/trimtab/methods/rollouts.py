@@ -13,7 +13,7 @@ from trimtab.data.batching import INFERENCE_TOKENS
 from trimtab.data.content import Prompt
 from trimtab.errors import TrimtabError
 from trimtab.models.policy import Policy
-from trimtab.sampling.sampler import Samples, sample_for_ratios
+from trimtab.sampling.sampler import Samples, WeightedSamples, sample_for_ratios
 from trimtab.scorers.base import Scorer
 from trimtab.scorers.scoring import score_in_detail
 from trimtab.training.loop import Step
@@ -21,14 +21,14 @@ from trimtab.training.randomness import shuffled
 
 
 @dataclass(frozen=True)
-class Rollouts(Samples):
+class Rollouts(WeightedSamples):
     base_logp: Tensor  # [rows, longest]
     rewards: Tensor  # [rows], zero without a reward
     reward_details: list[dict[str, float]]  # each row's raw reward and its parts, by their metrics' names
 
     @property
     def kl(self) -> Tensor:
-        """Each token's term of KL(sampler || base): [rows, longest]."""
+        """Each token's term of KL(policy || base): [rows, longest]."""
         return self.logp - self.base_logp
 
     def check_kl(self, limit: float) -> None:
@@ -54,6 +54,7 @@ class Rollouts(Samples):
             "entropy": -self.logp.sum(1).mean(),
             "length": self.mask.sum(1).double().mean(),
             "finished": self.finished.double().mean(),
+            **({"sampler_gap": self.gaps.sum() / self.mask.sum()} if self.gaps.any() else {}),
             **{name: values.nanmean() for name, values in self.reward_columns().items()},
         }
 

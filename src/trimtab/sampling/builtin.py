@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -41,11 +40,7 @@ class BuiltinSampler:
         if logp.isnan().any():
             raise TrimtabError("The model's probabilities are not finite. Lower learning_rate.")
         samples = Samples(list(prompts), tokens, mask, [], finished, logp, values)
-        return replace(samples, texts=list(map(self._text, prompts, samples.ids(), finished.tolist())))
-
-    def _text(self, prompt: Prompt, ids: list[int], finished: bool) -> str:
-        decode = partial(self.policy.codec.decode, prompt.content)
-        return self.stops.trimmed(decode(ids), decode(ids[:-1])) if finished and self.policy.stop_texts else decode(ids)
+        return replace(samples, texts=list(map(self.stops.text, prompts, samples.ids(), finished.tolist())))
 
     def _decode(self, head: Head, prompts: Sequence[Prompt], uniform: Tensor) -> tuple[Tensor, ...]:
         count, longest = uniform.shape
@@ -71,7 +66,7 @@ class BuiltinSampler:
             active = active & ~(ended | stopped)
             if step == longest - 1 or self._all_ended(active, step):
                 break
-            if not self._fixed_batch and not active.all():
+            if not self._static and not active.all():  # dropping rows changes shapes, and forces a sync
                 kept = active.nonzero().squeeze(1)
                 decoder.keep(kept)
                 rows, drawn, active = rows[kept], drawn[kept], active[kept]
@@ -82,16 +77,10 @@ class BuiltinSampler:
     def _static(self) -> bool:
         return self.settings.static and not self.policy.sharded
 
-    @property
-    def _fixed_batch(self) -> bool:
-        """Whether ended rows stay in the batch. Dropping them saves work, but changes shapes and forces a sync."""
-        return self.settings.static or self.policy.sharded
-
     def _all_ended(self, active: Tensor, step: int) -> bool:
-        if self._fixed_batch and (step + 1) % TOKENS_BETWEEN_END_CHECKS:
+        if self._static and (step + 1) % TOKENS_BETWEEN_END_CHECKS:
             return False
-        ended = not active.any()
-        return all(ranks.all_gather(ended)) if self.policy.sharded else ended
+        return not active.any()
 
     def _vocabulary_mask(self, tokens: list[int]) -> Tensor:
         return torch.isin(torch.arange(self.policy.vocabulary), torch.tensor(tokens)).to(self.policy.device)

@@ -30,7 +30,8 @@ class GRPO(OnlineLearner):
     def loss(self, batch: Experience) -> dict[str, Tensor]:
         logp = self.policy(batch).logp
         actor = clipped_loss(logp - batch.logp, batch.advantages[:, None], self.settings.clip)
-        return {"loss": masked_mean(actor + float(self.kl_coef) * k3(logp, batch.base_logp), batch.mask)}
+        penalty = float(self.kl_coef) * k3(logp, batch.base_logp)
+        return {"loss": masked_mean(batch.importance[:, None] * (actor + penalty), batch.mask)}
 
     def count(self, batch: Experience) -> int:
         return int(batch.mask.sum())

@@ -9,15 +9,16 @@ from trimtab.methods.base import SamplingMethod
 @dataclass(frozen=True, kw_only=True)
 class OnlineSettings(SamplingMethod):
     learning_rate: float = setting(1e-4, "The rate at the end of the warm-up.", gt=0)
-    samples_per_prompt: int = setting(4, "Responses that share a prompt, which is computed once.", ge=1)
+    samples_per_prompt: int = setting(4, "Responses that share a prompt, which is computed once.", ge=1, le=1024)
     kl_coef: float = setting(0.1, "The price of one nat of KL from the base model.", ge=0)
     kl_target: float | None = setting(None, "Adapt `kl_coef` toward this KL, in nats a response.", gt=0)
     kl_horizon: int = setting(10_000, "Responses over which `kl_coef` may move by a fifth.", ge=1)
-    epochs: int = setting(1, "Passes over each step's responses.", ge=1)
-    minibatches: int = setting(1, "Optimiser updates in each pass.", ge=1)
+    epochs: int = setting(1, "Passes over each step's responses.", ge=1, le=10_000)
+    minibatches: int = setting(1, "Optimiser updates in each pass.", ge=1, le=65_536)
     clip: float = setting(0.2, "How far from 1 a probability ratio may pay.", gt=0)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.minibatches > self.batch_size:
             raise ValueError("minibatches cannot exceed batch_size")
         if self.kl_target and not self.kl_coef:
