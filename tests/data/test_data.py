@@ -168,7 +168,7 @@ def test_a_ranking_becomes_nested_comparisons_and_ties_share_first_place(tokenis
     [
         ("a.jsonl", lines(ROWS[:2]) + '{"prompt": \n', "a.jsonl, line 3: not valid JSON"),
         ("a.jsonl", lines([{"prompt": "p", "good": "x"}]), "line 1: it has no chosen column, only prompt, good"),
-        ("a.jsonl", lines([ROWS[0] | {"chosen": 7}]), "line 1: 7 is neither text nor chat messages"),
+        ("a.jsonl", lines([ROWS[0] | {"chosen": 7}]), "line 1: in chosen, 7 is neither text nor chat messages"),
         ("a.jsonl", lines([{"responses": ["x", "y"], "best": 2}]), "index, from 0 to 1"),
         ("a.jsonl", lines([{"responses": ["x", "y"], "ranking": [1, 2]}]), "call the column ranks"),
         ("a.jsonl", lines([{"responses": ["x", "y"], "ratings": [1, "high"]}]), "'high' is not a number"),
@@ -181,7 +181,8 @@ def test_a_ranking_becomes_nested_comparisons_and_ties_share_first_place(tokenis
         ("a.csv", "p,x,y\n", "no header"),
         ("a.csv", table().encode("utf-16"), "not UTF-8"),
         ("a.parquet", "not Parquet", "not what its name says"),
-        ("a.xlsx", "PK", "save it as one of"),
+        ("a.xlsx", "PK", "Save it again as .xlsx"),
+        ("a.xls", "PK", "save it as one of"),
     ],
     ids=lambda value: str(value)[:20],
 )

@@ -8,9 +8,8 @@ import pytest
 from tests.tiny import GOOD, PLAIN, sentence
 from trimtab.data.codec import Codec
 from trimtab.data.content import without_reasoning
-from trimtab.data.demonstrations import demonstration
 from trimtab.data.records import Reader
-from trimtab.data.tables import Row
+from trimtab.data.rows import Row
 from trimtab.data.turns import encode_dialogue, end_of_turn, is_partly_unrendered, marked
 from trimtab.errors import InputError
 
@@ -124,7 +123,7 @@ SHAREGPT = {
 
 @pytest.mark.parametrize("cells", [OPENAI, SHAREGPT])
 def test_tools_and_their_calls_reach_the_template_or_are_reported(codec_with, cells):
-    prompt, response = demonstration(Reader({}), Row("here", cells), as_chat=True)
+    prompt, response = Reader({}).demonstration(Row("here", cells))
     [row] = encode_dialogue(codec := codec_with(TOOLS), prompt, response)
     assert marked(codec, row) == (
         "[weather]<|start|>user\nwe<|end|><|start|>assistant\n⟦weather(Oslo)<|end|>⟧"
@@ -160,10 +159,7 @@ SYSTEM = {"role": "system", "content": "be"}
     ],
 )
 def test_every_layout_gives_the_same_demonstration(cells):
-    assert demonstration(Reader({}), Row("here", cells), as_chat=True) == (
-        [SYSTEM, user("a"), assistant("b"), user("c\nd")],
-        "e",
-    )
+    assert Reader({}).demonstration(Row("here", cells)) == ([SYSTEM, user("a"), assistant("b"), user("c\nd")], "e")
 
 
 def test_tags_reach_a_scorer_and_control_tokens_do_not(codec_with):
@@ -174,7 +170,7 @@ def test_tags_reach_a_scorer_and_control_tokens_do_not(codec_with):
 
 def test_a_prompt_beside_a_text_column_is_refused_as_ambiguous():
     with pytest.raises(InputError, match="no response column"):
-        demonstration(Reader({}), Row("here", {"prompt": "a", "text": "b"}), as_chat=False)
+        Reader({}).demonstration(Row("here", {"prompt": "a", "text": "b"}))
 
 
 def test_a_template_that_moves_the_system_message_keeps_it_in_the_prompt(codec_with):

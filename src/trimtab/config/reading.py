@@ -1,7 +1,8 @@
 """Read a config file, apply `--set`, and explain what is wrong with it."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,22 @@ from trimtab.config.schema import Config
 from trimtab.errors import InputError
 
 MAX_BYTES = 2**20
-MAX_VALUES = 100_000  # aliases can make a small file stand for a huge one
+# Aliases can make a small file stand for a huge one, so these count each use of an alias in full.
+MAX_VALUES = 100_000
+MAX_CHARACTERS = 4 * MAX_BYTES
+MAX_DEPTH = 100
+FAULTS_SHOWN = 20
 
 
 def read_config(path: Path, overrides: Iterable[str] = ()) -> Config:
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise InputError(f"{path} is larger than 1 MB, the limit for a config. Is it the right file?")
-        values = parse_yaml(path.read_bytes(), path)
+        with path.open("rb") as file:
+            text = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. `trimtab init` writes a config to start from.") from error
+    if len(text) > MAX_BYTES:
+        raise InputError(f"{path} is larger than 1 MB, the limit for a config. Is it the right file?")
+    values = parse_yaml(text, path)
     if not isinstance(values, dict):
         raise InputError(f"{path} must hold keys and values, such as `name: my-run`.")
     # A section with all its keys commented out is an empty section, not a missing one.
@@ -38,42 +45,86 @@ def checked(kind: Any, values: Any, where: object, base: Path | None = None) -> 
     try:
         return adapter.validate_python(values, context=base)
     except ValidationError as error:
-        faults = [_explain(fault, adapter.json_schema()) for fault in error.errors()]
+        schema = adapter.json_schema()
+        faults = [_explain(fault, schema) for fault in error.errors()[:FAULTS_SHOWN]]
         raise InputError("\n".join(f"{where}: {fault}" for fault in faults)) from None
+    except (OSError, RuntimeError) as error:  # a name that is too long, a loop of links, or ~ with no such user
+        raise InputError(f"{where}: one of its paths cannot be followed ({str(error)[:200]}). Mend it.") from error
 
 
 _SECTIONS = ("data", "sft", "reward", "normalize", "cache", "generation", "policy", "monitor", "evaluate")
 
 
+class _TooLarge(Exception):
+    """Its message finishes the sentence "The config ..."."""
+
+
 class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, and a document that is too large. That is found as it is parsed, before it is built."""
+
+    def __init__(self, text: str | bytes) -> None:
+        super().__init__(text)
+        self.values = self.characters = self.depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        is_alias = self.check_event(yaml.AliasEvent)
+        self.depth += 1
+        self._count(getattr(self.peek_event(), "value", ""), self.depth)
+        node = super().compose_node(parent, index)
+        if is_alias:
+            self._count_again(node, self.depth)
+        self.depth -= 1
+        return node
+
+    def _count_again(self, node: Any, depth: int) -> None:
+        is_scalar = isinstance(node, yaml.ScalarNode)
+        if not is_scalar and node.end_mark is None:
+            raise _TooLarge("has an alias inside the value that it stands for")
+        self._count(node.value if is_scalar else "", depth)
+        for entry in () if is_scalar else node.value:
+            for child in entry if isinstance(entry, tuple) else (entry,):
+                self._count_again(child, depth + 1)
+
+    def _count(self, text: str, depth: int) -> None:
+        self.values, self.characters = self.values + 1, self.characters + len(text)
+        if self.values > MAX_VALUES:
+            raise _TooLarge(f"holds more than {MAX_VALUES:,} values, the limit for a config")
+        if self.characters > MAX_CHARACTERS:
+            raise _TooLarge(f"stands for more than {MAX_CHARACTERS:,} characters, the limit for a config")
+        if depth > MAX_DEPTH:
+            raise _TooLarge(f"is nested too deeply: the limit for a config is {MAX_DEPTH} levels")
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
             if (name := str(key.value)) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{name} is set twice", problem_mark=key.start_mark)
+                raise yaml.MarkedYAMLError(problem=f"{name[:80]} is set twice", problem_mark=key.start_mark)
             seen.add(name)
         return super().construct_mapping(node, deep)
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        kind = node.tag.rpartition(":")[2]
+        if kind in ("int", "float") and isinstance(node, yaml.ScalarNode):
+            if len(node.value) > 100:
+                raise _TooLarge(f"has a number of more than 100 digits, the limit, on line {node.start_mark.line + 1}")
+            if re.fullmatch(r"[-+]?0\d+|.*:.*", node.value):  # YAML 1.1 reads 010 as 8, and 1:30 as 90
+                return node.value
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError, AttributeError, TypeError):
+            raise yaml.MarkedYAMLError(problem=f"this is no valid {kind}", problem_mark=node.start_mark) from None
 
 
 def parse_yaml(text: str | bytes, where: object) -> Any:
     try:
-        values = yaml.load(text, _Loader)
-        if any(count > MAX_VALUES for count, _ in enumerate(_walk(values))):
-            raise InputError(f"{where} holds more than {MAX_VALUES:,} values, the limit for a config.")
+        return yaml.load(text, _Loader)
+    except _TooLarge as error:
+        raise InputError(f"{where} {error}.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise InputError(f"{where}, line {line}: not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise InputError(f"{where} is not valid YAML in UTF-8: {error}") from None
-    except RecursionError:
-        raise InputError(f"{where} is nested too deeply to be a config.") from None
-    return values
-
-
-def _walk(value: Any) -> Iterator[Any]:
-    yield value
-    for child in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _walk(child)
 
 
 def read_override(override: str) -> tuple[str, Any]:
@@ -86,6 +137,8 @@ def read_override(override: str) -> tuple[str, Any]:
 def assign(values: dict[str, Any], path: str, value: Any) -> None:
     """Set the key at a dotted path."""
     *sections, key = path.split(".")
+    if len(sections) > MAX_DEPTH:
+        raise InputError(f"--set {path[:80]}: the limit for a config is {MAX_DEPTH} levels.")
     for section in sections:
         inner = values.get(section) or {}
         if not isinstance(inner, dict):
@@ -100,7 +153,7 @@ def _explain(fault: ErrorDetails, schema: dict[str, Any]) -> str:
     key, message = ".".join(place), fault["msg"].removeprefix("Value error, ")
     if fault["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
         known = _keys_at(schema, fault["loc"][:-1])
-        nearest = difflib.get_close_matches(place[-1].lower(), known, n=1)
+        nearest = difflib.get_close_matches(str(fault["loc"][-1])[:100].lower(), known, n=1)
         advice = f"Did you mean {nearest[0]}?" if nearest else f"The keys here are {', '.join(known)}."
         return f"{key} is not a known key. {advice}"
     if fault["type"].startswith("missing"):

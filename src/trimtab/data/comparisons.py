@@ -1,28 +1,29 @@
 """Read, check, split and tokenise graded responses: comparisons, or single responses marked good or bad."""
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from trimtab.config.data import Data
 from trimtab.data.codec import Codec
-from trimtab.data.content import Content
+from trimtab.data.content import Content, Response, as_message, without_reasoning
 from trimtab.data.records import Preference, Reader
-from trimtab.data.repeats import Repeats
+from trimtab.data.repeats import Repeats, Seen
+from trimtab.data.rows import Row, blaming
 from trimtab.data.sources import DataFile, Sources
 from trimtab.data.split import is_held_out, prompt_id
-from trimtab.data.tables import blaming
 from trimtab.data.tally import Report, Tally
 from trimtab.data.token_tables import COMPARISONS, TableWriter
-from trimtab.data.truncation import Fitted, fit, fit_comparison
+from trimtab.data.truncation import Fitted, fit, fit_comparison, leaving_room
 from trimtab.data.turns import Demonstration, encode_turn, is_partly_unrendered, marked
 from trimtab.errors import InputError
 
 log = logging.getLogger(__name__)
 
 COMPARISON_REMARKS = ("truncated", "no_prompt", "duplicates", "contradictions")
+ONLY_REASONING = "responses that differ only in their reasoning, which is removed before a reward model reads them"
 
 
 @dataclass
@@ -39,13 +40,13 @@ class ComparisonWriter:
         role = "feedback" if self.policy_data == "feedback" else "preferences"
         source = getattr(data, role)
         writer = self if source else replace(self, reader=Reader({}))
-        tally = Tally(f"data.{role}" if source else "label", COMPARISON_REMARKS)
-        trained_on: set[int] = set()
+        files, trained_on = self.sources.data(source) if source else labels, Seen()
+        tally = Tally(f"data.{role}" if source else "label", COMPARISON_REMARKS, writer.reader.survey(files))
         with (
             TableWriter(folder / "train.parquet", COMPARISONS) as train,
             TableWriter(folder / "validation.parquet", COMPARISONS) as validation,
         ):
-            for prompt, comparisons in writer._comparisons(self.sources.data(source) if source else labels, tally):
+            for prompt, comparisons in writer._comparisons(files, tally):
                 # An empty prompt has nothing to give away, so its rows are split one by one.
                 held = not data.validation and is_held_out(prompt or str(comparisons), data.validation_share)
                 held_count += held
@@ -68,61 +69,94 @@ class ComparisonWriter:
 
     def check_validation(self, source: str, folder: Path) -> Report:
         with TableWriter(folder / "validation.parquet", COMPARISONS) as table:
-            return {"validation": self._write_validation(source, table, set())}
+            return {"validation": self._write_validation(source, table, Seen())}
 
-    def _write_validation(self, source: str, table: TableWriter, trained_on: set[int]) -> dict[str, Any]:
-        tally = Tally("data.validation", (*COMPARISON_REMARKS, "overlap"))
-        for prompt, comparisons in self._comparisons(self.sources.data(source), tally, trained_on):
+    def _write_validation(self, source: str, table: TableWriter, trained_on: Seen) -> dict[str, Any]:
+        files = self.sources.data(source)
+        tally = Tally("data.validation", (*COMPARISON_REMARKS, "overlap"), self.reader.survey(files))
+        for prompt, comparisons in self._comparisons(files, tally, trained_on):
             for comparison in comparisons:
                 table.add(**comparison, prompt_id=prompt_id(prompt))
         return tally.close(self.data.max_dropped_share)
 
     def _comparisons(
-        self, files: list[DataFile], tally: Tally, trained_on: Collection[int] = ()
+        self, files: list[DataFile], tally: Tally, trained_on: Container[int] = ()
     ) -> Iterator[tuple[Content, list[dict[str, Any]]]]:
-        reader, repeats, is_feedback = self.reader, Repeats(), self.policy_data == "feedback"
-        for row, preference in reader.feedback(files) if is_feedback else reader.preferences(files):
+        repeats, is_feedback = Repeats(), self.policy_data == "feedback"
+        for row, preference in (self.reader.feedback if is_feedback else self.reader.preferences)(files, tally):
             prompt, responses, grades = preference
+            if flaw := row.flaw or _lack(responses, is_feedback):
+                tally.drop(row, flaw)
+                continue
             with blaming(row):
-                sequences, prompt_length = self._encoded(preference)
+                sequences, prompt_length = self._encoded(row, prompt, responses)
+                length = max(map(len, sequences))
+                if (shorter := leaving_room(self.codec, prompt, length, self.data.max_length)) != prompt:
+                    sequences, prompt_length = self._encoded(row, shorter, responses)
                 unrendered = is_partly_unrendered(self.codec, prompt, responses) and "unrendered"
-            if is_feedback:
-                [ids] = sequences
-                fitted = [
-                    (
-                        fit(self.codec, ids[:prompt_length], [ids[prompt_length:]], self.data.max_length),
-                        [0] * int(grades[0]),
-                    )
-                ]
-            else:
-                fitted = [
-                    (fit_comparison(self.codec, rivals, self.data.max_length), best)
-                    for rivals, best in _rounds(sequences, preference)
-                ]
-            if reader.has_blank_side(row) or (is_feedback and not str(responses[0]).strip()):
-                tally.drop(row, "empty response")
-            elif not fitted:
-                tally.drop(row, "identical or tied responses" if sequences[1:] else "having only one response")
+            fitted = self._fitted(preference, sequences, prompt_length)
+            reasoning = "" if self.policy_data else next(filter(None, map(_reasoning, responses)), "")
+            tally.removed = tally.removed or reasoning
+            if not fitted:
+                is_hidden = reasoning and len(set(grades)) > 1 and any(each != responses[0] for each in responses)
+                tally.drop(row, ONLY_REASONING if is_hidden else "identical or tied responses")
             elif any(_hides_the_best(*each) for each in fitted):
                 tally.drop(row, "responses that differ only past max_length")
             else:
-                cut = any(each.truncated for each, _ in fitted) and "truncated"
+                cut = (shorter != prompt or any(each.truncated for each, _ in fitted)) and "truncated"
                 leaks = bool(trained_on) and prompt_id(prompt) in trained_on and "overlap"
-                bare = not prompt and (is_feedback or not reader.has(row, "prompt")) and "no_prompt"
-                remarks = (cut, leaks, bare, unrendered, repeats.note(preference))
-                tally.keep(row, preference._asdict(), max(map(len, sequences)), *remarks)
-                if tally.rendered is None:
-                    trained = [place >= prompt_length for place in range(len(sequences[0]))]
-                    tally.rendered = marked(self.codec, Demonstration(sequences[0], trained))
+                repeat = repeats.note(prompt, list(map(str, responses)), grades)
+                bare = is_feedback and not prompt and "no_prompt" not in row.remarks and "no_prompt"
+                remarks = (cut, leaks, bare, unrendered, reasoning and "reasoning", repeat)
+                tally.keep(row, preference._asdict(), length, *remarks)
+                tally.rendered = tally.rendered or self._rendered(fitted[0][0], prompt_length)
                 yield prompt, [{"shared": each.shared, "tails": each.tails, "best": best} for each, best in fitted]
 
-    def _encoded(self, preference: Preference) -> tuple[list[list[int]], int]:
+    def _encoded(self, row: Row, prompt: Content, responses: Sequence[Response]) -> tuple[list[list[int]], int]:
         """Return each response's whole sequence, and the place of the first token that earns loss in the first."""
+        ended = zip(responses, _finished(row, len(responses)), strict=True)
         if self.policy_data:
-            turns = [encode_turn(self.codec, preference.prompt, response) for response in preference.responses]
+            turns = [encode_turn(self.codec, prompt, response, is_finished) for response, is_finished in ended]
             return [turn.prompt + turn.response for turn in turns], len(turns[0].prompt)
-        sequences = [self.codec.scored_ids(preference.prompt, response) for response in preference.responses]
+        sequences = [self.codec.scored_ids(prompt, response, is_finished) for response, is_finished in ended]
         return sequences, len(sequences[0]) - 1
+
+    def _fitted(
+        self, preference: Preference, sequences: list[list[int]], prompt_length: int
+    ) -> list[tuple[Fitted, list[int]]]:
+        """Return the comparisons that a row makes, cut to the limit, each with the indexes of its best responses."""
+        codec, limit, is_chat = self.codec, self.data.max_length, not isinstance(preference.prompt, str)
+        if self.policy_data == "feedback":
+            [ids], [grade] = sequences, preference.grades
+            return [(fit(codec, ids[:prompt_length], [ids[prompt_length:]], limit, is_chat), [0] * int(grade))]
+        rounds = _rounds(sequences, preference)
+        return [(fit_comparison(codec, rivals, limit, is_chat), best) for rivals, best in rounds]
+
+    def _rendered(self, fitted: Fitted, prompt_length: int) -> str:
+        """Return the first response after its prompt, as the model reads them once they are cut."""
+        ids = fitted.shared + fitted.tails[0]
+        first = prompt_length - fitted.lost if self.policy_data else len(ids) - 1
+        return marked(self.codec, Demonstration(ids, [place >= first for place in range(len(ids))]))
+
+
+def _lack(responses: Sequence[Response], is_feedback: bool) -> str | None:
+    if is_feedback:
+        return None if str(responses[0]).strip() else "empty response"
+    return None if responses[1:] else "having only one response" if responses else "having no response"
+
+
+def _finished(row: Row, count: int) -> list[bool]:
+    """The `label` stage says which of its samples ended. Any other response is taken to be whole."""
+    finished = row.plain.get("finished")
+    if row.plain.get("labelled_by") != "model" or not isinstance(finished, list) or len(finished) != count:
+        return [True] * count
+    row.uses["finished"] = "whether each response ended"
+    return finished
+
+
+def _reasoning(response: Response) -> str:
+    message = as_message(response)
+    return message.get("reasoning_content") or message["content"].removesuffix(without_reasoning(message["content"]))
 
 
 def _rounds(sequences: list[list[int]], preference: Preference) -> list[tuple[list[list[int]], list[int]]]:

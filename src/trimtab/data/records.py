@@ -1,19 +1,40 @@
-"""Make sense of a row: as a comparison, a prompt or a text."""
+"""Make sense of a row: as a comparison, a prompt, or a prompt and its response."""
 
 import re
 import string
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os.path import commonprefix
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from trimtab.data.columns import Columns, number
-from trimtab.data.content import Content, Messages, Response, as_message
-from trimtab.data.judgements import graded, judged_rows
-from trimtab.data.messages import as_response, checked_text, read_message, with_tools
-from trimtab.data.sources import DataFile
-from trimtab.data.tables import Row, plain_name
+from trimtab.config.data import Data
+from trimtab.data import layouts
+from trimtab.data.cells import checked_text, shown, structured
+from trimtab.data.codec import shared_length
+from trimtab.data.columns import Columns, Fields
+from trimtab.data.content import Content, Messages, Response, as_message, fill_template, prefill_of
+from trimtab.data.judgements import graded, too_many_responses
+from trimtab.data.limits import MAX_RESPONSES
+from trimtab.data.messages import (
+    ANSWER_MARK,
+    as_response,
+    as_turns,
+    is_transcript,
+    read_messages,
+    unspelled,
+    with_tools,
+    within_limit,
+)
+from trimtab.data.prompt_parts import earlier_turns, looks_like_prefill, with_context
+from trimtab.data.repeats import Groups
+from trimtab.data.rows import Row, plain_name
+from trimtab.data.survey import Survey
+from trimtab.data.tally import Tally
+
+if TYPE_CHECKING:
+    from trimtab.data.sources import DataFile
 
 GOOD_LABELS, BAD_LABELS = ("true", "1", "yes", "good", "up"), ("false", "0", "-1", "no", "bad", "down")
+DIVERGING = "dialogues that differ before their last turn"
 
 
 class Preference(NamedTuple):
@@ -22,109 +43,185 @@ class Preference(NamedTuple):
     grades: list[float]  # higher is better
 
 
+Preferences = Iterator[tuple[Row, Preference]]
+
+
 class Reader(Columns):
-    def __init__(self, renamed: Mapping[Any, str], tokenizer: Any = None) -> None:
-        """With a tokenizer, a cell may hold token ids in place of text."""
+    def __init__(
+        self, renamed: Mapping[Any, str | None], tokenizer: Any = None, data: Data | None = None, has_ids: bool = True
+    ) -> None:
+        """`tokenizer` is that of the model that will read the rows. With `has_ids`, a cell may hold its token ids."""
         super().__init__(renamed)
-        self.tokenizer = tokenizer
+        self.data, self.tokenizer = data or Data(), tokenizer if has_ids else None
+        self.is_for_chat = bool(tokenizer.chat_template) if tokenizer is not None else None
 
-    def preferences(self, files: Iterable[DataFile]) -> Iterator[tuple[Row, Preference]]:
-        return ((row, self._preference(row)) for row in judged_rows(self, self.rows(files)))
+    @classmethod
+    def of(cls, data: Data, tokenizer: Any, has_ids: bool = True) -> Self:
+        return cls(data.columns, tokenizer, data, has_ids)
 
-    def _preference(self, row: Row) -> Preference:
-        prompt, (answers, grades) = self.given_prompt(row), graded(self, row)
-        contents = [self.content(row, answer) for answer in answers]
-        if prompt is None and all(isinstance(content, str) for content in contents):
-            return Preference(*_split_texts([str(content) for content in contents]), grades)
-        return Preference(*split_dialogues(row, prompt, contents), grades)
+    def survey(self, files: Sequence["DataFile"], otherwise: str = "not used") -> Survey:
+        return Survey([file.name for file in files], otherwise, warns=self.renamed.get("context", "") is not None)
 
-    def has_blank_side(self, row: Row) -> bool:
-        """In a pair, a blank cell is more likely a gap in the data than an answer."""
-        pair = ("chosen", "rejected") if self.has(row, "chosen") else ("first", "second")
-        sides = [self.get(row, role) for role in pair if self.has(row, role)]
-        return any(not side or not str(side).strip() for side in sides)
+    def preferences(self, files: Iterable["DataFile"], tally: Tally | None = None) -> Preferences:
+        """Yield the comparisons. Rows that each rate one response are gathered by prompt, and come last."""
+        rated = Groups()
+        for row in self.rows(files, tally):
+            fields = self.fields(row, layouts.COMPARISONS)
+            preference = self._preference(fields, tally)
+            if fields.layout.form != "rated":
+                yield row, preference
+            elif preference.responses:
+                rated.add(preference.prompt, (row, preference))
+        for group in rated.each(MAX_RESPONSES + 1):
+            (row, first), each = group[0], [preference for _, preference in group]
+            if len(each) > MAX_RESPONSES:
+                raise too_many_responses(row)
+            yield row, Preference(first.prompt, [p.responses[0] for p in each], [p.grades[0] for p in each])
+
+    def feedback(self, files: Iterable["DataFile"], tally: Tally | None = None) -> Preferences:
+        """Yield single responses, graded 1 for good and 0 for bad. A pair gives one of each."""
+        for row in self.rows(files, tally):
+            fields = self.fields(row, layouts.COMPARISONS)
+            if fields.layout.form == "pair" and fields.has("chosen"):
+                prompt, responses, grades = self._preference(fields, tally)
+                yield from ((row, Preference(prompt, [r], [g])) for r, g in zip(responses, grades, strict=True))
+            else:
+                fields = self.fields(row, layouts.EXCHANGES)
+                prompt, response = self._turn(fields)
+                yield row, Preference(prompt, [response], [_thumb(row, fields.need("label"))])
 
     def prompt(self, row: Row) -> Content:
-        role = "text" if self.has(row, "text") and not self.has(row, "prompt") else "prompt"
-        prompt = self.content(row, _with_input(row, self.need(row, role)))
-        answered = not isinstance(prompt, str) and len(prompt) > 1 and prompt[-1]["role"] == "assistant"
-        return with_tools(row, prompt[:-1] if answered else prompt)
+        fields = self.fields(row, layouts.PROMPTS)
+        fields.need("prompt")
+        prompt = self._given_prompt(fields) or ""
+        if not isinstance(prompt, str) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
+            is_prefill, start = self.data.prefill, prefill_of(prompt)
+            if start is None or is_prefill is None:
+                is_prefill = looks_like_prefill(fields.column("prompt"), start or "")
+            row.remarks.append("prefilled" if is_prefill else "answered")
+            prompt = prompt if is_prefill else prompt[:-1]
+        return self._completed(fields, prompt, [])[0]
 
     def other_columns(self, row: Row) -> dict[str, Any]:
         """Return the cells beside the prompt, under their own names."""
-        role = "text" if self.has(row, "text") and not self.has(row, "prompt") else "prompt"
-        used = next((name for name in self.names[role] if row.plain.get(name) is not None), role)
-        return {name: cell for name, cell in row.cells.items() if plain_name(name) != used}
-
-    def feedback(self, files: Iterable[DataFile]) -> Iterator[tuple[Row, Preference]]:
-        """Yield single responses, graded 1 for good and 0 for bad. A pair gives one of each."""
-        for row in self.rows(files):
-            if self.has(row, "chosen"):
-                prompt, responses, grades = self._preference(row)
-                yield from ((row, Preference(prompt, [r], [g])) for r, g in zip(responses, grades, strict=True))
-            else:
-                prompt, response = self.turn(row)
-                yield row, Preference(prompt, [response], [_thumb(row, self.need(row, "label"))])
+        fields = self.fields(row, layouts.PROMPTS)
+        inner = {"ground_truth": fields.get("ground_truth")} if fields.has("ground_truth") else {}
+        return inner | {name: cell for name, cell in row.cells.items() if plain_name(name) != fields.column("prompt")}
 
     def exchange(self, row: Row) -> tuple[Content, str]:
-        """Return a prompt and the text of its response."""
-        prompt, response = self.turn(row)
+        """Return a prompt and the text of its response. A bare text is a response to the empty prompt."""
+        prompt, response = self._turn(self.fields(row, layouts.EXCHANGES))
         return prompt, as_message(response)["content"]
 
-    def turn(self, row: Row) -> tuple[Content, Response]:
-        """A prompt and its response. A bare text is a response to the empty prompt."""
-        if self.has(row, "response") and "text" not in self.renamed:
-            prompt, answer = self.given_prompt(row), self.get(row, "response")
-        elif self.has(row, "text") or not self.has(row, "prompt"):
-            prompt, answer = self.given_prompt(row) if "prompt" in self.renamed else "", self.need(row, "text")
-        else:
-            dialogue = self.get(row, "prompt")
-            prompt, answer = None, dialogue if isinstance(dialogue, list) else self.need(row, "response")
-        prompt, [response] = split_dialogues(row, prompt, [self.content(row, answer)])
+    def demonstration(self, row: Row) -> tuple[Content, Response]:
+        """Return all that comes before the last assistant turn, and that turn."""
+        fields = self.fields(row, layouts.DEMONSTRATIONS)
+        if fields.layout.form == "text" and isinstance(fields.peek("prompt"), str) and "text" not in self.renamed:
+            fields.need("response")  # a `text` column beside a prompt could be its answer, or repeat it
+        prompt, response = self._turn(fields, may_trail=True)
+        if not prompt and fields.layout.form != "text":
+            row.remarks.append("no_prompt")
         return prompt, response
 
     def reward(self, row: Row) -> float:
-        if not self.has(row, "reward"):
+        fields = self.fields(row, layouts.EXCHANGES)
+        if not fields.has("reward"):
             raise row.error(
                 "it has no reward column, and the config has no scorer. "
                 "Set reward.scorer, or name the column: data.columns: {reward: NAME}."
             )
-        return number(row, self.get(row, "reward"))
+        return fields.number("reward")
 
-    def given_prompt(self, row: Row) -> Content | None:
-        cell = self.need(row, "prompt") if "prompt" in self.renamed else self.get(row, "prompt")
-        return None if cell is None else self.content(row, _with_input(row, cell))
+    def _preference(self, fields: Fields, tally: Tally | None) -> Preference:
+        row, form = fields.row, fields.layout.form
+        every = graded(fields, self.data.winner_values)
+        if form == "rated":
+            fields.need("prompt")
+        for each in every:
+            if tally and each.grade is None:
+                tally.leave_out(row, "being a response without a rating")
+        prompt, grades = self._given_prompt(fields), [each.grade for each in every if each.grade is not None]
+        answers = [self._content(fields, each.column, each.cell) for each in every if each.grade is not None]
+        # In a pair, a blank cell is more likely a gap in the data than an answer.
+        if form in ("pair", "winner", "two ratings") and any(not str(answer).strip() for answer in answers):
+            row.flaw = "empty response"
+        responses: Sequence[Response]
+        if prompt is None and form != "rated" and all(isinstance(answer, str) for answer in answers):
+            prompt, responses = _split_texts(row, [str(answer) for answer in answers])
+        else:
+            prompt, responses = _split_dialogues(row, prompt, answers)
+        if not prompt and not fields.has("prompt"):
+            row.remarks.append("no_prompt")
+        return Preference(*self._completed(fields, prompt, responses), grades)
 
-    def content(self, row: Row, cell: Any) -> Content:
-        if cell is None or isinstance(cell, str):
-            return checked_text(row, cell or "")
+    def _turn(self, fields: Fields, may_trail: bool = False) -> tuple[Content, Response]:
+        """With `may_trail`, a dialogue may go on after its last answer."""
+        row, form = fields.row, fields.layout.form
+        prompt = "" if form == "text" and "prompt" not in self.renamed else self._given_prompt(fields)
+        is_answered = isinstance(prompt, list) and prompt[-1]["role"] == "assistant"
+        if form == "dialogue" and isinstance(prompt, list) and (is_answered or not fields.has("response")):
+            last = max((n for n, turn in enumerate(prompt) if turn["role"] == "assistant"), default=0)
+            if may_trail and not last:
+                return prompt, ""  # it is dropped, and counted
+            prompt, answers = None, [prompt[: last + 1] if may_trail else prompt]
+        else:
+            role = "text" if form == "text" or not (fields.has("prompt") or fields.has("response")) else "response"
+            answers = [self._content(fields, fields.column(role), fields.need(role))]
+        prompt, [response] = self._completed(fields, *_split_dialogues(row, prompt, answers))
+        is_new_line = fields.layout.is_instruction and isinstance(prompt, str) and isinstance(response, str)
+        return prompt, f"\n{response}" if is_new_line else response
+
+    def _given_prompt(self, fields: Fields) -> Content | None:
+        cell = fields.need("prompt") if self.renamed.get("prompt") else fields.get("prompt")
+        if cell is None:
+            return None
+        return with_context(fields, self._content(fields, fields.column("prompt"), cell))
+
+    def _completed(
+        self, fields: Fields, prompt: Content, responses: Sequence[Response]
+    ) -> tuple[Content, Sequence[Response]]:
+        """Add the row's system message, history and tools. Plain text becomes turns if the row or the config asks."""
+        row, earlier, as_chat = fields.row, earlier_turns(fields, prompt) if prompt else None, self.data.as_chat
+        if isinstance(prompt, str):
+            if as_chat is None:
+                as_chat = (earlier is not None or fields.layout.is_instruction) and self.is_for_chat is not False
+                row.remarks += ["plain"] if prompt and self.is_for_chat and not as_chat else []
+            if not (as_chat and prompt):
+                return "\n\n".join([*(turn["content"] for turn in earlier or ()), prompt]), responses
+            prompt = as_turns(str(fill_template(self.data.prompt_template, prompt)))
+            responses = [each.lstrip(" ") if isinstance(each, str) else each for each in responses]
+        place = prompt[0]["role"] == "system"
+        return with_tools(row, within_limit(row, [*prompt[:place], *(earlier or ()), *prompt[place:]])), responses
+
+    def _content(self, fields: Fields, column: str, cell: Any) -> Content:
+        row, cell = fields.row, unspelled(fields.row, column, cell)
+        if fields.layout.lists_turns and isinstance(texts := structured(row, cell), list):
+            row.flaw = DIVERGING if texts[1:] else row.flaw
+            cell = texts[0] if texts else None
+        if isinstance(cell, str):
+            return checked_text(row, cell)
+        if cell is None or cell != cell:  # pandas writes NaN for an empty cell
+            return ""
         if isinstance(cell, list) and {type(entry) for entry in cell} == {int}:
-            return self._decoded(row, cell)
+            return self._decoded(row, column, cell)
         turns = cell.get("messages", [cell]) if isinstance(cell, dict) else cell
         if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
-            raise row.error(f"{str(cell)[:40]} is neither text nor chat messages. Write text in quotes.")
-        return [read_message(row, turn) for turn in turns] or ""
+            raise row.error(f"in {column}, {shown(cell)} is neither text nor chat messages. Write text in quotes.")
+        return read_messages(row, turns) or ""
 
-    def _decoded(self, row: Row, ids: list[int]) -> str:
+    def _decoded(self, row: Row, column: str, ids: list[int]) -> str:
         """Ids outside the vocabulary are padding, which lies only at the ends."""
         if self.tokenizer is None:
             raise row.error(
-                "it holds token ids, which need `model` and `reward.model` to share them. Write it as text."
+                f"its {column} holds token ids, which need `model` and `reward.model` to share them. Write it as text."
             )
         vocabulary = range(len(self.tokenizer))
         known = [place for place, token in enumerate(ids) if token in vocabulary]
         if known and known[-1] - known[0] >= len(known):
             raise row.error(
-                "it holds token ids that the model does not have. Use their own model, or write it as text."
+                f"it holds token ids that the model does not have, in {column}. Use their own model, or write text."
             )
         return self.tokenizer.decode([ids[place] for place in known], clean_up_tokenization_spaces=False)
-
-
-def _with_input(row: Row, prompt: Any) -> Any:
-    """Alpaca's layout has the prompt in two columns."""
-    rest = row.plain.get("input")
-    is_first_half = isinstance(prompt, str) and prompt == row.plain.get("instruction")
-    return f"{prompt}\n{rest}" if is_first_half and isinstance(rest, str) and rest else prompt
 
 
 def _thumb(row: Row, label: Any) -> float:
@@ -134,26 +231,35 @@ def _thumb(row: Row, label: Any) -> float:
     return float(word in GOOD_LABELS)
 
 
-def _split_texts(texts: list[str]) -> tuple[str, list[str]]:
-    """The shared start is the prompt, up to its last whole word."""
-    prompt = commonprefix(texts).rstrip(string.ascii_letters + string.digits).rstrip()  # noqa: RUF071
+def _split_texts(row: Row, texts: list[str]) -> tuple[str, list[str]]:
+    """The shared start is the prompt, up to its last whole word or, in a transcript, up to the last answer."""
+    shared = commonprefix(texts)  # noqa: RUF071
+    if is_transcript(shared):
+        prompt, row.layout = shared.rpartition(ANSWER_MARK)[0] + ANSWER_MARK, layouts.TRANSCRIPTS
+    else:
+        prompt = shared.rstrip(string.ascii_letters + string.digits).rstrip()
     return prompt, [text[len(prompt) :] for text in texts]
 
 
-def split_dialogues(row: Row, prompt: Content | None, answers: list[Content]) -> tuple[Content, list[Response]]:
+def _split_dialogues(row: Row, prompt: Content | None, answers: Sequence[Content]) -> tuple[Content, list[Response]]:
     """Answers may be texts, single messages, or dialogues that repeat the prompt or stand in for it."""
+    responses = [answer if isinstance(answer, str) else as_response(answer[-1]) for answer in answers]
+    if isinstance(prompt, list) and prompt[-1]["role"] == "assistant" and as_response(prompt[-1]) in responses:
+        prompt = prompt[:-1]  # the column holds a whole dialogue, with one of the answers
     dialogues = [answer for answer in answers if not isinstance(answer, str)]
     if not dialogues:
-        return with_tools(row, prompt or ""), [str(answer) for answer in answers]
-    lead: Messages = dialogues[0][:-1]
-    if any(turns[:-1] != lead or turns[-1]["role"] != "assistant" for turns in dialogues):
+        return prompt or "", responses
+    leads = [turns[:-1] for turns in dialogues if turns[1:]] or [[]]
+    lead: Messages = leads[0][: shared_length(leads)]
+    if any(turns[-1]["role"] != "assistant" for turns in dialogues) or (not lead and any(leads)):
         raise row.error("the dialogues must end with the assistant's message, and differ only there.")
+    if any(each != lead for each in leads):
+        row.flaw = DIVERGING
     if isinstance(prompt, list) and lead[: len(prompt)] != prompt:
         lead = prompt + lead
     if not lead and not prompt:
         raise row.error("the assistant's messages answer nothing. Add a prompt column.")
-    responses = [answer if isinstance(answer, str) else as_response(answer[-1]) for answer in answers]
-    return with_tools(row, lead or [{"role": "user", "content": str(prompt)}]), responses
+    return lead or [{"role": "user", "content": str(prompt)}], responses
 
 
 def clean_spacing(text: str) -> str:

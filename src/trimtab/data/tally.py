@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
-from trimtab.data.tables import Row
+from trimtab.data.rows import Row
+from trimtab.data.survey import Survey
 from trimtab.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -15,7 +16,12 @@ PLACES = 10
 REMARKS = {
     "truncated": "were cut to fit data.max_length",
     "no_prompt": "have no prompt; if it is in a column of another name, set data.columns: {prompt: NAME}",
-    "unrendered": "hold tools, tool calls or reasoning that the chat template leaves out; see data.chat_template",
+    "unrendered": "hold tools, reasoning or a system turn that the chat template leaves out; see data.chat_template",
+    "reasoning": "hold reasoning, which is removed before a reward model reads them",
+    "plain": "are plain text, so the model's chat template is not applied; "
+    "set data.as_chat to true to make them turns, or to false to keep them plain",
+    "prefilled": "close with an assistant turn, which the model continues; to remove it, set data.prefill: false",
+    "answered": "close with a whole answer, which is removed; to have it continued, set data.prefill: true",
     "duplicates": "repeat an earlier comparison, and count twice",
     "contradictions": "contradict an earlier comparison of the same responses; both are kept",
     "overlap": "have a prompt that overlaps with training; they are kept, so accuracy may look better than it is",
@@ -26,10 +32,13 @@ REMARKS = {
 class Tally:
     name: str  # the config key
     remarks: tuple[str, ...] = ("truncated",)  # those that this data is checked for
+    survey: Survey | None = None  # None where the rows are those of other data, which reports on them
     example: Any = None
     rendered: str | None = None  # the example as the model reads it
+    removed: str | None = None  # the first reasoning that the model does not read
     lengths: Counter[int] = field(default_factory=Counter)
     dropped: Counter[str] = field(default_factory=Counter)
+    left_out: Counter[str] = field(default_factory=Counter)  # what is dropped, but is no row of data
     remarked: Counter[str] = field(default_factory=Counter)
     places: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
@@ -37,19 +46,26 @@ class Tally:
         """`length` is in tokens, before any cut. Remarks that are false do not count."""
         self.example = self.example if self.lengths else parsed
         self.lengths[length] += 1
-        for remark in filter(None, remarks):
+        if self.survey:
+            self.survey.note(row)
+        for remark in filter(None, (*remarks, *(row.remarks if self.survey else ()))):
             self._count(self.remarked, str(remark), row)
 
     def drop(self, row: Row, reason: str) -> None:
+        if self.survey:
+            self.survey.note(row)
         self._count(self.dropped, reason, row)
 
+    def leave_out(self, row: Row, reason: str) -> None:
+        self._count(self.left_out, reason, row)
+
     def close(self, max_dropped_share: float) -> dict[str, Any]:
-        reasons = "; ".join(
-            f"{n} for {reason} (first at {self.places[reason][0]})" for reason, n in self.dropped.items()
-        )
+        reading = self.survey.close(self.name) if self.survey else {}
+        dropped = self.dropped + self.left_out
+        reasons = "; ".join(f"{n} for {reason} (first at {self.places[reason][0]})" for reason, n in dropped.items())
         rows = self.lengths.total()
         if not (total := rows + self.dropped.total()):
-            raise InputError(f"{self.name} has no rows. Check the file.")
+            raise InputError(f"{self.name} has no rows{reasons and f', having dropped {reasons}'}. Check the file.")
         if not rows or self.dropped.total() > max_dropped_share * total:
             raise InputError(
                 f"{self.name}: too many of its {total} rows were dropped: {reasons}. "
@@ -62,12 +78,14 @@ class Tally:
             log.warning("%s: %d of %d rows %s (first at %s).", self.name, count, rows, REMARKS[remark], first)
         return {
             "rows": rows,
-            "dropped": dict(self.dropped),
+            "dropped": dict(dropped),
             **{remark: self.remarked[remark] for remark in (*self.remarks, *self.remarked)},
             "places": dict(self.places),
             "tokens": {f"p{share}": self._percentile(share) for share in (50, 90, 99, 100)},
             "example": self.example,
             "rendered": self.rendered,
+            **({"removed": self.removed} if self.removed else {}),
+            **reading,
         }
 
     def _count(self, counter: Counter[str], what: str, row: Row) -> None:

@@ -1,7 +1,7 @@
 """The Parquet tables that stages hand to each other."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
@@ -57,6 +57,11 @@ class TableWriter:
         if self.waiting:
             self._flush()
         self.writer.close()
+
+
+def parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
+    for batch in pq.ParquetFile(path, pre_buffer=False).iter_batches(1024, use_threads=False):
+        yield from batch.to_pylist()
 
 
 class Records(Sequence[T], Generic[T]):

@@ -9,7 +9,7 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from trimtab.data.codec import Codec
-from trimtab.data.content import END_THINK, PROBE, THINK, Content, Message, Messages, Response, as_message
+from trimtab.data.content import END_THINK, PROBE, THINK, Content, Message, Messages, Response, as_message, prefill_of
 
 
 class Turn(NamedTuple):
@@ -22,7 +22,16 @@ class Demonstration(NamedTuple):
     trained: list[bool]  # true for the tokens that earn loss
 
 
-def encode_turn(codec: Codec, prompt: Content, response: Response) -> Turn:
+def encode_turn(codec: Codec, prompt: Content, response: Response, is_finished: bool = True) -> Turn:
+    """Encode a prompt and its response, which continues any prefill. One that was cut off gets no end token."""
+    if prefill_of(prompt) is not None and isinstance(response, str):
+        turn = Turn(codec.encode(prompt), codec.ids(response) + end_of_turn(codec))
+    else:
+        turn = _new_turn(codec, prompt, response)
+    return turn if is_finished else Turn(turn.prompt, turn.response[:-1] or turn.response)
+
+
+def _new_turn(codec: Codec, prompt: Content, response: Response) -> Turn:
     message, end = as_message(response), [id_ for id_ in [codec.tokenizer.eos_token_id] if id_ is not None]
     if isinstance(prompt, str):
         return Turn(codec.encode(prompt) or [codec.start], codec.continuation(prompt, message["content"]) + end)
@@ -63,9 +72,9 @@ def end_of_turn(codec: Codec) -> list[int]:
 def encode_dialogue(codec: Codec, prompt: Content, response: Response) -> list[Demonstration]:
     """Return one row for the whole dialogue, or more where the template rewrites earlier turns."""
     turns = [] if isinstance(prompt, str) else [(prompt[:n], turn) for n, turn in enumerate(prompt) if n]
-    earlier = [encode_turn(codec, before, turn) for before, turn in turns if turn["role"] == "assistant"]
+    earlier = [_new_turn(codec, before, turn) for before, turn in turns if turn["role"] == "assistant"]
     rows: list[Demonstration] = []
-    for turn in [*earlier, encode_turn(codec, prompt, response)]:
+    for turn in [*earlier, _new_turn(codec, prompt, response)]:
         known = rows.pop().trained if rows and turn.prompt[: len(rows[-1].ids)] == rows[-1].ids else []
         trained = known + [False] * (len(turn.prompt) - len(known)) + [True] * len(turn.response)
         rows.append(Demonstration(turn.prompt + turn.response, trained))
@@ -73,9 +82,13 @@ def encode_dialogue(codec: Codec, prompt: Content, response: Response) -> list[D
 
 
 def is_partly_unrendered(codec: Codec, prompt: Content, responses: Sequence[Response] = ()) -> bool:
-    """Return whether the chat template passes over tools, tool calls or a response's `reasoning_content`."""
+    """Return whether the chat template passes over tools, tool calls, reasoning or the system turn."""
     if isinstance(prompt, str) or not codec.tokenizer.chat_template:
         return False
+    if at_risk := [turn["content"] for turn in prompt if turn["role"] == "system" or END_THINK in turn["content"]]:
+        opened = codec.opened(prompt)
+        if not all(text.rpartition(THINK)[2].partition(END_THINK)[0].strip() in opened for text in at_risk):
+            return True
     calls = [*prompt[0].get("tools", ()), *(call for turn in prompt for call in turn.get("tool_calls", ()))]
     checks: list[tuple[list[Any], str, Response]] = [(calls, "", "")] if calls else []
     checks += [(r.get("tool_calls", []), r.get("reasoning_content", ""), r) for r in responses if isinstance(r, dict)]

@@ -6,6 +6,7 @@ from trimtab.config.schema import Config
 from trimtab.data.codec import Codec
 from trimtab.data.comparisons import ComparisonWriter
 from trimtab.data.preparation import Preparation
+from trimtab.data.records import Reader
 from trimtab.data.sources import DataFile, Sources
 from trimtab.data.tally import Report
 from trimtab.stages.base_model import backbone_model, base_model
@@ -32,7 +33,8 @@ def prepare(config: Config, sources: Sources, labels: list[DataFile], folder: Pa
     codec = Codec.load(base_model(config.model, data, sources, weights=False), data.prompt_template)
     reward_codec = Codec.load(backbone_model(config, sources, weights=False), data.prompt_template)
     preparation = Preparation(data, sources, codec, codec.tokenizer.get_vocab() == reward_codec.tokenizer.get_vocab())
-    comparisons = ComparisonWriter(data, sources, preparation.reader, reward_codec, config.policy_data)
+    reader = Reader.of(data, reward_codec.tokenizer, preparation.reads_token_ids)
+    comparisons = ComparisonWriter(data, sources, reader, reward_codec, config.policy_data)
     report: Report = {}
     if data.preferences or data.feedback or labels:
         report |= comparisons.write(labels, folder)
