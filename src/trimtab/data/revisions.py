@@ -1,10 +1,11 @@
 """Recognise data that release 0.1.0 misread, so that what it made of that data is not found under the same key."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from itertools import islice
 from typing import TYPE_CHECKING
 
 from trimtab.config.columns import COLUMN_NAMES
+from trimtab.config.locations import data_suffix
 from trimtab.data.columns import Columns
 from trimtab.data.layouts import CONTEXT_BESIDE
 from trimtab.data.messages import is_transcript, read_messages, spells_messages
@@ -16,16 +17,17 @@ from trimtab.errors import InputError
 if TYPE_CHECKING:
     from trimtab.data.sources import DataFile
 
-ROWS = 10_000  # a night with nothing new must stay quick
+# The rows that are looked at. A night with nothing new must stay quick.
+ROWS_IN_ALL, ROWS_OF_EACH_FILE = 10_000, 100
 
 
-def was_misread(files: Iterable["DataFile"]) -> bool:
-    """Return whether that release misread any of the first rows. A hub data set counts, to spare its download."""
-    files, columns = list(files), Columns({})
-    if any(file.path is None for file in files):
-        return True
+def was_misread(files: Sequence["DataFile"]) -> bool:
+    """Return whether that release misread any of the files' first rows."""
+    columns, count = Columns({}), max(ROWS_OF_EACH_FILE, ROWS_IN_ALL // len(files))
+    readable = (file for file in files if data_suffix(file.name) not in (".xlsx", ".arrow"))
+    rows = (row for file in readable for row in islice(read_rows([file], columns.known), count))
     try:
-        return any(columns.not_data(row) or _is_read_anew(row) for row in islice(read_rows(files, columns.known), ROWS))
+        return any(columns.not_data(row) or _is_read_anew(row) for row in rows)
     except InputError:  # `tokenize` will explain it
         return False
 
