@@ -1,20 +1,18 @@
-"""Two processes over gloo, beside one."""
+"""Several processes over gloo, beside one."""
 
 import json
-import os
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
-from tests.distributed.worker import CASES, train_and_export
+from tests.distributed.group import on_ranks
+from tests.distributed.worker import CASES, load_and_sample, train_all, train_and_export
 from trimtab.distributed import ranks
 
-ROOT = Path(__file__).parents[2]
+ROUNDING = {"atol": 2e-5, "rtol": 1e-4}
 
 
 def weights(folder, resumed_from=0):
@@ -25,30 +23,71 @@ def metrics(folder):
     return json.loads((folder / "metrics-from-0").read_bytes())["metrics"]
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="each process needs a GPU of its own")
-def test_two_processes_train_as_one_does_also_sharded_and_resumed(models, tmp_path, subtests):
-    one, two = tmp_path / "one", tmp_path / "two"
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    environment = os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT / 'src'}"}
-    environment |= {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
-    subprocess.run(
-        [*torchrun, "-m", "tests.distributed.worker", models(), two], env=environment, check=True, timeout=600
-    )
+def several(count):
+    too_few = 0 < torch.cuda.device_count() < count
+    return lambda test: pytest.mark.slow(pytest.mark.skipif(too_few, reason="each process needs a GPU")(test))
 
-    for case in CASES:
-        with subtests.test(case):
-            train_and_export(models(), case, one / case)
-            torch.testing.assert_close(weights(two / case), weights(one / case), atol=2e-5, rtol=1e-4)
-            torch.testing.assert_close(metrics(two / case), metrics(one / case), atol=1e-3, rtol=1e-3)
 
-    whole = weights(two / "fsdp-adam")
-    torch.testing.assert_close(weights(two / "fsdp-adam", 4), whole, atol=1e-5 * torch.cuda.is_available(), rtol=0)
-    shutil.copytree(two / "fsdp-adam/checkpoints", tmp_path / "alone/checkpoints")
-    train_and_export(models(), "fsdp-adam", tmp_path / "alone")
-    torch.testing.assert_close(weights(tmp_path / "alone", 4), whole, atol=2e-5, rtol=1e-4)
+@pytest.fixture(scope="module")
+def half_model(models, tmp_path_factory):
+    """A model that is stored in bf16."""
+    folder = shutil.copytree(models("llama"), tmp_path_factory.mktemp("half") / "model")
+    AutoModelForCausalLM.from_pretrained(models("llama"), dtype=torch.bfloat16).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def two(models, half_model, tmp_path_factory):
+    """The folder with every case's results on two ranks."""
+    on_ranks(2, train_all, models(), half_model, root := tmp_path_factory.mktemp("two"))
+    return root
+
+
+@pytest.fixture
+def resumable(two, tmp_path):
+    """A store with the checkpoints of steps 2 and 4, from two ranks."""
+    shutil.copytree(two / "fsdp-adam/checkpoints", tmp_path / "checkpoints")
+    return tmp_path
+
+
+@several(2)
+def test_two_processes_train_as_one_does_also_sharded(models, half_model, two, tmp_path, subtests):
+    runs = [(models(), case, case) for case in CASES]
+    for model, case, name in runs + [(half_model, case, f"half-{case}") for case in ("fsdp-rloo", "fsdp-lora")]:
+        with subtests.test(name):
+            train_and_export(model, case, tmp_path / name)
+            torch.testing.assert_close(weights(two / name), weights(tmp_path / name), **ROUNDING)
+            torch.testing.assert_close(metrics(two / name), metrics(tmp_path / name), atol=1e-3, rtol=1e-3)
     assert metrics(two / "bf16")[0]["kl"] == 0
+
+
+@several(2)
+def test_a_rank_loads_only_its_shard_and_sampling_gathers_each_block_once(half_model):
+    on_ranks(2, load_and_sample, half_model)
+
+
+@several(2)
+def test_two_ranks_each_store_a_part_and_resume_exactly(two):
+    folder = two / "fsdp-adam"
+    torch.testing.assert_close(weights(folder, 4), weights(folder), atol=1e-5 * torch.cuda.is_available(), rtol=0)
+    [second] = map(load_file, folder.glob("checkpoints/key/4/*-parts/1/*/*.safetensors"))
+    name = "lm.transformer.h.0.mlp.c_fc.weight"
+    assert 2 * second[f"exp_avg/policy.{name}"].numel() == weights(folder)[name].numel()
+
+
+@pytest.mark.parametrize("count", [1, 3, 4])  # three do not divide the matrices evenly
+@several(4)
+def test_a_checkpoint_from_two_ranks_resumes_on_any_number(models, two, resumable, count):
+    on_ranks(count, train_and_export, models(), "fsdp-adam", resumable)
+    torch.testing.assert_close(weights(resumable, 4), weights(two / "fsdp-adam"), **ROUNDING)
+
+
+@several(2)
+def test_a_part_that_only_one_rank_finds_damaged_sends_all_to_the_checkpoint_before(models, two, resumable):
+    [file] = resumable.glob("checkpoints/key/4/*-parts/1/*/*.safetensors")
+    file.write_bytes(file.read_bytes()[:-4] + b"junk")
+    on_ranks(2, train_and_export, models(), "fsdp-adam", resumable)
+    torch.testing.assert_close(weights(resumable, 2), weights(two / "fsdp-adam"), **ROUNDING)
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 8])

@@ -59,11 +59,11 @@ class Folders:
     def __init__(self, root):
         self.root = root
 
-    def latest(self):
+    def latest(self, needed):
         return max(((int(path.name), path) for path in self.root.iterdir()), default=None)
 
     def save(self, step, write):
-        (self.root / str(step)).mkdir()
+        (self.root / str(step)).mkdir(exist_ok=True)
         write(self.root / str(step))
 
     def wait(self):

@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from itertools import pairwise
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trimtab.data.batching import split_by_budget
+from trimtab.data.batching import Sizes, split_by_budget
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ def process_group() -> Iterator[None]:
     global world_size, rank
     if cuda := torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    # The timeout is long because the other ranks wait while rank 0 uploads or downloads a checkpoint.
+    # The timeout is long because ranks wait for each other's downloads and uploads.
     dist.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo", timeout=timedelta(hours=2))
     world_size, rank = dist.get_world_size(), dist.get_rank()
     try:
@@ -50,9 +50,13 @@ def all_gather(value: T) -> list[T]:
     return values
 
 
-def on_rank_zero(work: Callable[[], T]) -> T | None:
+def barrier() -> None:
+    all_gather(None)
+
+
+def on_rank_zero(work: Callable[[], T]) -> T:
     """Run `work` on rank 0 only, and return its result on every rank."""
-    return all_gather(work() if is_rank_zero() else None)[0]
+    return cast(T, all_gather(work() if is_rank_zero() else None)[0])
 
 
 class MicroBatch(NamedTuple):
@@ -60,7 +64,7 @@ class MicroBatch(NamedTuple):
     counts: bool  # false for a dummy, whose results are discarded
 
 
-def micro_batches(lengths: Sequence[int], budget: int) -> list[MicroBatch]:
+def micro_batches(lengths: Sizes, budget: int) -> list[MicroBatch]:
     """Split this rank's rows into micro-batches of at most `budget` tokens.
 
     FSDP needs every rank in every forward pass, so a rank with fewer micro-batches is padded with dummy ones.
@@ -74,7 +78,7 @@ def micro_batches(lengths: Sequence[int], budget: int) -> list[MicroBatch]:
     return [MicroBatch(rows, counts=True) for rows in shares[rank]] + [MicroBatch(range(1), counts=False)] * missing
 
 
-def gathered(compute: Callable[[range], Sequence[Tensor]], lengths: Sequence[int], budget: int) -> list[Tensor]:
+def gathered(compute: Callable[[range], Sequence[Tensor]], lengths: Sizes, budget: int) -> list[Tensor]:
     """Run `compute` on this rank's micro-batches. Return each of its outputs, concatenated over all ranks."""
     results = [(compute(rows), counts) for rows, counts in micro_batches(lengths, budget)]
     parts = [columns for columns, counts in results if counts]

@@ -102,15 +102,21 @@ def local_tensor(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def sharded_like(like: Tensor, tensor: Tensor) -> Tensor:
-    return _filled(like, tensor, like.device) if is_sharded(like) else tensor.to(like.device, copy=True)
+def rows_per_rank(length: int, world_size: int) -> int:
+    """FSDP splits a matrix as torch.chunk does, so the last ranks may get fewer rows, or none."""
+    return -(-length // world_size)
+
+
+def own_rows(length: int) -> range:
+    rows = rows_per_rank(length, ranks.world_size)
+    return range(length)[ranks.rank * rows : (ranks.rank + 1) * rows]
 
 
 @torch.no_grad()
 def _filled(like: Tensor, whole: Tensor, device: torch.device) -> Tensor:
     """Return a tensor that is sharded as `like` is, and holds this rank's rows of `whole`."""
-    rows, sharded = -(-len(whole) // ranks.world_size), torch.empty_like(like, device=device)
-    local_tensor(sharded).copy_(whole[ranks.rank * rows : (ranks.rank + 1) * rows])
+    rows, sharded = own_rows(len(whole)), torch.empty_like(like, device=device)
+    local_tensor(sharded).copy_(whole[rows.start : rows.stop])
     return sharded
 
 

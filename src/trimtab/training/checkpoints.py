@@ -1,50 +1,107 @@
-"""Save and load the training state as one safetensors file. The caller decides where the file is stored."""
+"""Save and load the training state with torch.distributed.checkpoint. The caller decides where the files are stored.
 
-from collections.abc import Callable, Mapping
+Each rank writes a part: its own rows of every sharded tensor, as safetensors. Part 0 also holds the replicated tensors
+and `checkpoint.json`, with the format's version and every tensor's whole shape. Release 0.1.0 wrote one unsharded
+safetensors file and no such index, which reads as a checkpoint of one part.
+"""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
-from safetensors.torch import load_file, save_file
-from torch import Tensor
+import torch.distributed.checkpoint as dcp
+from torch import Tensor, nn
 
 from trimtab.distributed import ranks
-from trimtab.distributed.sharding import full_tensor, sharded_like
+from trimtab.distributed.sharding import is_sharded, local_tensor, own_rows, rows_per_rank
+from trimtab.errors import InputError
+from trimtab.versions import from_json, to_json
 
-STATE = "state.safetensors"
+INDEX = "checkpoint.json"
+FILE_BYTES = 2**27  # a file is put together in memory, so a part is split into files of about this size
 
 
 class Checkpoints(Protocol):
-    def latest(self) -> tuple[int, Path] | None:
-        """Return the step and the folder of the newest complete checkpoint."""
+    """Every rank must call each method."""
 
-    def save(self, step: int, write: Callable[[Path], None]) -> None: ...
+    def latest(self, needed: Callable[[int], Iterable[int]]) -> tuple[int, Path] | None:
+        """Return the newest complete checkpoint's step, and a folder with the `needed` ones of that many parts."""
+
+    def save(self, step: int, write: Callable[[Path], None]) -> None:
+        """Store what `write` puts in a folder as this rank's part."""
 
     def wait(self) -> None:
-        """Block until the last checkpoint has been uploaded."""
+        """Block until all parts of the last checkpoint have been uploaded."""
 
 
-def full_state(trained: Mapping[str, Tensor], optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-    """Gather weights and optimiser state, unsharded. Every rank must call this; only rank 0 gets the tensors."""
-    tensors = {f"value/{name}": tensor for name, tensor in trained.items()}
+def write_state(folder: Path, trained: Mapping[str, Tensor], optimizer: torch.optim.Optimizer) -> None:
+    """Write this rank's part. Every rank must call this."""
+    state = {f"value/{name}": tensor.detach().contiguous() for name, tensor in trained.items()}
     for name, tensor in trained.items():
-        tensors |= {f"{kind}/{name}": moment for kind, moment in sorted(optimizer.state.get(tensor, {}).items())}
-    gathered = ((name, full_tensor(tensor.detach())) for name, tensor in tensors.items())
-    return {name: tensor.cpu().contiguous() for name, tensor in gathered if ranks.is_rank_zero()}
+        state |= {f"{kind}/{name}": moment.contiguous() for kind, moment in optimizer.state.get(tensor, {}).items()}
+    ends = accumulate(local_tensor(tensor).nbytes for tensor in state.values())
+    files = {key: 1 + end // FILE_BYTES for key, end in zip(state, ends, strict=True)}
+    with _own_errors():
+        dcp.save(
+            state,
+            storage_writer=dcp.HuggingFaceStorageWriter(str(folder), files, save_distributed=True),
+            planner=dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True),
+            no_dist=ranks.world_size == 1,
+        )
+    if ranks.is_rank_zero():
+        (folder / INDEX).write_bytes(to_json({"shapes": {key: tensor.shape for key, tensor in state.items()}}))
 
 
-def write_state(state: dict[str, Tensor], folder: Path) -> None:
-    save_file(state, folder / STATE)
+def needed_parts(trained: Mapping[str, Tensor], parts: int) -> set[int]:
+    """Return which of a checkpoint's parts hold something that this rank does."""
+    if not (lengths := {len(tensor) for tensor in trained.values() if is_sharded(tensor)}):
+        return set(range(parts))
+    return {0} | {row // rows_per_rank(length, parts) for length in lengths for row in own_rows(length)}
 
 
-@torch.no_grad()
 def read_state(folder: Path, trained: Mapping[str, Tensor], optimizer: torch.optim.Optimizer) -> None:
-    stored = load_file(folder / STATE)
+    """Load this rank's share, whatever number of ranks saved it. A buffer that it lacks keeps its initial value."""
+    reader = _PartsReader(str(folder))
+    stored = reader.read_metadata().state_dict_metadata
     for name, tensor in trained.items():
-        tensor.copy_(sharded_like(tensor, stored.pop(f"value/{name}")))
-    for key, moment in stored.items():
+        if isinstance(tensor, nn.Parameter) and f"value/{name}" not in stored:
+            raise InputError(f"The checkpoint lacks {name}. Delete the store's folder `checkpoints` to start afresh.")
+    state = {}
+    for key in stored:
         kind, name = key.split("/")
         tensor = trained[name]
-        is_scalar = kind == "step"  # Adam's step count is never sharded
-        restored = moment.to(tensor.device, copy=True) if is_scalar else sharded_like(tensor, moment)
-        optimizer.state[tensor][kind] = restored
+        if kind == "value":
+            state[key] = tensor.detach()
+        else:  # Adam's step count is one number, and its moments are sharded as their parameter is
+            moment = torch.zeros((), device=tensor.device) if kind == "step" else torch.zeros_like(tensor)
+            state[key] = optimizer.state[tensor][kind] = moment
+    with _own_errors():
+        dcp.load(state, storage_reader=reader, no_dist=True)
+
+
+class _PartsReader(dcp.HuggingFaceStorageReader):
+    """Its base class infers shapes from the rows that it finds, but a rank has only the parts that it needs."""
+
+    def read_metadata(self) -> dcp.Metadata:
+        index = Path(self.path) / INDEX
+        shapes = from_json(index.read_bytes(), "The checkpoint")["shapes"] if index.exists() else {}
+        metadata = super().read_metadata()
+        for key, shape in shapes.items():
+            cast(dcp.TensorStorageMetadata, metadata.state_dict_metadata[key]).size = torch.Size(shape)
+        return metadata
+
+
+@contextmanager
+def _own_errors() -> Iterator[None]:
+    """Raise what went wrong, such as a full disk. torch wraps it in a BaseException, which nothing would explain."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        try:
+            yield
+        except dcp.CheckpointException as wrapped:
+            error, _ = next(iter(wrapped.failures.values()))
+            raise error from None

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import fmean
 from typing import Any, Generic, TypeVar
 
@@ -16,13 +17,14 @@ from torch import Tensor, nn
 from trimtab.config.core import Training
 from trimtab.data.batching import Batch
 from trimtab.distributed import ranks
-from trimtab.distributed.sharding import full_tensor
+from trimtab.distributed.sharding import local_tensor
 from trimtab.errors import STOP_SIGNALS, Stopped, TrimtabError
 from trimtab.models.network import Network
 from trimtab.tracking.events import Metrics, StepDone, Subscriber
-from trimtab.training.checkpoints import Checkpoints, full_state, read_state, write_state
+from trimtab.training.checkpoints import Checkpoints, needed_parts, read_state, write_state
 from trimtab.training.optimizer import make_optimizer, rate_factor, update
 from trimtab.training.randomness import generator
+from trimtab.training.warmup import warn_of_long_warmup
 
 CHECKPOINT_SECONDS = 900
 
@@ -91,12 +93,13 @@ class Learner(nn.Module, Generic[B]):
 def train(learner: Learner[Any], seed: int, emit: Subscriber, checkpoints: Checkpoints | None = None) -> int:
     """Train to the last step. Return the step that training resumed from, or 0 for a fresh start."""
     settings = learner.settings
+    warn_of_long_warmup(settings, learner.steps)
     for network in learner.networks():
         network.shard()
     optimizer = make_optimizer(learner.parameter_groups(), settings)
     peak_rates = [group["lr"] for group in optimizer.param_groups]
     resumed_from = 0
-    if checkpoints and (latest := ranks.on_rank_zero(checkpoints.latest)):
+    if checkpoints and (latest := checkpoints.latest(partial(needed_parts, learner.checkpointed()))):
         resumed_from, folder = latest
         read_state(folder, learner.checkpointed(), optimizer)
 
@@ -113,14 +116,13 @@ def train(learner: Learner[Any], seed: int, emit: Subscriber, checkpoints: Check
             due = number < learner.steps and (by_steps or time.monotonic() - saved_at > CHECKPOINT_SECONDS)
             due, stopping = map(any, zip(*ranks.all_gather((due, stop_requested.is_set())), strict=True))
             if checkpoints and (due or stopping):
-                _save(checkpoints, number, full_state(learner.checkpointed(), optimizer))
+                checkpoints.save(number, lambda folder: write_state(folder, learner.checkpointed(), optimizer))
                 saved_at = time.monotonic()
             if checkpoints and stopping:
-                ranks.on_rank_zero(checkpoints.wait)
+                checkpoints.wait()
                 raise Stopped(f"Stopped after step {number}. Run the same command to go on from there.")
-    if not all(
-        full_tensor(parameter).isfinite().all() for parameter in learner.parameters() if parameter.requires_grad
-    ):
+    finite = all(local_tensor(each).isfinite().all() for each in learner.parameters() if each.requires_grad)
+    if not all(ranks.all_gather(finite)):
         raise TrimtabError("Training ended with weights that are not finite. Lower learning_rate.")
     return resumed_from
 
@@ -128,7 +130,8 @@ def train(learner: Learner[Any], seed: int, emit: Subscriber, checkpoints: Check
 def accumulate(learner: Learner[B], batch: B) -> dict[str, float]:
     """Accumulate this rank's share of the gradient over micro-batches. Return the means over the global batch."""
     means: dict[str, Tensor] = {}
-    for micro_batch in ranks.micro_batches(batch.lengths(), learner.settings.micro_batch_tokens):
+    sizes = network.sizes(batch) if (network := next(iter(learner.networks()), None)) else batch.lengths()
+    for micro_batch in ranks.micro_batches(sizes, learner.settings.micro_batch_tokens):
         part = batch.take(micro_batch.rows)
         share = micro_batch.counts * learner.count(part) / learner.count(batch)
         terms = learner.loss(part)
@@ -148,11 +151,6 @@ def _take_step(learner: Learner[Any], optimizer: torch.optim.Optimizer, step: St
     step.emit(StepDone(step.number, learner.steps))
 
 
-def _save(checkpoints: Checkpoints, step: int, state: dict[str, Tensor]) -> None:
-    if ranks.is_rank_zero():
-        checkpoints.save(step, lambda folder: write_state(state, folder))
-
-
 @contextmanager
 def _deferred_signals(enabled: bool) -> Iterator[threading.Event]:
     """Defer SIGTERM and Ctrl-C to the end of the step, where a consistent checkpoint can be saved."""
@@ -160,7 +158,13 @@ def _deferred_signals(enabled: bool) -> Iterator[threading.Event]:
     if not enabled:
         yield received
         return
-    previous = {kind: signal.signal(kind, lambda *_: received.set()) for kind in STOP_SIGNALS}
+
+    def defer(kind: int, _: object) -> None:
+        if received.is_set() and kind == signal.SIGINT:  # a second SIGTERM is no such wish, since Argo sends two
+            raise Stopped("Stopped in the middle of a step. Run the same command to go on from the last checkpoint.")
+        received.set()
+
+    previous = {kind: signal.signal(kind, defer) for kind in STOP_SIGNALS}
     try:
         yield received
     finally:
