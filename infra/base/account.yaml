@@ -2,7 +2,7 @@ apiVersion: v1
 kind: ServiceAccount
 metadata: {name: trimtab}
 ---
-# All that Argo's executor needs. trimtab itself never calls the Kubernetes API.
+# All that Argo's executor needs. trimtab itself calls the Kubernetes API only for several nodes: see ../nodes.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: trimtab}

@@ -1,7 +1,7 @@
-# The base, with MinIO and MLflow to try things on. Their data is gone when their pods are.
+# The base and the rights for several nodes, with MinIO and MLflow to try things on. Their data is gone when their pods are.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-resources: [../base, s3.yaml, mlflow.yaml]
+resources: [../base, ../nodes, s3.yaml, mlflow.yaml]
 images:
   - {name: trimtab, newName: registry.example/trimtab, newTag: 0.1.0}
 secretGenerator:

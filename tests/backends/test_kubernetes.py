@@ -9,9 +9,11 @@ import yaml
 
 from tests.project import ROOT, trimtab
 from tests.servers import Server, free_port, needed, wait_until
+from trimtab.backends.cluster import PodPlan
+from trimtab.backends.nodes import node_job
 from trimtab.config.reading import read_config
 from trimtab.errors import InputError
-from trimtab.operations.cluster_checks import ARGO_RIGHTS, KFP_RIGHTS, cluster_checks
+from trimtab.operations.cluster_checks import ARGO_RIGHTS, KFP_RIGHTS, NODE_RIGHTS, cluster_checks
 
 pytestmark = pytest.mark.slow
 
@@ -92,13 +94,14 @@ def pods(spec):
 
 
 def test_the_manifests_are_accepted_and_the_role_is_small(cluster):
-    for folder in ("base", "dev"):
+    for folder in ("base", "nodes", "dev"):
         assert not cluster.objections(*yaml.safe_load_all(cluster.must("kustomize", ROOT / "infra" / folder)))
     assert not cluster.objections(yaml.safe_load((ROOT / "infra/base/secret.template.yaml").read_text()))
 
     cluster.must("apply", "-k", ROOT / "infra/base")
     needs = [*ARGO_RIGHTS, *KFP_RIGHTS]
     others = [("get", "", "secrets", "trimtab"), ("list", "", "secrets", ""), ("create", "", "pods", "")]
+    others += NODE_RIGHTS
     allowed = []
     for verb, group, resource, name in needs + others:
         attributes = {"namespace": "team", "verb": verb, "resource": resource, "group": group, "name": name}
@@ -179,6 +182,25 @@ def test_doctor_names_what_the_cluster_lacks(engines, cluster):
     with pytest.raises(InputError, match=r"v3\.5\.9, and trimtab needs 3\.6"):
         check("engine")
     cluster.must("delete", "pod", "controller", "--namespace=default")
+
+
+def test_doctor_checks_the_rights_and_the_job_of_several_nodes(engines, cluster):
+    def checks(*sets):
+        return cluster_checks(read_config(ROOT / "pipelines/nightly.yaml", sets), None, None, None)
+
+    assert "nodes" not in checks()
+    with pytest.raises(InputError, match=r"may not create jobs.*infra/nodes"):
+        checks("platform.nodes=2")["nodes"]()
+    cluster.must("apply", "-k", ROOT / "infra/nodes")
+    wait_until(
+        lambda: cluster("auth", "can-i", "get", "jobs", "--as=system:serviceaccount:team:trimtab").returncode == 0
+    )
+    assert "their Job is accepted" in checks("platform.nodes=2")["nodes"]()
+    cluster.must("delete", "-k", ROOT / "infra/nodes")
+
+    platform = read_config(ROOT / "pipelines/nightly.yaml", ["platform.nodes=2"]).platform
+    job = node_job(PodPlan.of(platform, "tune-policy"), platform) | {"metadata": {"name": "nodes"}}
+    assert not cluster.objections(job), "its pods are restricted"
 
 
 def test_submit_without_a_cluster_says_so(monkeypatch, tmp_path):

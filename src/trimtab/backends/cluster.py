@@ -2,22 +2,21 @@
 
 import logging
 import re
-import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from trimtab.backends.upload import uploaded
 from trimtab.config.locations import Kind
 from trimtab.config.platform import PENDING_TIMEOUT, TIMEOUT, Platform, Pod
 from trimtab.config.schema import Config
-from trimtab.data.sources import Sources, temporary_sources
 from trimtab.errors import InputError
 from trimtab.redaction import SECRETS, without_login
+from trimtab.runtime.nodes import nodes_of
 from trimtab.runtime.parameter import as_parameter, overridden
-from trimtab.stages.catalog import STAGES, gpus_of
+from trimtab.stages.catalog import gpus_of
 from trimtab.store.artifacts import Artifact
 from trimtab.store.hashing import digest
-from trimtab.store.storage import storage_for
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +49,8 @@ class PodPlan:
         if platform.gpus and not gpus:  # these lead to GPU nodes, which a step without one must not wake
             shared |= {"node_selector": {}, "tolerations": []}
         shared.update(own.model_dump(exclude_none=True), gpus=gpus, env=(platform.env or {}) | (own.env or {}))
-        trains = step in STAGES and STAGES[step].gpus == "all"
-        return cls(**shared | {"nodes": platform.nodes_for(step) if trains else 1})
+        shared.pop("gpu_memory", None)  # only the memory estimate reads it
+        return cls(**shared | {"nodes": nodes_of(step, platform)})
 
     @property
     def demands(self) -> tuple[object, ...]:
@@ -105,8 +104,7 @@ def cluster_parameter(config: Config, upload: bool) -> str:
     if faults:
         raise InputError("\n".join(faults))
     if local:
-        with temporary_sources(config.tracking_uri) as sources:
-            values = config.written(lambda kind, source: _uploaded(kind, source, sources, config.store))
+        values = uploaded(config)
 
     if config.tracking_uri != without_login(config.tracking_uri):
         log.warning("The login in tracking_uri is left out. Pods get theirs from platform.secret.")
@@ -117,23 +115,3 @@ def cluster_parameter(config: Config, upload: bool) -> str:
     if len(parameter := as_parameter(values)) > MAX_PARAMETER:
         raise InputError(f"The config is past {MAX_PARAMETER:,} characters, the limit on a cluster. Shorten it.")
     return parameter
-
-
-def _uploaded(kind: Kind, source: str, sources: Sources, store: str) -> str:
-    if not source.startswith("/"):
-        return source
-    pin = sources.pin(kind, source)
-    folder = f"{store}/inputs/{pin.digest[:32]}"
-    if kind == "model":
-        files = [path for path in Path(source).rglob("*") if path.is_file() and "/." not in str(path)[len(source) :]]
-        names = {str(path): path.relative_to(source).as_posix() for path in files}
-    elif kind == "code":  # by their own names, so that they can import each other
-        names = {path: Path(path).relative_to(Path(source).parent).as_posix() for path in pin.files}
-    else:  # numbered, to keep their order
-        names = {path: f"{number:06}-{Path(path).name}" for number, path in enumerate(pin.files)}
-    storage = storage_for(store)
-    present = storage.files(folder)
-    for path, name in names.items():
-        if f"{folder}/{name}" not in present:
-            storage.upload(Path(shutil.copyfile(path, sources.scratch / "copy")), f"{folder}/{name}")
-    return f"{folder}/{Path(source).name}" if kind == "code" else folder

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from trimtab.cli.app import AsJson, ConfigFile, Sets, app
+from trimtab.cli.app import AsJson, ConfigFile, Force, Sets, app
 from trimtab.cli.output import Result, answering, say, show_table
 from trimtab.errors import BY_EXIT_STATUS, InputError, TrimtabError
 
@@ -61,6 +61,7 @@ def submit(
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="Start one run, with this key changed.")
     ] = None,
     controller_timezone: Annotated[str, typer.Option(help="The zone that KFP reads schedules in.")] = "UTC",
+    force: Force = None,
     upload: Upload = False,
     sets: Sets = None,
     as_json: AsJson = False,
@@ -72,10 +73,12 @@ def submit(
     from trimtab.backends.kubeflow.submit import KfpSubmission
     from trimtab.config.reading import read_config, read_override
     from trimtab.runtime.outcome import in_words
+    from trimtab.runtime.parameter import FORCE
 
     with answering(as_json, _show_submission) as result:
         config, overrides = read_config(file, sets or ()), dict(map(read_override, override or ()))
-        scheduling = platform_of(config).schedule and not (once or wait or override)
+        overrides |= {FORCE: force} if force else {}
+        scheduling = platform_of(config).schedule and not (once or wait or overrides)
         if host:
             kfp = KfpSubmission(config, host, namespace, token, upload)
             result.update(kfp.schedule(controller_timezone) if scheduling else kfp.run(overrides, wait))

@@ -47,22 +47,30 @@ def stage(
 
 
 @steps.command(hidden=True)
-def worker(folder: Path) -> None:
+def worker(folder: str) -> None:
     """One of a training stage's processes, as torchrun starts it."""
-    from trimtab.distributed import launch, ranks
+    from trimtab.distributed import failures, launch, ranks
     from trimtab.runtime.execution import Execution
     from trimtab.runtime.parameter import from_parameter
     from trimtab.runtime.stage import work_on_stage
 
-    task = json.loads((folder / launch.TASK).read_bytes())
+    task = launch.read_task(folder)
     execution = Execution(from_parameter(task["config"]), task["name"])
     with (
         redirect_stdout(sys.stderr),
+        failures.reporting_failure(folder),
         ranks.process_group(),
-        launch.reporting_failure(folder),
         progress(task["stage"]) if ranks.is_rank_zero() else nullcontext(broadcast()) as subscriber,
     ):
         work_on_stage(execution, task["stage"], task["upstream"], subscriber)
+
+
+@steps.command(hidden=True)
+def node(folder: str, ready: Output, index: Annotated[int, typer.Option(envvar="JOB_COMPLETION_INDEX")]) -> None:
+    """One of a training stage's other nodes, as their Job starts it."""
+    from trimtab.runtime.nodes import join_nodes
+
+    join_nodes(folder, index + 1, ready)
 
 
 @steps.command()

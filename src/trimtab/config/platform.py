@@ -67,6 +67,7 @@ class Toleration(Section):
 class Pod(Section):
     image: Image | None = Field(None, description="Default: `platform.image`.")
     gpus: int | None = Field(None, ge=0, description="Default: `platform.gpus`, where the stage uses one.")
+    gpu_memory: Quantity | None = Field(None, description="Of each GPU, for `validate`'s estimate. Default: `80Gi`.")
     nodes: int | None = Field(None, ge=1, description="Default: `platform.nodes`, where the stage trains.")
     cpu: Quantity | None = Field(None, description="Cores to request.")
     memory: Quantity | None = Field(None, description="Both the request and the limit, such as `16Gi`.")
@@ -96,7 +97,7 @@ class Platform(Pod):
     secret: ObjectName | None = Field(None, description="The Secret with the pods' credentials.")
     service_account: ObjectName = Field("trimtab", description="The pods run as this.")
     image_pull_secrets: list[ObjectName] = Field([], description="For a private registry.")
-    retries: int = Field(3, ge=0, description="New pods for a stage, after a lost pod or a transient error.")
+    retries: int = Field(3, ge=0, description="New pods for a stage, after a lost pod or node or a transient error.")
     schedule: Annotated[str, AfterValidator(lambda line: str(Cron.parse(line)))] | None = Field(
         None, description="A cron line of five fields."
     )
@@ -109,11 +110,13 @@ class Platform(Pod):
         """Return how many pods share the work of a training stage."""
         return self.stages.get(stage, self).nodes or self.nodes
 
+    def pending_timeout_for(self, step: str) -> int:
+        return self.stages.get(step, self).pending_timeout or self.pending_timeout or PENDING_TIMEOUT
+
     def longest_run(self, steps: Iterable[str]) -> int:
         """Return the seconds that these steps can take, if every attempt uses up all its limits."""
         total = 0
-        for own in (self.stages.get(step, self) for step in steps):
-            waiting = own.pending_timeout or self.pending_timeout or PENDING_TIMEOUT
-            running = own.timeout or self.timeout or TIMEOUT
-            total += (self.retries + 1) * (waiting + running + LONGEST_BACKOFF)
+        for step in steps:
+            running = self.stages.get(step, self).timeout or self.timeout or TIMEOUT
+            total += (self.retries + 1) * (self.pending_timeout_for(step) + running + LONGEST_BACKOFF)
         return total

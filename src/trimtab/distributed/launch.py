@@ -1,32 +1,37 @@
 """Run a training stage in several processes under torchrun, and learn how it ended."""
 
-import json
 import logging
 import os
 import signal
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
-from trimtab.errors import (
-    BY_EXIT_STATUS,
-    EXPLAINED,
-    STOP_SIGNALS,
-    InputError,
-    Stopped,
-    TrimtabError,
-    explaining_exhaustion,
-)
+from trimtab.distributed.failures import ProcessLost, first_failure
+from trimtab.errors import STOP_SIGNALS, InputError, Stopped
+from trimtab.store.storage import storage_for
+from trimtab.versions import from_json, to_json
 
-TASK, FAILURE = "task.json", "failure.json"
+TASK = "task.json"
 SECONDS_TO_STOP = 600  # torchrun's and Kubernetes' own 30 are too few for a step and a large checkpoint
+SECONDS_TO_MEET = 120  # for nodes that are all ready
+
+
+class Node(NamedTuple):
+    """A computer's place in a group of several. They meet at the address and port of node 0."""
+
+    rank: int
+    nodes: int
+    address: str
+    port: int
 
 
 def require_gpus(given: int) -> None:
     """Fail if torch cannot use the GPUs that a pod was given. It would train on the CPU while it holds them."""
+    if not given:
+        return
     import torch
 
     try:
@@ -38,8 +43,16 @@ def require_gpus(given: int) -> None:
         ) from error
 
 
-def launch(processes: int, task: dict[str, Any]) -> None:
-    """Each process runs `trimtab step worker`. Raises what the first of them to fail raised."""
+def write_task(folder: str, task: dict[str, Any]) -> None:
+    storage_for(folder).write(f"{folder}/{TASK}", to_json(task))
+
+
+def read_task(folder: str) -> dict[str, Any]:
+    return from_json(storage_for(folder).read(f"{folder}/{TASK}") or b"", f"{folder}/{TASK}")
+
+
+def launch(processes: int, folder: str, node: Node | None = None) -> None:
+    """Run `trimtab step worker` on the folder's task in each process. Raise what the first of them to fail raised."""
     import torch
     from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -47,54 +60,38 @@ def launch(processes: int, task: dict[str, Any]) -> None:
 
     if 0 < (gpus := torch.cuda.device_count()) < processes:
         raise InputError(f"{processes} processes need a GPU each, and there are {gpus}. Ask for fewer.")
-    with tempfile.TemporaryDirectory() as name, _containing_torchrun():
-        folder = Path(name)
-        (folder / TASK).write_text(json.dumps(task))
-        meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    with tempfile.TemporaryDirectory() as logs, _containing_torchrun():
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // processes)))
         os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(SECONDS_TO_STOP))
-        if sys.platform == "linux":
+        if sys.platform == "linux" and not node:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # they share a host, whose name may not resolve
+        options = [f"--nproc-per-node={processes}", f"--log-dir={logs}", *_rendezvous(node)]
         try:
-            torchrun(
-                [
-                    f"--nproc-per-node={processes}",
-                    *meeting,
-                    f"--log-dir={name}",
-                    "-m",
-                    "trimtab",
-                    "step",
-                    "worker",
-                    name,
-                ]
-            )
+            torchrun([*options, "-m", "trimtab", "step", "worker", folder])
         except SignalException:
-            raise _failure(folder) or Stopped("Told to stop. Run the same command to go on.") from None
-        except ChildFailedError:
-            lost = TrimtabError("A training process was killed, perhaps for its memory. Run the same command to go on.")
-            raise _failure(folder) or lost from None
+            failure, stopped = first_failure(folder), Stopped("Told to stop. Run the same command to go on.")
+            raise stopped if not failure or isinstance(failure, ProcessLost) else failure from None
+        except (ChildFailedError, torch.distributed.DistError):
+            killed = ProcessLost(
+                "A training process was killed, perhaps for its memory. Run the same command to go on."
+            )
+            failure = first_failure(folder) or killed
+            if node and isinstance(failure, Stopped):  # the signal went to another node
+                raise ProcessLost("Another node's pod was told to stop.") from None
+            raise failure from None
 
 
-@contextmanager
-def reporting_failure(folder: Path) -> Iterator[None]:
-    """Only the first failure is kept, since the other processes then fail for want of this one."""
-    try:
-        with explaining_exhaustion():
-            yield
-    except (Exception, Stopped) as error:
-        explained = isinstance(error, EXPLAINED)
-        with suppress(FileExistsError), (folder / FAILURE).open("x") as file:
-            json.dump([getattr(error, "exit_status", 1), str(error) if explained else repr(error)], file)
-            if not explained:
-                raise  # for its traceback
-        raise SystemExit(1) from None
-
-
-def _failure(folder: Path) -> BaseException | None:
-    if not (folder / FAILURE).exists():
-        return None
-    status, message = json.loads((folder / FAILURE).read_bytes())
-    return BY_EXIT_STATUS[status](message)
+def _rendezvous(node: Node | None) -> list[str]:
+    if not node:
+        return ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    # A static one puts rank 0 on node 0, whose log is the one that the engine shows.
+    place = [f"--nnodes={node.nodes}", f"--node-rank={node.rank}"]
+    return [
+        *place,
+        f"--master-addr={node.address}",
+        f"--master-port={node.port}",
+        f"--rdzv-conf=timeout={SECONDS_TO_MEET}",
+    ]
 
 
 @contextmanager

@@ -9,16 +9,20 @@ from functools import partial
 from kubernetes import client
 
 from trimtab.backends.argo.resources import GROUP, VERSION, resources_for
-from trimtab.backends.cluster import platform_of
+from trimtab.backends.cluster import PodPlan, platform_of
 from trimtab.backends.kube import Cluster, kubeconfig
 from trimtab.backends.kubeflow.submit import connected
+from trimtab.backends.nodes import node_job
 from trimtab.config.schema import Config
 from trimtab.errors import InputError
+from trimtab.runtime.nodes import nodes_of
+from trimtab.stages.catalog import stages_of
 
 OLDEST_ARGO, OLDEST_KFP = (3, 6), (2, 15)
 # Each is a verb, an API group, a resource and an object's name.
 ARGO_RIGHTS = [(verb, GROUP, "workflowtaskresults", "") for verb in ("create", "patch")]
 KFP_RIGHTS = [("get", "", "configmaps", "kfp-launcher"), ("get", "", "secrets", "mlpipeline-minio-artifact")]
+NODE_RIGHTS = [(verb, "batch", "jobs", "") for verb in ("create", "get", "delete")]
 AWS_LOGIN = {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"}
 
 
@@ -34,11 +38,14 @@ def cluster_checks(
         with cluster.explained():
             return check(config, cluster)
 
-    return {
+    checks: dict[str, Callable[[], str]] = {
         "engine": partial(_kubeflow, host, namespace, token) if host else partial(through_kubeconfig, _argo),
         "account": partial(through_kubeconfig, partial(_account, on_kubeflow=bool(host))),
         "secret": partial(through_kubeconfig, _secret),
     }
+    if _stages_on_nodes(config):
+        checks["nodes"] = partial(through_kubeconfig, partial(_nodes, on_kubeflow=bool(host)))
+    return checks
 
 
 def _kubeflow(host: str, namespace: str | None, token: str | None) -> str:
@@ -87,17 +94,36 @@ def _account(config: Config, cluster: Cluster, on_kubeflow: bool) -> str:
         return "The pods run as KFP's own runner."
     if not client.CoreV1Api(cluster.client).list_namespaced_service_account(namespace, **_named(name)).items:
         raise InputError(f"There is no service account {name} in {namespace}. Apply infra/base there.")
-    for verb, group, resource, object_name in ARGO_RIGHTS + (KFP_RIGHTS if on_kubeflow else []):
-        asked = {"namespace": namespace, "verb": verb, "group": group, "resource": resource, "name": object_name}
-        user = {
-            "user": f"system:serviceaccount:{namespace}:{name}",
-            "groups": ["system:authenticated", "system:serviceaccounts", f"system:serviceaccounts:{namespace}"],
-        }
-        review = {"metadata": {"namespace": namespace}, "spec": user | {"resourceAttributes": asked}}
-        authorization = client.AuthorizationV1Api(cluster.client)
-        if not authorization.create_namespaced_local_subject_access_review(namespace, review).status.allowed:
-            raise InputError(f"The service account {name} may not {verb} {resource}. Give it the roles of infra/base.")
+    _require_rights(cluster, name, ARGO_RIGHTS + (KFP_RIGHTS if on_kubeflow else []), "infra/base")
     return f"The service account {name} has the rights that the engine needs."
+
+
+def _stages_on_nodes(config: Config) -> list[str]:
+    return [stage for stage in stages_of(config) if config.platform and nodes_of(stage, config.platform) > 1]
+
+
+def _nodes(config: Config, cluster: Cluster, on_kubeflow: bool) -> str:
+    platform = platform_of(config)
+    if on_kubeflow and "service_account" not in platform.model_fields_set:
+        raise InputError("Several nodes need an account with the role of infra/nodes. Set platform.service_account.")
+    _require_rights(cluster, platform.service_account, NODE_RIGHTS, "infra/nodes")
+    for stage in _stages_on_nodes(config):
+        job = node_job(PodPlan.of(platform, stage), platform) | {"metadata": {"generateName": "trimtab-doctor-"}}
+        client.BatchV1Api(cluster.client).create_namespaced_job(cluster.namespace, job, dry_run="All")
+    return f"The service account {platform.service_account} may start the other nodes, and their Job is accepted."
+
+
+def _require_rights(cluster: Cluster, account: str, rights: list[tuple[str, str, str, str]], roles: str) -> None:
+    namespace, authorization = cluster.namespace, client.AuthorizationV1Api(cluster.client)
+    user = {
+        "user": f"system:serviceaccount:{namespace}:{account}",
+        "groups": ["system:authenticated", "system:serviceaccounts", f"system:serviceaccounts:{namespace}"],
+    }
+    for verb, group, resource, name in rights:
+        asked = {"namespace": namespace, "verb": verb, "group": group, "resource": resource, "name": name}
+        review = {"metadata": {"namespace": namespace}, "spec": user | {"resourceAttributes": asked}}
+        if not authorization.create_namespaced_local_subject_access_review(namespace, review).status.allowed:
+            raise InputError(f"The service account {account} may not {verb} {resource}. Give it the roles of {roles}.")
 
 
 def _secret(config: Config, cluster: Cluster) -> str:

@@ -7,12 +7,27 @@ GPUS = "TRIMTAB_GPUS"  # how many the pod was given
 MUTEX = "TRIMTAB_MUTEX"  # the Argo mutex that its workflow holds
 FAILURES = "TRIMTAB_FAILURES"  # Argo's `workflow.failures` in base64, for the exit handler
 
+# For a stage on several nodes: the Job of the other nodes as JSON, and the fields of the pod that creates it.
+NODE_JOB = "TRIMTAB_NODE_JOB"
+POD_FIELDS = {
+    "TRIMTAB_POD_NAME": "metadata.name",
+    "TRIMTAB_POD_UID": "metadata.uid",
+    "TRIMTAB_POD_NAMESPACE": "metadata.namespace",
+    "TRIMTAB_POD_ACCOUNT": "spec.serviceAccountName",
+    "TRIMTAB_POD_IP": "status.podIP",
+}
+
 _PREFIX = "TRIMTAB_"
 _AWS_LOGIN = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
 
 def describing(image: str, gpus: int) -> dict[str, str]:
     return {IMAGE: image} | ({GPUS: str(gpus)} if gpus else {})
+
+
+def own_pod() -> dict[str, str]:
+    """Return this pod's fields by their paths."""
+    return {path: os.environ[name] for name, path in POD_FIELDS.items()}
 
 
 def hidden_from_launcher(name: str) -> str:

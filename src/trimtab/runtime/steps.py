@@ -7,7 +7,7 @@ from trimtab.runtime.attempts import attempting, reopen
 from trimtab.runtime.execution import Execution, Record
 from trimtab.runtime.faults import retry_transient
 from trimtab.runtime.finish import catch_up, finish
-from trimtab.runtime.parameter import from_parameter, overridden
+from trimtab.runtime.parameter import forced, from_parameter, overridden
 from trimtab.runtime.stage import run_stage
 from trimtab.runtime.start import start
 from trimtab.tracking.events import Subscriber
@@ -19,7 +19,7 @@ def start_step(config: str, execution: str, overrides: str = "", until: str = ""
     """Return whether any stage has work to do."""
     run = Execution(from_parameter(config), execution)
     with attempting(run, "start"):
-        retry_transient(lambda: run.begin(overridden(run.given, overrides)))
+        retry_transient(lambda: run.begin(overridden(run.given, overrides), force=forced(overrides)))
         retry_transient(lambda: reopen(run))
         if run.begun.get("mutex"):  # a terminated workflow may have left its run open, and this one may take hours
             retry_transient(lambda: catch_up(run))

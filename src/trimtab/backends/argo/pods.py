@@ -4,6 +4,8 @@ import json
 
 from trimtab.backends.cluster import SCRATCH, PodPlan, escaped_env
 from trimtab.backends.graph import Graph, Json, command_line, parameters
+from trimtab.backends.nodes import NODE_LABEL, node_environment
+from trimtab.backends.pod_specs import container, volumes
 from trimtab.config.platform import Platform
 from trimtab.distributed.launch import SECONDS_TO_STOP
 from trimtab.runtime import pod_environment
@@ -34,6 +36,12 @@ def step_template(graph: Graph, task: Json, pod: PodPlan, platform: Platform, en
         "env": escaped_env(pod.env | pod_environment.describing(pod.image, pod.gpus) | env),
         "envFrom": [{"secretRef": {"name": platform.secret}}] if platform.secret else [],
     }
+    if pod.nodes > 1:
+        template["metadata"] = {"labels": NODE_LABEL}
+        template["container"]["env"] += node_environment(pod, platform) + [
+            {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
+            for name, path in pod_environment.POD_FIELDS.items()
+        ]
     return template | {
         "outputs": {"parameters": outputs},
         "activeDeadlineSeconds": pod.timeout,
@@ -49,26 +57,10 @@ def step_template(graph: Graph, task: Json, pod: PodPlan, platform: Platform, en
 
 def bare_template(name: str, pod: PodPlan, platform: Platform, command: list[str]) -> Json:
     """Return a template with all that the scheduler and the admission checks look at."""
-    memory = {"memory": pod.memory} if pod.memory else {}
-    requests = memory | ({"cpu": pod.cpu} if pod.cpu else {}) | ({"ephemeral-storage": pod.disk} if pod.disk else {})
-    limits = memory | ({platform.gpu_resource: str(pod.gpus)} if pod.gpus else {})
     return {
         "name": name,
         "nodeSelector": pod.node_selector,
         "tolerations": pod.tolerations,
-        "volumes": [
-            {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": pod.shared_memory}},
-            {"name": "scratch", "emptyDir": {}},
-        ],
-        "container": {
-            "image": pod.image,
-            "command": command,
-            "resources": {"requests": requests, "limits": limits},
-            "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}, {"name": "scratch", "mountPath": SCRATCH}],
-            "securityContext": {
-                "allowPrivilegeEscalation": False,
-                "readOnlyRootFilesystem": True,
-                "capabilities": {"drop": ["ALL"]},
-            },
-        },
+        "volumes": volumes(pod),
+        "container": container(pod, platform, command),
     }

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from trimtab.backends.argo.pods import step_template
 from trimtab.backends.argo.trials import POD_GC, exit_templates, trial_templates, trials_for
-from trimtab.backends.cluster import USER, PodPlan, cluster_parameter, platform_of, resource_name
+from trimtab.backends.cluster import PodPlan, cluster_parameter, platform_of, resource_name
 from trimtab.backends.graph import (
     AFTER_ALL,
     RUN_ID,
@@ -17,6 +17,7 @@ from trimtab.backends.graph import (
     parameters,
     unknown,
 )
+from trimtab.backends.pod_specs import POD_SECURITY
 from trimtab.config.platform import Platform
 from trimtab.config.schema import Config
 from trimtab.runtime import pod_environment
@@ -32,10 +33,10 @@ def compile_argo(config: Config, upload: bool = False) -> list[Json]:
     return resources_for(config, cluster_parameter(config, upload))
 
 
-def resources_for(config: Config, parameter: str) -> list[Json]:
+def resources_for(config: Config, parameter: str, until: str = "") -> list[Json]:
     """Return the WorkflowTemplate, and the CronWorkflow if there is a schedule. Pods get `parameter` as the config."""
     platform, name = platform_of(config), resource_name(config)
-    graph = Graph.of(config)
+    graph = Graph.of(config, until)
     arguments = {"config": parameter, **defaults(graph.ir["root"])}
     spec = {
         "entrypoint": "pipeline",
@@ -44,13 +45,7 @@ def resources_for(config: Config, parameter: str) -> list[Json]:
         "serviceAccountName": platform.service_account,
         "imagePullSecrets": [{"name": secret} for secret in platform.image_pull_secrets],
         "synchronization": {"mutexes": [{"name": name}]},  # Forbid, below, does not hold back a manual run
-        "securityContext": {
-            "runAsNonRoot": True,
-            "runAsUser": USER,
-            "runAsGroup": USER,
-            "fsGroup": USER,
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
+        "securityContext": POD_SECURITY,
         "activeDeadlineSeconds": platform.longest_run(["start", *stages_of(config)]),
         "podGC": POD_GC,
         "ttlStrategy": {"secondsAfterCompletion": SECONDS_KEPT},

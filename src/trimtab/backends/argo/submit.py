@@ -8,7 +8,7 @@ from typing import Any
 
 from kubernetes.client import ApiException, CustomObjectsApi
 
-from trimtab.backends.argo.resources import GROUP, VERSION, compile_argo, resource
+from trimtab.backends.argo.resources import GROUP, VERSION, compile_argo, resource, resources_for
 from trimtab.backends.cluster import overrides_argument, platform_of, resource_name
 from trimtab.backends.graph import Json
 from trimtab.backends.kube import Cluster
@@ -34,15 +34,16 @@ class ArgoSubmission:
         name = resource_name(self.config)
         return {"cron_workflow": name, "namespace": self.cluster.namespace, "cron": platform_of(self.config).schedule}
 
-    def run(self, overrides: dict[str, Any], wait: bool) -> Record:
+    def run(self, overrides: dict[str, Any], wait: bool, until: str = "") -> Record:
+        """Start one run. With `until`, that run alone ends after that stage."""
         arguments = overrides_argument(self.config, overrides)
         template = self._apply()
         # The run carries its own config, so that a later submission cannot change it while it waits for its turn.
         values = {each["name"]: each["value"] for each in template["spec"]["arguments"]["parameters"]} | arguments
-        spec = {
-            "workflowTemplateRef": {"name": resource_name(self.config)},
-            "arguments": {"parameters": [{"name": name, "value": value} for name, value in values.items()]},
-        }
+        spec: Json = {"workflowTemplateRef": {"name": resource_name(self.config)}}
+        if until:  # it needs a shorter graph than the template's
+            spec, values["until"] = resources_for(self.config, values["config"], until)[0]["spec"], until
+        spec["arguments"] = {"parameters": [{"name": name, "value": value} for name, value in values.items()]}
         workflow = resource("Workflow", resource_name(self.config), spec)
         workflow["metadata"]["generateName"] = workflow["metadata"].pop("name") + "-"
         with self.cluster.explained():

@@ -13,24 +13,26 @@ from trimtab.backends.cluster import (
     resource_name,
 )
 from trimtab.backends.graph import Graph, Json, parameters
+from trimtab.backends.nodes import NODE_LABEL, node_environment
 from trimtab.config.platform import LONGEST_BACKOFF, Platform
 from trimtab.config.schema import Config
-from trimtab.runtime.pod_environment import describing, hidden_from_launcher
+from trimtab.runtime.pod_environment import POD_FIELDS, describing, hidden_from_launcher
 
 log = logging.getLogger(__name__)
 
 
-def compile_kfp(config: Config, upload: bool = False) -> list[Json]:
+def compile_kfp(config: Config, upload: bool = False, until: str = "") -> list[Json]:
     """Two YAML documents: the pipeline, and its pods' Kubernetes settings."""
-    platform, graph, executors = platform_of(config), Graph.of(config), {}
+    platform, graph, executors = platform_of(config), Graph.of(config, until), {}
     graph.ir["pipelineInfo"]["name"] = resource_name(config)
     parameters(graph.ir["root"])["config"] |= {"defaultValue": cluster_parameter(config, upload), "isOptional": True}
     if any(pod.pending_timeout for pod in (platform, *platform.stages.values())):
-        log.warning("Kubeflow Pipelines cannot limit how long a pod waits, so platform.pending_timeout has no effect.")
+        log.warning("On Kubeflow Pipelines, platform.pending_timeout has no effect on how long a step's pod waits.")
     for _, name, task in graph.containers():
         pod, component = PodPlan.of(platform, name), graph.component(task)
         env = {hidden_from_launcher(key): value for key, value in pod.env.items()} | describing(pod.image, pod.gpus)
-        graph.container(component).update(image=pod.image, env=escaped_env(env), resources=_resources(pod, platform))
+        variables = escaped_env(env) + (node_environment(pod, platform) if pod.nodes > 1 else [])
+        graph.container(component).update(image=pod.image, env=variables, resources=_resources(pod, platform))
         task["retryPolicy"] = {
             "maxRetryCount": platform.retries,
             "backoffDuration": "30s",
@@ -63,6 +65,8 @@ def _kubernetes(pod: PodPlan, platform: Platform) -> Json:
         emptyDirMounts=[shm] if pod.disk else [shm, scratch],
         genericEphemeralVolume=pod.disk and [scratch | claim],
         nodeSelector=pod.node_selector and {"labels": pod.node_selector},
+        podMetadata=pod.nodes > 1 and {"labels": NODE_LABEL},
+        fieldPathAsEnv=pod.nodes > 1 and [{"name": name, "fieldPath": path} for name, path in POD_FIELDS.items()],
         tolerations=pod.tolerations,
         imagePullSecret=[_secret(name) for name in platform.image_pull_secrets],
         secretAsEnv=platform.secret and [_secret(platform.secret) | {"keyToEnv": keys, "optional": True}],

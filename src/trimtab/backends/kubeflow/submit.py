@@ -34,9 +34,10 @@ class KfpSubmission:
     token: str | None = None
     upload: bool = False
 
-    def run(self, overrides: dict[str, Any], wait: bool) -> dict[str, Any]:
-        arguments = overrides_argument(self.config, overrides)
-        with self._connected() as (client, common):
+    def run(self, overrides: dict[str, Any], wait: bool, until: str = "") -> dict[str, Any]:
+        """Start one run. With `until`, that run alone ends after that stage."""
+        arguments = overrides_argument(self.config, overrides) | ({"until": until} if until else {})
+        with self._connected(until) as (client, common):
             if not platform_of(self.config).schedule:
                 for identity in self._schedules(client, common["experiment_id"]):
                     client.disable_recurring_run(identity)
@@ -77,9 +78,9 @@ class KfpSubmission:
         return [run.recurring_run_id for run in runs if run.display_name == name and run.status != "DISABLED"]
 
     @contextmanager
-    def _connected(self) -> Iterator[tuple[Any, dict[str, Any]]]:
+    def _connected(self, until: str = "") -> Iterator[tuple[Any, dict[str, Any]]]:
         """The client, and the arguments that a run and a recurring run share."""
-        platform, documents = platform_of(self.config), compile_kfp(self.config, self.upload)
+        platform, documents = platform_of(self.config), compile_kfp(self.config, self.upload, until)
         with tempfile.TemporaryDirectory() as folder, connected(self.host, self.namespace, self.token) as client:
             package = Path(folder) / "pipeline.yaml"
             package.write_text(yaml.safe_dump_all(documents))
