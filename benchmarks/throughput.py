@@ -1,6 +1,7 @@
-"""One policy-gradient step on a random model, beside `generate` and a plain backward pass."""
+"""One policy-gradient step on a random model, beside `generate` and a plain backward pass; then long rows."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -12,7 +13,9 @@ from trimtab.config.core import Generation
 from trimtab.data.codec import Codec
 from trimtab.data.content import Prompt
 from trimtab.methods.rloo import RLOOSettings
+from trimtab.models import attention
 from trimtab.models.hardware import autocast, best_device
+from trimtab.models.packing import Branch
 from trimtab.models.policy import Policy
 from trimtab.training.loop import Step, accumulate
 
@@ -56,6 +59,21 @@ def main() -> None:
     for title, static in (("One step", False), ("With static decoding", True)):
         policy.generation = replace(policy.generation, static=static)
         side_by_side(title, ours, plain)
+    if attention.has_flex_kernel(policy.backbone):
+        for tokens in (2048, 8192):
+            compare_masks(policy, tokens)
+
+
+def compare_masks(policy: Policy, tokens: int) -> None:
+    """Time a forward and backward pass over one packed row: a prompt, and responses as long as it."""
+    prompt, *responses = torch.randint(policy.vocabulary, (1 + SAMPLES, tokens // (1 + SAMPLES))).tolist()
+    branches = [Branch(prompt, response, len(response)) for response in responses]
+
+    def under(dense_tokens: int) -> None:
+        with patch.object(attention, "DENSE_TOKENS", dense_tokens):
+            policy.final_states(branches).square().mean().backward()
+
+    side_by_side(f"{tokens} tokens, a block mask beside a dense one", lambda: under(0), lambda: under(tokens))
 
 
 if __name__ == "__main__":

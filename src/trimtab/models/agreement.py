@@ -20,7 +20,7 @@ def disagreement(fast: Callable[[], Tensor], plain: Tensor, tolerance: float) ->
         gap, size = (fast().double() - plain).abs().mean(), plain.double().abs().mean()
     except torch.OutOfMemoryError:
         raise
-    except (RuntimeError, TypeError, ValueError, LookupError, AttributeError) as error:
+    except Exception as error:  # each family fails in its own way
         first_line = str(error).strip().partition("\n")[0]
         return f"fails with {type(error).__name__}: {first_line}"
     return None if gap <= tolerance * size else f"differs from the plain path by {float(gap / size):.1%}"

@@ -5,7 +5,6 @@ from typing import Any
 
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     AutoModelForCausalLM,
@@ -18,15 +17,22 @@ from transformers import (
 from trimtab.data.tokenizer import load_config
 from trimtab.errors import InputError
 
-# transformers lists these as causal language models. `make bench-families` finds the ones that belong here.
-REFUSED: dict[str, str] = {}
+# These load with their vision tower, which stays as it is. transformers cannot load or save their text half alone.
+WITH_VISION = ("llava", "mistral3", "mllama", "qwen2_5_vl", "qwen3_vl")
+NOT_CAUSAL = "lets a token see the tokens after it"
+# transformers lists these as causal language models. `make bench-families` finds those that belong here.
+REFUSED = {
+    **dict.fromkeys(["bert-generation", "cpmant", "xlnet"], NOT_CAUSAL),
+    **dict.fromkeys(["gemma4_assistant", "gemma4_unified_assistant"], "only drafts tokens for another model"),
+    **dict.fromkeys(["musicgen", "musicgen_melody"], "writes audio"),
+    "emu3": "cannot be loaded again by transformers once its text half is saved",
+    "prophetnet": "predicts from other states than its last layer's",
+}
 
 
 def lm_class(source: str | Path) -> Any:
-    """Return the auto class that loads a language model. Some, like Mistral 3, exist only with a vision tower."""
-    kind = type(load_config(source))
-    with_vision = kind not in MODEL_FOR_CAUSAL_LM_MAPPING and kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    return AutoModelForImageTextToText if with_vision else AutoModelForCausalLM
+    """Return the auto class that loads a language model."""
+    return AutoModelForImageTextToText if load_config(source).model_type in WITH_VISION else AutoModelForCausalLM
 
 
 def reward_class(source: str | Path) -> Any:
@@ -66,9 +72,9 @@ def _why_not_causal(config: PreTrainedConfig) -> str | None:
     kind, text = type(config), config.get_text_config()
     if config.is_encoder_decoder:
         return "has an encoder and a decoder"
-    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING and kind not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING and config.model_type not in WITH_VISION:
         return "has no causal language model in transformers"
     is_encoder = kind in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
     if is_encoder or getattr(text, "use_bidirectional_attention", None) in (True, "all"):
-        return "lets a token see the tokens after it"
+        return NOT_CAUSAL
     return REFUSED.get(config.model_type)

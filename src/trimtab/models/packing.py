@@ -78,7 +78,9 @@ def padded_states(backbone: PreTrainedModel, ids: Tensor, mask: Tensor) -> Tenso
 
 def unpacked_states(backbone: PreTrainedModel, branches: Sequence[Branch]) -> Tensor:
     """The layout with one right-padded sequence in each row."""
-    ids, mask = pad([branch.prefix + branch.tail for branch in branches], backbone.device)
+    sequences = [branch.prefix + branch.tail for branch in branches]
+    # A real token pads, since an embedding of zeros gives Gemma 3n a gradient that is not finite.
+    ids, mask = pad(sequences, backbone.device, value=sequences[0][0])
     wanted = torch.tensor([branch.wanted for branch in branches], device=ids.device)
     to_the_end = mask.flip(1).cumsum(1).flip(1)
     # No real token sees the padding after it. If that is left unmasked, transformers builds no dense mask.
@@ -93,7 +95,7 @@ def plain_states(backbone: PreTrainedModel, branches: Sequence[Branch]) -> Tenso
     dummies = max(ranks.all_gather(len(branches))) - len(branches) if is_sharded else 0
     states = [
         backbone(input_ids=pad([prefix + tail], backbone.device)[0], use_cache=False).last_hidden_state[0, -wanted:]
-        for prefix, tail, wanted in [*branches, *[Branch([], [0], 1)] * dummies]
+        for prefix, tail, wanted in [*branches, *[Branch([], [1], 1)] * dummies]
     ]
     return torch.cat(states)[: sum(branch.wanted for branch in branches)]
 

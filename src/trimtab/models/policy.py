@@ -21,7 +21,8 @@ from trimtab.models.network import Network
 from trimtab.models.packing import Branch, activation_dtype, plain_states
 from trimtab.models.vocabulary import Head, output_head, own_head, token_logprobs
 
-HEAD_TOLERANCE = 0.02  # both sides start from the same states, so even in bf16 they differ by a few roundings
+HALF_HEAD_TOLERANCE = 0.02  # both heads start from the same states, so they differ by only a few roundings
+HEAD_GAIN = 8  # the check enlarges the logits, since a soft cap barely changes small ones
 
 
 @dataclass(frozen=True)
@@ -124,18 +125,22 @@ class Policy(Network):
         """Find once how to apply the output head apart from the backbone, and refuse a model that is not causal."""
         if self.fast_paths.linear_head is not None:
             return
-        name, tolerance = type(self.lm).__name__, min(self.tolerance, HEAD_TOLERANCE)
-        both = self._states([Branch([], [1, 2], 2), Branch([], [1, 3], 2)], plain_states)
-        states, with_another_end = both.split(2)
-        with self.autocast():
+        name = type(self.lm).__name__
+        states, with_another_end = self._states([Branch([], [1, end], 2) for end in (2, 3)], plain_states).split(2)
+        if not states.isfinite().all():
+            raise InputError(f"{name} has weights that are not finite. Choose another model.")
+        if disagreement(lambda: with_another_end[0], states[0], self.tolerance):
+            raise InputError(f"{name} lets a token see the tokens after it. Choose a causal language model.")
+
+        layer = self.lm.get_output_embeddings()
+        tolerance = HALF_HEAD_TOLERANCE if self.bf16 or layer.weight.itemsize == 2 else self.tolerance
+        with self.autocast(), layer.register_forward_pre_hook(lambda _, inputs: HEAD_GAIN * inputs[0]):
             logits = self.lm(input_ids=pad([[1, 2]], self.device)[0], use_cache=False).logits[0]
-            if not logits.isfinite().all():
-                raise InputError(f"{name} has weights that are not finite. Choose another model.")
-            if disagreement(lambda: with_another_end[0], states[0], self.tolerance):
-                raise InputError(f"{name} lets a token see the tokens after it. Choose a causal language model.")
-            fault = self.shared_fault(disagreement(lambda: output_head(self.lm, False)(states), logits, tolerance))
-        if fault:
-            if last := disagreement(lambda: own_head(self.lm, self.bf16)(states), logits, tolerance):
-                raise InputError(f"Apart from its backbone, the output head of {name} {last}. Choose another model.")
+            own_fault = disagreement(lambda: own_head(self.lm, self.bf16)(states), logits, tolerance)
+        with self.autocast():
+            fault = disagreement(lambda: output_head(self.lm, bf16=False)(HEAD_GAIN * states), logits, tolerance)
+        if fault := self.shared_fault(fault):
+            if own_fault:
+                raise InputError(f"Apart from its backbone, the head of {name} {own_fault}. Choose another model.")
             warn_of_fallback(f"The linear output head for {name}", fault, "the model's own")
         self.fast_paths.linear_head = not fault

@@ -16,6 +16,7 @@ from trimtab.models.hardware import at_least_fp32, autocast
 
 CHUNK_LOGITS = 2**25  # 128 MB in fp32
 FEW_ROWS = 64
+SOFT_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")  # as families name it
 
 Head = Callable[[Tensor], Tensor]
 
@@ -25,7 +26,7 @@ def output_head(lm: PreTrainedModel, bf16: bool) -> Head:
     layer, config = lm.get_output_embeddings(), lm.config.get_text_config()
     scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
     scale *= getattr(config, "lm_head_multiplier", 1)
-    cap = getattr(config, "final_logit_softcapping", None)
+    cap = next(filter(None, (getattr(config, name, None) for name in SOFT_CAPS)), None)
     weight = layer.weight
     if bf16 and not cap:
         # GPT-2's logits share a large offset that would waste bf16's precision. Softmax ignores it, so remove it.
