@@ -11,6 +11,7 @@ import typer
 
 from trimtab.cli.app import AsJson, ConfigFile, Force, Sets, app
 from trimtab.cli.output import Result, answering, cell, say, watch_stage
+from trimtab.imports import importing
 
 
 class Recipe(StrEnum):
@@ -46,7 +47,8 @@ def validate(file: ConfigFile, sets: Sets = None, as_json: AsJson = False) -> No
         with temporary_sources(config.tracking_uri, config.allow_pickle) as sources:
             stages = list(stages_of(config))
             Keys(config, sources)
-            from trimtab.stages import preflight  # imports torch, which a missing file need not wait for
+            with importing():
+                from trimtab.stages import preflight  # imports torch, which a missing file need not wait for
 
             preflight.check_models(config, sources)
             result.update(data=preflight.check_data(config, sources), stages=stages)
@@ -82,9 +84,10 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Run the pipeline on this computer."""
-    from trimtab.backends.local import run_here
-    from trimtab.cli.summary import show_summary
-    from trimtab.config.reading import read_config
+    with importing():
+        from trimtab.backends.local import run_here
+        from trimtab.cli.summary import show_summary
+        from trimtab.config.reading import read_config
 
     with answering(as_json, lambda outcome: show_summary(config, outcome)) as result:
         config = read_config(file, sets or ())

@@ -5,6 +5,7 @@ import time
 
 from trimtab.data.sources import temporary_sources
 from trimtab.errors import InputError, TrimtabError
+from trimtab.imports import importing
 from trimtab.runtime.execution import Execution, Record
 from trimtab.runtime.mirror import announce
 from trimtab.runtime.reuse import accuracy_fault, record_result, reusable
@@ -20,7 +21,8 @@ def start(execution: Execution, until: str) -> bool:
     """True if a stage has work to do."""
     config = execution.config
     try:
-        run = announce(execution)
+        with importing():  # MLflow, and what its kind of server needs
+            run = announce(execution)
         execution.write("mlflow", {"run_id": run.id})
     except TrimtabError as fault:
         if config.promote and isinstance(fault, InputError):
@@ -66,7 +68,8 @@ def planned(execution: Execution, until: str = "") -> Record:
 
 
 def _preflight(execution: Execution, plan: Record, first: str) -> None:
-    from trimtab.stages import preflight  # imports torch
+    with importing():
+        from trimtab.stages import preflight  # imports torch
 
     config = execution.config
     with temporary_sources(config.tracking_uri, config.allow_pickle) as sources:
