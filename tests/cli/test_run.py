@@ -11,6 +11,13 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from tests.project import VOWELS, Project, ended, pairs, spawn, trimtab
 
 ALL = ["tokenize", "train-reward", "normalize", "tune-policy", "evaluate"]
+FOR_MODELS = ("torch", "transformers", "peft", "huggingface_hub", "datasets")
+FOR_OTHER_COMMANDS = ("matplotlib", "kfp", "kubernetes", "boto3", "aiohttp")
+
+
+def imported(result):
+    """The modules that a process run with `-X importtime` imported."""
+    return {line.rpartition("|")[2].strip() for line in result.err.splitlines()}
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +55,7 @@ def test_a_second_run_is_all_cached_without_torch_and_logs_the_same_results(fini
     project, first = finished
     again = ended(spawn("run", project.file, "--json", python=["-X", "importtime"]))
     assert all(stage["cached"] for stage in again.json["stages"].values())
-    assert not {line.rpartition("|")[2].strip() for line in again.err.splitlines()} & {"torch", "transformers"}
+    assert "mlflow" in imported(again) and not imported(again) & {*FOR_MODELS, *FOR_OTHER_COMMANDS}
     old, new = (project.mlflow.get_run(result["run_id"]).data.metrics for result in (first, again.json))
     assert new == {name: value for name, value in old.items() if not name.startswith("system/")}
 
@@ -60,10 +67,12 @@ def test_the_summary_says_where_everything_is(finished):
     assert "Before" in summary and "After" in summary
 
 
-def test_text_that_the_terminal_cannot_show_is_escaped(project):
+def test_validate_imports_only_what_it_uses_and_escapes_what_the_terminal_cannot_show(project):
     project.set(data__preferences=project.write("accents.jsonl", [row | {"prompt": "café"} for row in pairs(4)]))
-    result = ended(spawn("validate", project.file, environment={"PYTHONIOENCODING": "ascii"}))
+    ascii_only = {"PYTHONIOENCODING": "ascii"}
+    result = ended(spawn("validate", project.file, python=["-X", "importtime"], environment=ascii_only))
     assert result.status == 0 and r"caf\xe9" in result.out, result.err
+    assert "transformers" in imported(result) and not imported(result) & {"mlflow", "datasets", *FOR_OTHER_COMMANDS}
 
 
 def test_score_agrees_with_plain_transformers_and_applies_gain_and_bias(finished):

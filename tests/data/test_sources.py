@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from tests.project import pairs
-from trimtab.data.preparation import Preparation
 from trimtab.data.records import Reader
 from trimtab.data.sources import Sources
 from trimtab.errors import InputError
+from trimtab.training import loop
 
 
 @pytest.fixture
@@ -35,14 +35,10 @@ def test_a_file_that_is_cut_while_it_is_read_still_gives_all_its_rows(project, m
         project.write(file.name, pairs(60))
         return rows(*arguments, **keywords)
 
-    def write_prompts(*arguments, original=Preparation.write_prompts):
-        assert len(file.read_text().splitlines()) == 60
-        return original(*arguments)
-
     monkeypatch.setattr("trimtab.stages.preflight.advise", lambda *_: None)
     monkeypatch.setattr(Reader, "rows", cutting)
-    monkeypatch.setattr(Preparation, "write_prompts", write_prompts)
     assert project.stages("--until", "tokenize")["tokenize"]["metrics"]["preferences/rows"] == 120
+    assert len(file.read_text().splitlines()) == 60
 
 
 @pytest.mark.parametrize("change", [Path.unlink, lambda path: path.write_text("other")])
@@ -69,3 +65,15 @@ def test_a_file_that_joins_a_model_after_the_pin_is_refused(sources, tmp_path, m
     (folder / "chat_template.jinja").write_text("{{ messages }}")
     with pytest.raises(InputError, match=r"chat_template\.jinja has appeared"):
         sources.model(str(folder))
+
+
+def test_nothing_is_stored_from_a_model_that_changed_during_training(project, models, monkeypatch):
+    folder = shutil.copytree(models(), project.folder / "model")
+
+    def changing(*arguments, update=loop.update):
+        change_and_restore(folder / "model.safetensors")
+        return update(*arguments)
+
+    monkeypatch.setattr(loop, "update", changing)
+    project.set(model="model", reward__checkpoint_every=1)("run").refused("model.safetensors was changed")
+    assert not {"train-reward", "checkpoints"} & {path.name for path in (project.folder / "trimtab-store").iterdir()}

@@ -1,5 +1,6 @@
 import asyncio
 import math
+import os
 import subprocess
 import sys
 import textwrap
@@ -199,3 +200,16 @@ def test_the_score_command_passes_columns_and_prints_null_where_nothing_applies(
     project.write("rows.jsonl", [{"prompt": "a", "response": "b", "n": n} for n in (1, None)])
     scored, unscored = trimtab("score", reward, project.folder / "rows.jsonl").lines
     assert math.isfinite(scored["score"]) and unscored["score"] is None
+
+
+def test_what_is_printed_after_the_result_does_not_join_it():
+    program = """
+import atexit, ctypes
+from trimtab.cli.output import answering
+with answering(True, print) as result:
+    atexit.register(print, "at exit")
+    ctypes.CDLL(None).puts(b"buffered by C")
+"""
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, env=environment)
+    assert ended.stdout == "{}\n" and sorted(ended.stderr.splitlines()) == ["at exit", "buffered by C"]

@@ -45,3 +45,16 @@ def test_a_scorer_that_returns_is_not_cut_short_by_a_repeated_sigterm(deferred):
         return Scores([1])
 
     assert stopping.stoppable(busy)(BATCH).values == [1] and deferred == [signal.SIGTERM] * 2
+
+
+def test_sigterm_ends_a_run_whose_scorer_hangs_in_training(project, deferred, monkeypatch):
+    project.write(
+        "hanging.py",
+        "import signal, time\ndef score(_, texts):\n"
+        "    if len(texts) == 8: signal.raise_signal(signal.SIGTERM), time.sleep(1000)\n"
+        "    return map(len, texts)",
+    )
+    monkeypatch.setattr(stopping, "PATIENCE_SECONDS", 0.01)
+    result = project.scored_by({"function": "hanging.py:score"})("run")
+    assert result.status == 143 and "a scorer did not return" in result.err
+    assert project.runs()[-1].info.status == "KILLED"

@@ -11,10 +11,12 @@ from trimtab.stages.catalog import Stage
 from trimtab.store.artifacts import Manifest, Store
 from trimtab.store.hashing import digest
 
-# Settings that only bound memory or time. Every key hashes these values, whatever the config says.
+# Settings that only bound memory or time. Every key hashes these values, whatever the config says. They are the first
+# release's defaults. A setting that came later is `_UNHASHED`, and left out.
+_UNHASHED = object()
 _TRAINING = {"micro_batch_tokens": 2048, "gradient_checkpointing": False, "checkpoint_every": None, "fsdp": False}
 _MEMORY_ONLY = {
-    "generation": {"batch_size": 64, "static": False},
+    "generation": {"batch_size": 64, "static": False, "refill": _UNHASHED},
     "sft": _TRAINING,
     "reward": _TRAINING,
     "policy": _TRAINING,
@@ -47,7 +49,11 @@ class Keys:
         values = dump(config, sources.digest, for_key=True, exclude={"platform"})
         changed = dump(config, None, exclude_defaults=True)
         self.written = {name: _without_new_defaults(value, changed.get(name)) for name, value in values.items()}
-        self.hashed = self.written | {name: self.written[name] | fixed for name, fixed in _MEMORY_ONLY.items()}
+        self.hashed = dict(self.written)
+        for section, fixed in _MEMORY_ONLY.items():
+            written = {name: value for name, value in self.written[section].items() if fixed.get(name) is not _UNHASHED}
+            self.written[section] = written
+            self.hashed[section] = written | {name: value for name, value in fixed.items() if value is not _UNHASHED}
 
     def manifest(self, stage: Stage, upstream: Mapping[str, Manifest]) -> Manifest:
         """Return the start of the manifest that the stage would write."""

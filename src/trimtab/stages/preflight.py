@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from pkgutil import resolve_name
 
 from trimtab.config.schema import Config
 from trimtab.config.scorers import ScorerSpec
@@ -19,6 +20,7 @@ from trimtab.methods.memory import policy_peak, reward_peak, sft_peak
 from trimtab.models.families import check_policy, check_reward_backbone
 from trimtab.models.hardware import best_device, uses_bf16
 from trimtab.models.memory import Size
+from trimtab.sampling.sampler import check_engine
 from trimtab.scorers.loading import Scorers
 from trimtab.stages.advice import warn_of_long_warmups, warn_of_short_limits
 from trimtab.stages.base_model import base_model, check_new_tokens
@@ -27,6 +29,7 @@ from trimtab.stages.trial import try_scorers
 
 
 def check_models(config: Config, sources: Sources) -> None:
+    check_engine(config.generation.engine, resolve_name(config.policy.policy_class), config.platform is not None)
     check_policy(sources.model(config.model, weights=False), config.model)
     if config.trains_reward:
         check_reward_backbone(sources.model(config.backbone, weights=False), config.backbone)
