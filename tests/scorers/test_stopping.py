@@ -1,5 +1,6 @@
 """A signal ends a scorer that hangs, though training defers signals to the end of a step."""
 
+import multiprocessing
 import signal
 import time
 from contextlib import suppress
@@ -45,6 +46,20 @@ def test_a_scorer_that_returns_is_not_cut_short_by_a_repeated_sigterm(deferred):
         return Scores([1])
 
     assert stopping.stoppable(busy)(BATCH).values == [1] and deferred == [signal.SIGTERM] * 2
+
+
+def test_a_scorer_can_terminate_a_process_that_it_forked(deferred):
+    def terminating(_):
+        fork = multiprocessing.get_context("fork")
+        started = fork.Event()
+        worker = fork.Process(target=lambda: (started.set(), time.sleep(1000)))
+        worker.start()
+        started.wait()
+        worker.terminate()
+        worker.join()
+        return Scores([worker.exitcode])
+
+    assert stopping.stoppable(terminating)(BATCH).values == [-signal.SIGTERM]
 
 
 def test_sigterm_ends_a_run_whose_scorer_hangs_in_training(project, deferred, monkeypatch):

@@ -1,5 +1,7 @@
 """The `normalize` stage: whose samples it fits on, and what it warns of."""
 
+import string
+
 import pytest
 import torch
 
@@ -20,7 +22,7 @@ def test_the_samples_are_the_base_models_whatever_the_rewards_backbone(project, 
 
 
 @pytest.mark.parametrize(
-    ("is_chat", "stop", "warns"), [(True, [], True), (False, [], False), (True, list("etaoisdr"), False)]
+    ("is_chat", "stop", "warns"), [(True, [], True), (False, [], False), (True, list(string.printable), False)]
 )
 def test_answers_that_are_mostly_cut_off_draw_a_warning(project, models, is_chat, stop, warns):
     project.scored_by(model=str(models("llama", "chat")), generation__stop=stop)

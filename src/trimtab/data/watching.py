@@ -1,7 +1,7 @@
 """Notice a change to local files that are read where they lie, even one that is undone again."""
 
-import os
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 from trimtab.errors import InputError
 
@@ -25,7 +25,7 @@ class Watch:
 def _stamp(path: str) -> tuple[int, ...]:
     """A program can set a file's mtime back, as `cp -p` does, but not its ctime."""
     try:
-        status = os.stat(path)  # noqa: PTH116
+        status = Path(path).stat()
     except FileNotFoundError:
         return ()
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -1,5 +1,6 @@
 """Let SIGTERM or Ctrl-C end a scorer that hangs. Training would wait for the end of its step."""
 
+import os
 import signal
 import threading
 import time
@@ -38,7 +39,7 @@ def _ending_after_signal(patience: float) -> Iterator[None]:
         yield
         return
     outer = {kind: handler for kind in STOP_SIGNALS if callable(handler := signal.getsignal(kind))}
-    done, overdue = threading.Event(), threading.Event()
+    pid, done, overdue = os.getpid(), threading.Event(), threading.Event()
     insisting: list[threading.Thread] = []
     raised: list[BaseException] = []
 
@@ -51,6 +52,9 @@ def _ending_after_signal(patience: float) -> Iterator[None]:
         _exit(Stopped.exit_status)
 
     def handle(kind: int, frame: FrameType | None) -> None:
+        if os.getpid() != pid:  # a worker that the scorer forked, and now terminates
+            signal.signal(kind, signal.SIG_DFL)
+            signal.raise_signal(kind)
         if not insisting:
             insisting.append(threading.Thread(target=insist, args=(kind,), daemon=True))
             insisting[0].start()
