@@ -18,8 +18,8 @@ from trimtab.data.comparisons import ComparisonWriter
 from trimtab.data.content import Content, Prompt
 from trimtab.data.demonstrations import write_demonstrations
 from trimtab.data.records import Reader
+from trimtab.data.rows import Row
 from trimtab.data.sources import Sources, temporary_sources
-from trimtab.data.tables import Row
 from trimtab.data.token_tables import Split
 from trimtab.data.turns import end_of_turn
 from trimtab.errors import InputError
@@ -146,7 +146,7 @@ def _tokenized(role: str, rows: Any, data: Data, sources: Sources, model: Path) 
 def _prompt(codec: Codec, given: Content | Mapping[str, Any]) -> Prompt:
     if not isinstance(given, Mapping):
         return codec.prompt(given)
-    reader, row = Reader({}), Row("tune(), prompts", dict(given))
+    reader, row = Reader({}, codec.tokenizer), Row("tune(), prompts", dict(given))
     return codec.prompt(reader.prompt(row), columns=reader.other_columns(row))
 
 

@@ -61,7 +61,7 @@ def test_limits_that_cut_most_of_the_data_draw_warnings(project):
 
 
 def test_the_default_length_draws_a_warning_for_chat_prompts_only(project, models):
-    project.scored_by(model=str(models("llama", "chat")), generation={})
+    project.scored_by(model=str(models("llama", "chat")), generation={}, data__as_chat=False)
     assert not warnings_of(project)
     project.write("prompts.jsonl", [{"prompt": [{"role": "user", "content": row["prompt"]}]} for row in pairs(50)])
     assert "most answers to chat prompts are longer" in warnings_of(project)

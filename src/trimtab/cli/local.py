@@ -58,8 +58,12 @@ def validate(file: ConfigFile, sets: Sets = None, as_json: AsJson = False) -> No
 
 
 def _show_validation(result: Result) -> None:
+    from trimtab.data.survey import reading_lines
+
     for role, report in result["data"].items():
         say(f"{role}: {report['rows']} rows, {report.get('held_out', 0)} of them held out")
+        for line in reading_lines(report):
+            say(f"  {line}")
         say("  tokens: median {p50}, 90 % up to {p90}, 99 % up to {p99}, longest {p100}".format(**report["tokens"]))
         say(f"  example: {json.dumps(report['example'], ensure_ascii=False)[:1000]}")
         if shown := report["rendered"]:

@@ -10,7 +10,6 @@ from trimtab.config.core import Generation, Training
 from trimtab.config.schema import Config
 from trimtab.data.codec import Codec
 from trimtab.data.content import Content, Response, as_message
-from trimtab.data.demonstrations import read_demonstrations
 from trimtab.data.preparation import Preparation
 from trimtab.data.tally import Report
 from trimtab.stages.catalog import stages_of
@@ -72,8 +71,7 @@ def _exchanges(config: Config, preparation: Preparation) -> dict[str, Iterator[t
     data, reader, files = config.data, preparation.reader, preparation.sources.data
     found: dict[str, Iterator[tuple[Content, Response]]] = {}
     if data.demonstrations:
-        rows = read_demonstrations(reader, files(data.demonstrations), preparation.codec)
-        found["demonstrations"] = ((prompt, response) for _, prompt, response in rows)
+        found["demonstrations"] = map(reader.demonstration, reader.rows(files(data.demonstrations)))
     for role, read in (("preferences", reader.preferences), ("feedback", reader.feedback)):
         if source := getattr(data, role):
             found[role] = ((each.prompt, response) for _, each in read(files(source)) for response in each.responses)
