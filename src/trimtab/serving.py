@@ -1,34 +1,82 @@
 """A policy as an MLflow model. It carries trimtab's code, so that it samples exactly as it was evaluated."""
 
-import json
 import secrets
+import threading
 import warnings
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from trimtab.tuned import TunedModel
+from mlflow import MlflowException
+from mlflow.models import ModelSignature
+from mlflow.pyfunc import save_model
+from mlflow.types import ParamSchema, ParamSpec
 
-REQUIREMENTS = ("mlflow", "torch", "transformers", "safetensors", "jinja2")
+from trimtab.data.adapter_folders import is_adapter
+from trimtab.data.content import Content
+from trimtab.errors import InputError
+from trimtab.sampling.sampler import Samples, sample
+from trimtab.serving_formats import OpenAIRequest, as_plain, from_json_text, read_prompts
+from trimtab.tracking.model_files import damage_in
+from trimtab.training.randomness import generator
+from trimtab.tuned import TunedModel, sampling_with
+
+REQUIREMENTS = ("mlflow", "torch", "transformers", "accelerate", "safetensors", "jinja2")
+ADAPTER_REQUIREMENTS = ("peft", "pydantic", "boto3", "huggingface_hub")  # to fetch its base, and merge into it
 UNSET = -1  # MLflow gives every parameter a default, and none may be null
+
+
+class BadRequest(InputError, MlflowException):
+    """MLflow's server answers its own errors with status 400 and their words, and any other with a traceback."""
 
 
 class _Served:
     def __init__(self, folder: Path) -> None:
+        if damage := damage_in(folder):
+            raise InputError(f"The model in {folder} is damaged: {damage}. Download it again, or roll back.")
         self.model = TunedModel.load(folder)
+        self.lock = threading.Lock()  # MLflow's server calls from several threads, and a call sets the sampling
 
-    def predict(self, prompts: Any, params: dict[str, Any] | None = None) -> list[str]:
-        """One response a prompt. MLflow hands any input over as a data frame of one column."""
-        options = {name: value for name, value in (params or {}).items() if value != UNSET}
-        if options.pop("chat", False):
-            return self._respond([json.loads(messages) for messages in prompts.iloc[:, 0]], options)
-        return self._respond(list(prompts.iloc[:, 0]), options)
-
-    def _respond(self, prompts: list[Any], options: dict[str, Any]) -> list[str]:
-        return self.model.generate(prompts, **{"seed": secrets.randbits(63), **options})
+    def predict(self, data: Any, params: dict[str, Any] | None = None) -> list[str] | dict[str, Any]:
+        """Return one response for each prompt, or an OpenAI-style answer to a request of that style."""
+        try:
+            return self._predict(as_plain(data), params or {})
+        except InputError as error:
+            raise BadRequest.invalid_parameter_value(str(error)) from None
 
     def get_raw_model(self) -> TunedModel:
         return self.model
+
+    def _predict(self, data: Any, params: dict[str, Any]) -> list[str] | dict[str, Any]:
+        options = {name: value for name, value in params.items() if value not in (UNSET, None)}
+        is_json, as_user_turn = options.pop("chat", False), options.pop("as_user_turn", False)
+        prompts = [from_json_text(prompt) if is_json else prompt for prompt in read_prompts(data)]
+        prompts = [self._as_tuned(prompt, as_user_turn) for prompt in prompts]
+        if not (request := OpenAIRequest.read(data)):
+            return self._sample(prompts, **options).texts if prompts else []
+        if not prompts:
+            raise InputError("The request has no messages and no prompt.")
+        repeated = [prompt for prompt in prompts for _ in range(request.choices)]
+        return request.answer(self._sample(repeated, **options | request.options))
+
+    def _as_tuned(self, prompt: Content, as_user_turn: bool) -> Content:
+        """Put a text in a user's turn for a chat model, and take a lone turn out for a model that has no template."""
+        if isinstance(prompt, str):
+            return [{"role": "user", "content": prompt}] if as_user_turn else prompt
+        is_lone_turn = [message["role"] for message in prompt] == ["user"]
+        return prompt[0]["content"] if is_lone_turn and not self.model.tokenizer.chat_template else prompt
+
+    def _sample(
+        self,
+        prompts: list[Content],
+        seed: int | None = None,
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        beta: float | None = None,
+    ) -> Samples:
+        policy, rng = self.model.policy, generator("generate", secrets.randbits(63) if seed is None else seed)
+        with self.lock, sampling_with(policy, max_new_tokens, temperature, beta):
+            return sample(policy, [policy.codec.prompt(prompt) for prompt in prompts], rng)
 
 
 def _load_pyfunc(path: str) -> _Served:
@@ -36,16 +84,14 @@ def _load_pyfunc(path: str) -> _Served:
     return _Served(Path(path))
 
 
-def package(policy: Path, destination: Path) -> None:
-    from mlflow.models import ModelSignature
-    from mlflow.pyfunc import save_model
-    from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
-
+def package(policy: Path, destination: Path, tuned_on_chat: bool = False) -> None:
+    """Write the policy as an MLflow model. It declares no input schema, since none admits both texts and messages."""
     named = destination.with_name("policy")  # MLflow keeps the folder's name
     named.symlink_to(policy, target_is_directory=True)
     kinds = {"seed": "long", "max_new_tokens": "long", "temperature": "double", "beta": "double"}
     params = [ParamSpec(name, kind, UNSET if kind == "long" else float(UNSET)) for name, kind in kinds.items()]
-    text = Schema([ColSpec("string")])
+    params += [ParamSpec("chat", "boolean", False), ParamSpec("as_user_turn", "boolean", tuned_on_chat)]
+    requirements = REQUIREMENTS + (ADAPTER_REQUIREMENTS if is_adapter(policy) else ())
     warnings.filterwarnings("ignore", ".*input example")  # MLflow would load the model once more to try it
     try:
         save_model(
@@ -53,8 +99,8 @@ def package(policy: Path, destination: Path) -> None:
             loader_module=__name__,
             data_path=str(named),
             code_paths=[str(Path(__file__).parent)],
-            signature=ModelSignature(text, text, ParamSchema([*params, ParamSpec("chat", "boolean", False)])),
-            pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in REQUIREMENTS],
+            signature=ModelSignature(params=ParamSchema(params)),
+            pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in requirements],
         )
     finally:
         named.unlink()

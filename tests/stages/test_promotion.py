@@ -33,7 +33,6 @@ def versions(project):
 def test_a_models_life(gated):
     promoted, version, why = verdict(gated)
     assert (promoted, version, champion(gated)) == (True, 1, 1) and "beats the base model" in why
-    gated("rollback").refused("replaced no champion")
 
     assert verdict(gated)[:2] == (True, 1), "a repeat"
     assert gated.runs()[-1].data.tags["trimtab.verdict"] == "Version 1 was promoted in an earlier run"

@@ -1,12 +1,13 @@
-"""Use, compare and roll back what runs have made."""
+"""Use and compare what runs have made."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from trimtab.cli.app import AsJson, ConfigFile, Sets, app
-from trimtab.cli.output import Result, answering, print_lines, say, show_table
+from trimtab.cli import cluster, operating  # noqa: F401
+from trimtab.cli.app import AsJson, app
+from trimtab.cli.output import Result, answering, print_lines, show_table
 from trimtab.errors import InputError
 
 DataFile = Annotated[str, typer.Argument(metavar="FILE", help="JSON Lines, JSON, CSV, Parquet or plain text.")]
@@ -22,7 +23,7 @@ def score(
     from trimtab.data.sources import temporary_sources
     from trimtab.operations.inference import scored_rows
 
-    with temporary_sources(_tracking_uri(None, None)) as sources:
+    with temporary_sources(tracking_uri_of(None, None)) as sources:
         print_lines(scored_rows(sources, _located(reward), _located(file)))
 
 
@@ -50,7 +51,7 @@ def generate(
         raise InputError("--reward picks the best of several responses. Add --best-of N.")
     rate, judged_by = acceptance if qrs else None, reward and _located(reward)
     how = Sampling(samples, seed, max_new_tokens, temperature, beta, best_of, judged_by, rate)
-    with temporary_sources(_tracking_uri(tracking_uri, config)) as sources:
+    with temporary_sources(tracking_uri_of(tracking_uri, config)) as sources:
         print_lines(generated_rows(sources, _located(policy), _located(file), how))
 
 
@@ -65,7 +66,7 @@ def compare(
     from trimtab.tracking import comparison
 
     with answering(as_json, _show_comparison) as result:
-        result.update(comparison.compare(_tracking_uri(tracking_uri, config), runs))
+        result.update(comparison.compare(tracking_uri_of(tracking_uri, config), runs))
 
 
 def _show_comparison(result: Result) -> None:
@@ -81,26 +82,13 @@ def _show_comparison(result: Result) -> None:
     show_table(("", *(run["run_id"][:8] for run in result["runs"])), rows)
 
 
-@app.command()
-def rollback(file: ConfigFile, sets: Sets = None, as_json: AsJson = False) -> None:
-    """Give the champion alias back to the previous champion."""
-    from trimtab.config.reading import read_config
-    from trimtab.tracking.registry import Registry
-
-    message = "The champion of {name} is version {champion} again, in place of version {rolled_back}."
-    with answering(as_json, lambda result: say(message.format(**result))) as result:
-        config = read_config(file, sets or ())
-        withdrawn, restored = Registry(config.tracking_uri, config.name).roll_back()
-        result.update(name=config.name, champion=int(restored.number), rolled_back=int(withdrawn.number))
-
-
 def _located(source: str) -> str:
     from trimtab.config.locations import path_or_hub_id
 
     return path_or_hub_id(source, Path.cwd())
 
 
-def _tracking_uri(given: str | None, config: Path | None) -> str:
+def tracking_uri_of(given: str | None, config: Path | None) -> str:
     from trimtab.config.locations import TrackingLocation
     from trimtab.config.reading import checked, read_config
     from trimtab.config.schema import default_tracking_uri

@@ -15,6 +15,8 @@ from trimtab.operations.cluster_checks import cluster_checks
 from trimtab.redaction import redacted
 from trimtab.stages.keys import Keys
 from trimtab.store.storage import storage_for
+from trimtab.tracking.model_version import predecessors
+from trimtab.tracking.registry import Registry
 from trimtab.tracking.run import Run
 from trimtab.tracking.server import connect, explained
 
@@ -23,7 +25,14 @@ def examine(
     config: Config, host: str | None = None, namespace: str | None = None, token: str | None = None
 ) -> dict[str, dict[str, Any]]:
     """Return each check's finding. `host` is KFP's API. Without it, the engine is Argo."""
-    local = {"store": _store, "mlflow": _mlflow, "artifacts": _artifacts, "model": _model, "device": _device}
+    local = {
+        "store": _store,
+        "mlflow": _mlflow,
+        "artifacts": _artifacts,
+        "champion": _champion,
+        "model": _model,
+        "device": _device,
+    }
     checks: dict[str, Callable[[], str]] = {name: partial(check, config) for name, check in local.items()}
     if config.platform:
         checks |= cluster_checks(config, host, namespace, token)
@@ -53,7 +62,7 @@ def _mlflow(config: Config) -> str:
     with explained(config.tracking_uri):
         experiment = connect(config.tracking_uri).get_experiment_by_name(config.name)
     if experiment and experiment.lifecycle_stage == "deleted":
-        raise InputError(f"The experiment {config.name} is deleted. Restore it in MLflow, or change name.")
+        raise InputError(f"The experiment {config.name} is deleted. Restore it, or rename it by changing `name`.")
     return f"{config.tracking_uri} answers."
 
 
@@ -72,6 +81,18 @@ def _artifacts(config: Config) -> str:
     if read != probe:
         raise InputError(f"{root} gave back another file than was written. Check MLflow's artifact root.")
     return f"A model that is written to {root} can be read back."
+
+
+def _champion(config: Config) -> str:
+    """Check the files of the champion, and of the version that a rollback would restore."""
+    registry = Registry(config.tracking_uri, config.name)
+    if not (champion := registry.champion()):
+        return f"{config.name} has no champion yet."
+    fallback = [version for version in predecessors(champion, registry.versions())[:1] if not version.is_expired]
+    for version in (champion, *fallback):
+        registry.verify(version)
+    also = f" So does version {fallback[0].number}, which a rollback would restore." if fallback else ""
+    return f"The champion, version {champion.number}, matches its hashes.{also}"
 
 
 def _model(config: Config) -> str:

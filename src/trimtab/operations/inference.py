@@ -19,7 +19,7 @@ from trimtab.methods.quasi_rejection import QuasiRejection
 from trimtab.methods.rollouts import Environment
 from trimtab.methods.target import Target
 from trimtab.models.policy import Policy
-from trimtab.models.policy_files import base_policy, load_policy
+from trimtab.models.policy_files import frozen_policy, load_policy
 from trimtab.sampling.best_of_n import best_of_n
 from trimtab.sampling.sampler import sample
 from trimtab.scorers.base import Completions, Scorer
@@ -62,9 +62,8 @@ class Sampling:
 
 
 def generated_rows(sources: Sources, source: str, file: str, how: Sampling) -> Iterator[dict[str, Any]]:
-    reader = Reader({})
-    contents = [(reader.prompt(row), reader.other_columns(row)) for row in reader.rows(sources.data(file))]
-    if not contents:
+    reader, files = Reader({}), sources.data(file)
+    if not sum(1 for _ in map(reader.prompt, reader.rows(files))):  # a bad row is found before the model loads
         raise InputError(f'{file} has no prompts. For an empty one, write {{"prompt": ""}}.')
     if how.acceptance and (how.best_of > 1 or how.temperature is not None or how.max_new_tokens):
         raise InputError("--qrs samples the target as it was tuned, so leave the other sampling flags out.")
@@ -72,6 +71,8 @@ def generated_rows(sources: Sources, source: str, file: str, how: Sampling) -> I
         raise InputError(f"{source} is from {artifact.manifest.stage}. Use tune-policy's URI, or sft's.")
     folder = sources.model(source)
     policy, origin, rng = load_policy(folder), Origin.read(folder), generator("generate", how.seed)
+    reader = Reader({}, policy.codec.tokenizer)  # a `system` column becomes a turn only for a chat model
+    contents = [(reader.prompt(row), reader.other_columns(row)) for row in reader.rows(files)]
     reward = _reward(sources, how.reward, artifact, origin) if how.best_of > 1 or how.acceptance else None
     if how.best_of > 1 and not reward:
         raise InputError("--best-of needs a reward, and this policy was tuned without one. Pass --reward.")
@@ -113,7 +114,7 @@ def _rejection(
     target = Target([Constraint(scorers.feature(spec.name, spec), spec.wanted) for spec in specs], saved["beta"])
     target.coefficients.copy_(torch.tensor(saved["coefficients"], dtype=torch.float64))
     target.pointwise.copy_(torch.tensor(saved["pointwise"]))
-    base = base_policy(scorers.sources.model(origin.base), scorers.template, policy.generation, "auto")
+    base = frozen_policy(scorers.sources.model(origin.base), scorers.template, policy.generation, "auto")
     return QuasiRejection(policy, Environment(base, reward), target, rng)
 
 

@@ -1,54 +1,54 @@
-"""One registered model in MLflow: its versions, their verdicts, and the `champion` alias."""
+"""One registered model in MLflow: its versions, their files, and the `champion` alias."""
 
 import re
-from collections.abc import Mapping
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from trimtab.errors import InputError
+from trimtab.tracking.model_files import damage_in
+from trimtab.tracking.model_version import (
+    CHANGE,
+    DIGEST,
+    EXPIRED,
+    FILES_DIGEST,
+    PREVIOUS,
+    ROLLED_BACK,
+    VERDICT,
+    Change,
+    Verdict,
+    Version,
+)
 from trimtab.tracking.run import Run
-from trimtab.tracking.server import connect, explained, has_code, long_transfer
-from trimtab.versions import from_json, to_json
+from trimtab.tracking.server import artifacts_at, connect, explained, has_code, is_absent, long_transfer
+from trimtab.versions import to_json
 
 CHAMPION = "champion"
 MODEL = "model"  # the folder among the run's artifacts
 POLICY = "data/policy"  # the policy's folder inside that
 
-_DIGEST, _PREVIOUS, _VERDICT = "trimtab.policy_digest", "trimtab.previous_champion", "trimtab.verdict."
-_ROLLED_BACK = "trimtab.rolled_back_to"
 _ABSENT = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
-
-
-class Version(NamedTuple):
-    number: str
-    run_id: str
-    tags: dict[str, str]
-
-    @property
-    def digest(self) -> str:
-        return self.tags[_DIGEST]
-
-    @property
-    def was_rolled_back(self) -> bool:
-        return _ROLLED_BACK in self.tags
-
-    def verdict(self, gate: str) -> dict[str, Any] | None:
-        stored = self.tags.get(_VERDICT + gate[:16])
-        return from_json(stored.encode(), f"The verdict on version {self.number}") if stored else None
 
 
 class Registry:
     def __init__(self, uri: str, name: str) -> None:
         self.uri, self.name = uri, name
-        with explained(uri):
-            self.client = connect(uri)
 
     @classmethod
     def of(cls, source: str, uri: str) -> tuple[Self, str]:
-        """The registry and the reference that a `models:/` URI names."""
+        """Return the registry and the reference that a `models:/` URI names."""
         if not (match := re.fullmatch(r"models:/([^/@]+)(@[\w-]+|/\d+)", source)):
             raise InputError(f"{source}: write it as models:/NAME@champion or models:/NAME/VERSION.")
         return cls(uri, match[1]), match[2]
+
+    @cached_property
+    def client(self) -> Any:
+        with explained(self.uri):
+            return connect(self.uri)
 
     def resolve(self, reference: str) -> Version:
         if version := self._get(reference):
@@ -58,14 +58,30 @@ class Registry:
             "Check the name, and that the tracking URI is the one that it was promoted in."
         )
 
+    def version(self, number: int) -> Version:
+        return self.resolve(f"/{number}")
+
     def champion(self) -> Version | None:
         return self._get(f"@{CHAMPION}")
 
+    def versions(self) -> list[Version]:
+        """Return those that trimtab registered, oldest first."""
+        return [version for version in search_versions(self.uri, f"name = '{self.name}'") if DIGEST in version.tags]
+
     def holding(self, digest: str) -> Version | None:
-        """The first version with these weights."""
-        with explained(self.uri):
-            found = self.client.search_model_versions(f"name = '{self.name}' AND tags.`{_DIGEST}` = '{digest}'")
-        return self._get(f"/{min(int(version.version) for version in found)}") if found else None
+        """Return the first version with these weights. One that has expired counts only if there is no other."""
+        found = search_versions(self.uri, f"name = '{self.name}' AND tags.`{DIGEST}` = '{digest}'")
+        return next((version for version in found if not version.is_expired), found[-1] if found else None)
+
+    def aliased(self) -> set[int]:
+        """Return the versions that hold any alias."""
+        model = self._found(lambda: self.client.get_registered_model(self.name))
+        return {int(number) for number in model.aliases.values()} if model else set()
+
+    def created(self) -> int | None:
+        """Return when the model was first registered, which tells it from a namesake on another server."""
+        model = self._found(lambda: self.client.get_registered_model(self.name))
+        return model.creation_timestamp if model else None
 
     def register(self, model: Path, run: Run, digest: str, tags: Mapping[str, str]) -> Version:
         with explained(self.uri):
@@ -75,73 +91,115 @@ class Registry:
             except Exception as error:
                 if not has_code(error, "RESOURCE_ALREADY_EXISTS"):
                     raise
+            source = f"{run.info.artifact_uri}/{MODEL}"
             with long_transfer():
                 self.client.log_artifacts(run.id, str(model), MODEL)
-            source = f"{run.info.artifact_uri}/{MODEL}"
-            new = self.client.create_model_version(self.name, source, run.id, {**tags, _DIGEST: digest})
+            new = self.client.create_model_version(self.name, source, run.id, {**tags, DIGEST: digest})
             first = self.holding(digest)
             assert first
-            if first.number != str(new.version):  # a racing run registered it too
+            if first.number != int(new.version):  # a racing run registered it too
                 self.client.delete_model_version(self.name, new.version)
+                if first.source != source:
+                    self._delete_files(source)
         return first
 
-    def download(self, number: str, destination: Path) -> Path:
-        """The policy's folder."""
+    def download(self, number: int | str, destination: Path) -> Path:
+        """Return the policy's folder, with each file checked against its hash."""
+        version = self.version(int(number))
+        if version.is_expired:
+            raise InputError(f"{version.uri} has expired, so `retention` deleted its files. Use another version.")
         destination.mkdir(parents=True, exist_ok=True)
-        run_id = self.resolve(f"/{number}").run_id
         with explained(self.uri), long_transfer():
-            return Path(self.client.download_artifacts(run_id, f"{MODEL}/{POLICY}", str(destination)))
+            files = artifacts_at(version.source, self.uri)
+            if not files.list_artifacts(POLICY) or "MLmodel" not in [entry.path for entry in files.list_artifacts()]:
+                raise _damaged(version, "its files are missing")
+            folder = Path(files.download_artifacts(POLICY, str(destination)))
+        if damage := damage_in(folder, version.tags.get(FILES_DIGEST, version.digest)):
+            raise _damaged(version, damage)
+        return folder
 
-    def record_verdict(self, version: Version, gate: str, verdict: dict[str, Any]) -> None:
-        self._tag(version, _VERDICT + gate[:16], to_json(verdict).decode())
+    def verify(self, version: Version) -> None:
+        """Fail unless the version's files are all there, and unchanged."""
+        with tempfile.TemporaryDirectory(prefix="trimtab-") as scratch:
+            self.download(version.number, Path(scratch))
 
-    def set_champion(self, version: Version, previous: Version | None) -> None:
-        self._tag(version, _PREVIOUS, previous.number if previous else "none")
-        self._move_alias(version)
-
-    def roll_back(self) -> tuple[Version, Version]:
-        """Give the alias back to the champion's predecessor. Returns the two, in that order."""
-        champion = self.resolve(f"@{CHAMPION}")
-        if not champion.tags.get(_PREVIOUS, "").isdigit():
-            raise InputError(
-                f"Version {champion.number} of {self.name} replaced no champion, so there is none to restore."
-            )
-        previous = self.resolve(f"/{champion.tags[_PREVIOUS]}")
-        # First, so that the next scheduled run cannot promote the same model again.
-        self._tag(champion, _ROLLED_BACK, previous.number)
-        for gate in (tag.removeprefix(_VERDICT) for tag in champion.tags if tag.startswith(_VERDICT)):
-            reasons = [f"It was rolled back to version {previous.number}."]
-            self.record_verdict(champion, gate, {"promoted": False, "reasons": reasons, "figures": {}})
-        self._move_alias(previous)
-        return champion, previous
-
-    def _move_alias(self, version: Version) -> None:
+    def size(self, version: Version) -> int:
+        """Return the bytes in the version's policy."""
         with explained(self.uri):
-            self.client.set_registered_model_alias(self.name, CHAMPION, version.number)
+            return sum(entry.file_size or 0 for entry in artifacts_at(version.source, self.uri).list_artifacts(POLICY))
 
-    def _tag(self, version: Version, name: str, value: str) -> None:
+    def expire(self, version: Version) -> None:
+        """Delete the version's files. Its record stays, as history."""
+        self.tag(version.number, {EXPIRED: time.strftime("%Y-%m-%d", time.gmtime())})
+        self._delete_files(version.source)
+
+    def record_verdict(self, version: Version, verdict: Verdict) -> None:
+        record = {name: value for name, value in asdict(verdict).items() if name != "name"}
+        self.tag(version.number, {VERDICT + verdict.name: to_json(record).decode()})
+
+    def apply(self, change: Change) -> None:
+        """Record the change, and move the alias. Only `Succession` may, since MLflow cannot move it conditionally."""
+        record = {f"{CHANGE}{change.time:.3f}": to_json(asdict(change)).decode()}
+        if change.kind == "rolled back":
+            self.tag(change.previous, record | {ROLLED_BACK: str(change.champion or "none")})
+        else:
+            record[PREVIOUS] = str(change.previous or "none")
         with explained(self.uri):
-            self.client.set_model_version_tag(self.name, version.number, name, value)
+            if change.champion:
+                self.tag(change.champion, record)
+                self.client.set_registered_model_alias(self.name, CHAMPION, str(change.champion))
+            else:
+                self.client.delete_registered_model_alias(self.name, CHAMPION)
+
+    def tag(self, number: int, tags: Mapping[str, str]) -> None:
+        with explained(self.uri):
+            for name, value in tags.items():
+                self.client.set_model_version_tag(self.name, str(number), name, value)
+
+    def _delete_files(self, source: str) -> None:
+        with explained(self.uri), long_transfer():
+            artifacts_at(source, self.uri).delete_artifacts()
 
     def _get(self, reference: str) -> Version | None:
-        get = self.client.get_model_version_by_alias if reference[0] == "@" else self.client.get_model_version
+        method = "get_model_version_by_alias" if reference[0] == "@" else "get_model_version"
+        if not (found := self._found(lambda: getattr(self.client, method)(self.name, reference[1:]))):
+            return None
+        if DIGEST not in found.tags:
+            raise InputError(f"models:/{self.name}{reference} was not registered by trimtab. Use another name.")
+        return _as_version(found)
+
+    def _found(self, get: Callable[[], Any]) -> Any:
+        """Return what MLflow finds, or None. Looking creates no database."""
+        if is_absent(self.uri):
+            return None
         with explained(self.uri):
             try:
-                found = get(self.name, reference[1:])
+                return get()
             except Exception as error:
                 if has_code(error, *_ABSENT):
                     return None
                 raise
-        if _DIGEST not in found.tags:
-            raise InputError(f"models:/{self.name}{reference} was not registered by trimtab. Use another name.")
-        return Version(str(found.version), found.run_id, dict(found.tags))
 
 
-def registered_tags(uri: str) -> list[dict[str, str]]:
-    """The tags of every version of every model."""
+def search_versions(uri: str, condition: str = "") -> list[Version]:
+    """Return the versions that meet an MLflow filter, of any model and whoever registered them."""
+    if is_absent(uri):
+        return []
     with explained(uri):
         client = connect(uri)
-        pages = [client.search_model_versions()]
+        pages = [client.search_model_versions(condition)]
         while pages[-1].token:
-            pages.append(client.search_model_versions(page_token=pages[-1].token))
-    return [dict(version.tags) for page in pages for version in page]
+            pages.append(client.search_model_versions(condition, page_token=pages[-1].token))
+    return sorted((_as_version(found) for page in pages for found in page), key=lambda version: version.number)
+
+
+def _as_version(found: Any) -> Version:
+    created = found.creation_timestamp / 1000
+    return Version(found.name, int(found.version), found.run_id, found.source, created, dict(found.tags))
+
+
+def _damaged(version: Version, damage: str) -> InputError:
+    return InputError(
+        f"{version.uri} is damaged: {damage}. Restore {version.source} from a backup. Or stop using it: if it is the "
+        "champion, run `trimtab rollback`; then delete the version in MLflow, so that its config can register it anew."
+    )

@@ -2,6 +2,8 @@
 
 import logging
 import os
+import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +11,7 @@ from typing import Any
 
 from trimtab.errors import InputError, TransientError, TrimtabError
 from trimtab.redaction import redacted
+from trimtab.store.storage import LocalStorage
 
 SECONDS_TO_TRANSFER = 3600
 _TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
@@ -35,7 +38,25 @@ def import_mlflow() -> Any:
 
 
 def connect(uri: str) -> Any:
+    if is_absent(uri):
+        _create_database(str(database_file(uri)))
     return import_mlflow().MlflowClient(uri, uri)
+
+
+def _create_database(file: str) -> None:
+    """Build it elsewhere, and put it in place whole. MLflow cannot open one whose creation was cut short."""
+    with tempfile.TemporaryDirectory(prefix="trimtab-") as scratch:
+        draft = Path(scratch, "mlflow.db")
+        import_mlflow().MlflowClient(f"sqlite:///{draft}").search_experiments()
+        LocalStorage().write(file, draft.read_bytes(), only_if_new=True)
+
+
+def artifacts_at(location: str, uri: str) -> Any:
+    """Return MLflow's handle on a folder of artifacts. Unlike the client, it can delete them."""
+    import_mlflow()
+    from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+    return get_artifact_repository(location, tracking_uri=uri)
 
 
 @contextmanager
@@ -63,6 +84,11 @@ def database_file(uri: str) -> Path | None:
     return Path(uri.removeprefix("sqlite:///")) if uri.startswith("sqlite:///") else None
 
 
+def is_absent(uri: str) -> bool:
+    """Return whether the URI names a SQLite file that is not there, and that connecting would create."""
+    return (database := database_file(uri)) is not None and not database.exists()
+
+
 def has_code(error: Exception, *codes: str) -> bool:
     return getattr(error, "error_code", None) in codes
 
@@ -74,6 +100,11 @@ def explained(uri: str) -> Iterator[None]:
     except TrimtabError:
         raise
     except Exception as error:
+        if (database := database_file(uri)) and re.search(r"table \w+ already exists|duplicate column", str(error)):
+            raise InputError(
+                f"{database} is half made: a process was killed while it created or upgraded it. "
+                "Move the file away, and run again."
+            ) from None
         status = error.get_http_status_code() if hasattr(error, "get_http_status_code") else 500
         detail = redacted(f"MLflow at {uri}"), redacted(str(error))[:300]
         if 400 <= status < 500 and status != 429:

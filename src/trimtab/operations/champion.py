@@ -1,0 +1,78 @@
+"""Change the champion by hand: approve a version that waits, or roll back."""
+
+import time
+from typing import Any
+
+from trimtab.config.schema import Config
+from trimtab.errors import InputError
+from trimtab.store.artifacts import Store
+from trimtab.tracking.model_version import NO_VERSION, Change, Version, number_of, predecessors
+from trimtab.tracking.registry import CHAMPION, Registry
+from trimtab.tracking.standing import state_of
+from trimtab.tracking.succession import Succession
+
+
+def approve(config: Config, number: int) -> dict[str, Any]:
+    """Give the alias to a version that beat the current champion. Approving it twice changes nothing."""
+    registry = Registry(config.tracking_uri, config.name)
+    version, succession = registry.version(number), Succession(registry, Store(config.store))
+    previous = number_of(succession.champion())
+    if previous != number:
+        passes = [verdict for verdict in version.awaited() if verdict.rival == previous]
+        if not passes:
+            raise _not_pending(version, previous)
+        registry.verify(version)
+        _commit(succession, Change("approved", number, previous, time.time(), passes[-1].name))
+    return {"name": config.name, "champion": number, "previous": previous, "champion_changed": previous != number}
+
+
+def roll_back(config: Config, to: int | None = None) -> dict[str, Any]:
+    """Give the alias to an earlier champion. A first champion is withdrawn, which leaves none."""
+    registry = Registry(config.tracking_uri, config.name)
+    succession = Succession(registry, Store(config.store))
+    champion = succession.champion() or registry.resolve(f"@{CHAMPION}")
+    if restored := _rollback_target(registry, champion, to):
+        try:
+            registry.verify(restored)
+        except InputError as fault:
+            raise InputError(f"Nothing was rolled back; --to VERSION picks another earlier champion. {fault}") from None
+    _commit(succession, Change("rolled back", number_of(restored), champion.number, time.time()))
+    return {
+        "name": config.name,
+        "champion": number_of(restored),
+        "rolled_back": champion.number,
+        "champion_changed": True,
+    }
+
+
+def _rollback_target(registry: Registry, champion: Version, to: int | None) -> Version | None:
+    if (champion.previous if to is None else to) == NO_VERSION:
+        return None
+    if to is None:
+        if earlier := predecessors(champion, registry.versions()):
+            return earlier[0]
+        raise InputError(
+            f"The registry has no champion from before version {champion.number} of {registry.name}. "
+            "Name one with --to VERSION, or leave the model without a champion with --to 0."
+        )
+    if (state := state_of(version := registry.version(to), champion.number)) != "former champion":
+        raise InputError(f"--to takes a former champion, and version {to} is marked `{state}`. See `trimtab status`.")
+    return version
+
+
+def _not_pending(version: Version, champion: int) -> InputError:
+    if lapsed := version.awaited():
+        then, now = (f"version {number}" if number else "none" for number in (lapsed[-1].rival, champion))
+        return InputError(
+            f"The champion has changed since version {version.number} passed the gate: it was {then}, and is {now}. "
+            "Run its config again, for a contest with the current champion."
+        )
+    return InputError(
+        f"Version {version.number} does not wait for approval: it is marked `{state_of(version, champion)}`. "
+        "Only a version that passed the gate can be approved. See `trimtab status`."
+    )
+
+
+def _commit(succession: Succession, change: Change) -> None:
+    if not succession.commit(change):
+        raise InputError("The champion has changed just now, so nothing was done. See `trimtab status`.")

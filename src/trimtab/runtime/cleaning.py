@@ -1,0 +1,121 @@
+"""Delete what nothing uses any more, from the store and from MLflow. Runs may start and end meanwhile."""
+
+import logging
+import math
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from trimtab.config.schema import Config
+from trimtab.errors import TrimtabError
+from trimtab.runtime.execution import Execution
+from trimtab.runtime.usage import PastRun, Usage
+from trimtab.stages.catalog import STAGES, stages_of
+from trimtab.store.artifacts import Store
+from trimtab.tracking.model_version import Version
+from trimtab.tracking.past_runs import delete_run
+from trimtab.tracking.registry import Registry
+
+log = logging.getLogger(__name__)
+
+RECORD = "manifest.json"  # the file by which a key's artifact is found
+
+
+@dataclass(frozen=True)
+class Garbage:
+    folders: dict[str, list[str]]  # each STORE/STAGE/KEY, with the files that it held when it was listed
+    versions: list[Version]
+    runs: list[PastRun]
+
+
+def find_garbage(config: Config, days: float = math.inf) -> Garbage:
+    """Return what `retention` lets go, and the artifacts that no version uses and no run has used for `days`."""
+    store = Store(config.store)
+    stored = _listing(store)  # first, so that whatever a run stores in the meantime is not in it
+    usage = Usage(config)
+    usage.require_known_store({_key(folder) for folder in stored})
+    if elsewhere := usage.gated_elsewhere:
+        log.info("%d runs registered their models in another MLflow, so their artifacts stay.", len(elsewhere))
+    unused = {_key(folder) for folder in stored} - usage.needed_keys(days)
+    if days == math.inf:
+        unused &= {key for run in usage.old_runs for key in run.keys}
+    folders = {folder: files for folder, files in sorted(stored.items()) if _key(folder) in unused}
+    return Garbage(folders, usage.expiring_versions, usage.expiring_runs)
+
+
+def delete_garbage(config: Config, garbage: Garbage, days: float = math.inf) -> Garbage:
+    """Delete the part that is still garbage, and return it.
+
+    A run writes down its keys before it looks for their artifacts. So these are hidden first, and the runs are read
+    again: a run that started in time gets its artifacts back, and a later one makes them anew, in other folders.
+    """
+    storage = Store(config.store).storage
+    uris = [uri for files in garbage.folders.values() for uri in files if uri.endswith(f"/{RECORD}")]
+    records = {uri: record for uri in uris if (record := storage.read(uri)) is not None}
+    folders: dict[str, list[str]] = {}
+    try:
+        for uri in records:
+            storage.delete(uri)
+        usage = Usage(config)
+        needed = usage.needed_keys(days)
+        folders = {folder: files for folder, files in garbage.folders.items() if _key(folder) not in needed}
+    finally:
+        doomed = {uri for files in folders.values() for uri in files}
+        for uri in records.keys() - doomed:
+            storage.write(uri, records[uri], only_if_new=True)
+
+    numbers, names = {version.number for version in garbage.versions}, {run.execution.name for run in garbage.runs}
+    versions = [version for version in usage.expiring_versions if version.number in numbers]
+    runs = [run for run in usage.expiring_runs if run.execution.name in names]
+    for version in versions:
+        Registry(config.tracking_uri, config.name).expire(version)
+    for folder, files in folders.items():
+        _delete_attempts(Store(config.store), folder, files)
+    for run in runs:  # last, since a run's record is how an interrupted cleaning finds its artifacts again
+        if run.in_mlflow:
+            delete_run(config.tracking_uri, run.in_mlflow)
+        run.execution.mark_logged()
+        run.execution.erase("begun")
+        storage.delete(run.execution.folder)
+    return Garbage(folders, versions, runs)
+
+
+def apply_retention(execution: Execution) -> None:
+    """Clean up after a run of the whole pipeline. A failure to do so is no failure of the run."""
+    try:
+        config = execution.config
+        if not config.retention or execution.read("plan").get("stages", {}).keys() != stages_of(config).keys():
+            return
+        garbage = find_garbage(config)
+        if garbage.folders or garbage.versions or garbage.runs:
+            gone = delete_garbage(config, garbage)
+            counts = len(gone.folders), len(gone.versions), len(gone.runs)
+            log.info("Retention deleted %d artifacts, the files of %d versions, and %d runs.", *counts)
+    except (TrimtabError, OSError) as fault:
+        log.warning("Retention could not clean up. The next run tries again. %s", fault)
+
+
+def _listing(store: Store) -> dict[str, list[str]]:
+    """Return the files of each STORE/STAGE/KEY."""
+    listing = defaultdict(list)
+    for kind in (*STAGES, "checkpoints"):
+        for uri in store.storage.files(root := f"{store.root}/{kind}"):
+            listing[f"{root}/{uri.removeprefix(root).split('/')[1]}"].append(uri)
+    return listing
+
+
+def _delete_attempts(store: Store, folder: str, files: list[str]) -> None:
+    """Delete the attempts that were listed. A run may be writing another one beside them."""
+    depth = 2 if folder.split("/")[-2] == "checkpoints" else 1  # STEP/ATTEMPT, or ATTEMPT
+    below = {tuple(uri.removeprefix(folder).split("/")[1:][:depth]) for uri in files if not uri.endswith(f"/{RECORD}")}
+    for parts in below:
+        store.storage.delete("/".join([folder, *parts]))
+    if "://" not in folder:
+        for parent in (*(Path(folder, *parts).parent for parts in below), Path(folder)):
+            with suppress(OSError):  # unless it is empty
+                parent.rmdir()
+
+
+def _key(folder: str) -> str:
+    return folder.rpartition("/")[2]

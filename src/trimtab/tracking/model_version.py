@@ -1,0 +1,144 @@
+"""A registered version, with the history that its tags hold. Verdicts and changes are added, and never rewritten."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from trimtab.versions import from_json
+
+DIGEST = "trimtab.policy_digest"  # of the artifact that it was registered from
+FILES_DIGEST = "trimtab.files_digest"  # of its own files, which may have other sampling settings
+BASE_DIGEST = "trimtab.base_digest"  # of the model that it cannot be loaded without
+RECIPE = "trimtab.recipe"  # a digest of the settings that made it, whatever the data
+ARTIFACT_URI = "trimtab.uri."
+PREVIOUS = "trimtab.previous_champion"
+ROLLED_BACK = "trimtab.rolled_back_to"
+EXPIRED = "trimtab.expired"
+VERDICT = "trimtab.verdict."
+CHANGE = "trimtab.change."
+
+NO_VERSION = 0
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What the gate decided, at the time. Release 0.1.0 stored only the first four fields."""
+
+    name: str  # the gate's key, and a count if that gate has decided before
+    promoted: bool
+    reasons: list[str]
+    figures: dict[str, float]
+    needs_approval: bool = False  # it passed, but a person decides
+    rival: int | None = None  # the champion that it met
+    time: float = 0.0
+
+    def __getitem__(self, name: str) -> Any:  # until runtime/reuse.py has moved
+        return getattr(self, name)
+
+    @property
+    def passed(self) -> bool:
+        return self.promoted or self.needs_approval
+
+
+@dataclass(frozen=True)
+class Change:
+    """One move of the alias."""
+
+    kind: Literal["promoted", "approved", "rolled back"]
+    champion: int
+    previous: int
+    time: float
+    verdict: str | None = None  # the name of the one that allowed it
+    run_id: str | None = None  # the run that made it, unless a person did
+
+
+@dataclass(frozen=True)
+class Version:
+    model: str
+    number: int
+    run_id: str
+    source: str  # the URI of its files
+    created: float
+    tags: dict[str, str] = field(repr=False)
+
+    @property
+    def uri(self) -> str:
+        return f"models:/{self.model}/{self.number}"
+
+    @property
+    def digest(self) -> str:
+        return self.tags[DIGEST]
+
+    @property
+    def previous(self) -> int | None:
+        """The champion that it last replaced, or None if trimtab never made it the champion."""
+        return _number(self.tags.get(PREVIOUS))
+
+    @property
+    def rolled_back_to(self) -> int | None:
+        return _number(self.tags.get(ROLLED_BACK))
+
+    @property
+    def was_rolled_back(self) -> bool:
+        return ROLLED_BACK in self.tags
+
+    @property
+    def is_expired(self) -> bool:
+        return EXPIRED in self.tags
+
+    @cached_property
+    def verdicts(self) -> list[Verdict]:
+        """Oldest first."""
+        return sorted((Verdict(name, **record) for name, record in self._records(VERDICT)), key=lambda v: v.time)
+
+    @cached_property
+    def changes(self) -> list[Change]:
+        """The moves that gave it the alias, and the rollbacks that took it away. Oldest first."""
+        return sorted((Change(**record) for _, record in self._records(CHANGE)), key=lambda change: change.time)
+
+    def verdicts_of(self, gate: str) -> list[Verdict]:
+        return [verdict for verdict in self.verdicts if verdict.name.startswith(gate[:16])]
+
+    def verdict(self, gate: str, champion: int = 0) -> Verdict | None:
+        """Return the gate's last verdict. An unused pass lapses when the champion that it beat is gone."""
+        if not (verdicts := self.verdicts_of(gate)):
+            return None
+        has_lapsed = self.is_unused(last := verdicts[-1]) and champion not in (last.rival, self.number)
+        return None if has_lapsed else last
+
+    def is_unused(self, verdict: Verdict) -> bool:
+        """Return whether the verdict is a pass that the alias has not followed yet."""
+        was_followed = any(change.verdict == verdict.name for change in self.changes)
+        is_contest = verdict.rival not in (None, self.number)
+        return verdict.passed and is_contest and not was_followed and not self.was_rolled_back
+
+    def awaited(self) -> list[Verdict]:
+        """Return its passes that nobody has approved."""
+        return [verdict for verdict in self.verdicts if verdict.needs_approval and self.is_unused(verdict)]
+
+    def is_pending(self, champion: int) -> bool:
+        """Return whether `trimtab approve` would take it now."""
+        return not self.is_expired and any(verdict.rival == champion for verdict in self.awaited())
+
+    def _records(self, prefix: str) -> Iterator[tuple[str, dict[str, Any]]]:
+        for tag, value in self.tags.items():
+            if tag.startswith(prefix):
+                yield tag.removeprefix(prefix), from_json(value.encode(), f"The tag {tag} of {self.uri}")
+
+
+def number_of(version: Version | None) -> int:
+    return version.number if version else NO_VERSION
+
+
+def predecessors(champion: Version, versions: list[Version]) -> list[Version]:
+    """Return the versions that repeated rollbacks would restore, in that order."""
+    unvisited = {version.number: version for version in versions if version.number != champion.number}
+    chain = [champion]
+    while earlier := unvisited.pop(chain[-1].previous or NO_VERSION, None):
+        chain.append(earlier)
+    return [version for version in chain[1:] if not version.was_rolled_back]
+
+
+def _number(tag: str | None) -> int | None:
+    return None if tag is None else int(tag) if tag.isdigit() else NO_VERSION

@@ -1,0 +1,69 @@
+"""Two promotions at once, with the first one held at each point where the second could overtake it."""
+
+import pytest
+
+from tests.stand_ins import Nights
+from trimtab.errors import Stopped
+from trimtab.tracking.registry import Registry
+from trimtab.tracking.succession import Succession
+
+WEAK, STRONG = 2, 3
+
+
+@pytest.fixture(params=["folder", "s3"])
+def nights(request, project, monkeypatch):
+    if request.param == "s3":
+        project.set(store=f"{request.getfixturevalue('bucket')}/store")
+    return Nights(project, monkeypatch)
+
+
+def interrupt(monkeypatch, owner, method, meanwhile):
+    """Do something else just before the method's next call."""
+    original = getattr(owner, method)
+
+    def held(*arguments):
+        monkeypatch.setattr(owner, method, original)
+        meanwhile()
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, method, held)
+
+
+@pytest.mark.parametrize("before", ["the check", "the log's entry", "the alias moves"])
+def test_a_slow_weak_run_does_not_displace_a_strong_one(nights, monkeypatch, before):
+    import mlflow
+
+    strong = {}
+
+    def overtake():
+        strong.update(nights.gate(STRONG))
+
+    if before == "the check":
+        interrupt(monkeypatch, Succession, "commit", overtake)
+    elif before == "the alias moves":
+        interrupt(monkeypatch, mlflow.MlflowClient, "set_registered_model_alias", overtake)
+    else:  # `commit` names its entry right after its check
+        interrupt(monkeypatch, Succession, "commit", lambda: interrupt(monkeypatch, Succession, "_uri", overtake))
+    weak = nights.gate(WEAK)
+
+    assert strong["promoted"] and not weak["promoted"]
+    assert nights.champion == weak["champion"] == strong["version"] == 2
+    assert nights.contests[-1] == ((STRONG, WEAK) if before == "the alias moves" else (WEAK, STRONG))
+
+
+def test_a_slow_strong_run_must_beat_the_new_champion_too(nights, monkeypatch):
+    interrupt(monkeypatch, Succession, "commit", lambda: nights.run(WEAK))
+    assert nights.gate(STRONG)["promoted"] and nights.champion == 1
+    assert nights.contests == [(STRONG, 0), (WEAK, 0), (STRONG, WEAK)]
+    assert nights.project("rollback", "--json").json["champion"] == 2
+
+
+@pytest.mark.parametrize("nights", ["folder"], indirect=True)
+def test_a_promotion_that_was_cut_short_is_completed_by_the_next_run(nights, monkeypatch):
+    def stop():
+        raise Stopped("Told to stop.")
+
+    interrupt(monkeypatch, Registry, "apply", stop)
+    assert nights.project("run", *nights.flags(STRONG)).status == 143 and nights.champion == 0
+    assert not nights.gate(WEAK)["promoted"] and nights.champion == 1
+    assert nights.gate(STRONG)["promoted"] and nights.contests == [(STRONG, 0), (WEAK, STRONG)]
