@@ -11,7 +11,7 @@ from trimtab.stages.catalog import STAGES, tuned_by
 SAMPLES = 5
 COMPARED = {
     "reward_raw": "Raw reward",
-    "reward": "Reward",
+    "reward": "Normalised reward",
     "judge": "Judge's score",
     "judge_positive": "Share of positive samples",
 }
@@ -53,6 +53,8 @@ def _show_evaluation(evaluation: Result) -> None:
     show_table(("Prompt", "Before", "After"), ([" ".join(text.split())[:300] for text in row] for row in rows), True)
     constraints = [name.removesuffix("_target") for name in metrics if name.endswith("_target")]
     titles = COMPARED | {name: f"{name} (target {metrics[f'{name}_target']:g})" for name in constraints}
+    suites = [name for name in metrics if name.startswith("suite/") and f"{name}_base" in metrics]
+    titles |= {name: f"Suite {name.removeprefix('suite/')}" for name in suites}
     for name, title in titles.items():
         if name in metrics:
             say(f"{title}: {metrics[f'{name}_base']:.2f} before, {metrics[name]:.2f} after")

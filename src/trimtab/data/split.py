@@ -2,8 +2,18 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from trimtab.data.content import Content
+from trimtab.data.content import Content, Prompt
+
+MIN_SIDE = 16  # distinct prompts
+
+
+class Sides(NamedTuple):
+    evaluation: Sequence[Prompt]
+    gate: Sequence[Prompt]
+    shared: bool  # true if there were too few, so that the two are the same
 
 
 def prompt_id(prompt: Content) -> int:
@@ -15,6 +25,17 @@ def prompt_id(prompt: Content) -> int:
 
 def is_held_out(prompt: Content, share: float) -> bool:
     return prompt_id(prompt) < share * 2**63
+
+
+def divide(held_out: Sequence[Prompt]) -> Sides:
+    """Give half of the prompts to `evaluate` and half to the gate, so that choosing by one cannot flatter the other."""
+    sides: tuple[list[Prompt], list[Prompt]] = [], []
+    ids: tuple[set[int], set[int]] = set(), set()
+    for prompt in held_out:
+        id_ = prompt_id(prompt.content)
+        sides[id_ % 2].append(prompt)  # `is_held_out` reads the high bits
+        ids[id_ % 2].add(id_)
+    return Sides(*sides, shared=False) if min(map(len, ids)) >= MIN_SIDE else Sides(held_out, held_out, shared=True)
 
 
 def opening(prompt: Content, response: str, words: int) -> Content:

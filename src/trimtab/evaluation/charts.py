@@ -14,10 +14,15 @@ from trimtab.tracking.history import History
 BLUE, ORANGE, GREY = "#2563eb", "#d97706", "#9ca3af"
 CURVES = {
     "reward_raw": "Reward, raw",
-    "reward": "Reward",
+    "reward": "Reward, normalised",
     "tied_groups": "Share of groups whose rewards all tie",
     "kl": "KL from the base model (nats)",
     "entropy": "Entropy of a response (nats)",
+}
+CHECKS = {
+    "reward_raw": ("Raw reward against KL", BLUE),
+    "reward": ("Reward against KL", BLUE),
+    "judge": ("Judge against KL", ORANGE),
 }
 
 
@@ -28,7 +33,7 @@ class Chart(NamedTuple):
 
 def against_kl(policy: History) -> Iterator[Chart]:
     steps, kl = policy.curve("check/kl")
-    for name, title, colour in (("reward", "Reward against KL", BLUE), ("judge", "Judge against KL", ORANGE)):
+    for name, (title, colour) in CHECKS.items():
         values, low, high = (policy.curve(f"check/{name}{end}")[1] for end in ("", "_low", "_high"))
         if values:
             axes = _axes("KL from the base model (nats)")

@@ -64,6 +64,23 @@ class Resampling:
         return Estimate(share, max(0.0, min(low, centre - margin)), min(1.0, max(high, centre + margin)))
 
 
+def clustered_mean(values: Tensor, groups: Tensor, error: float) -> Estimate:
+    """Return the mean of rows that are independent between groups. Each bound is wrong with the chance `error`.
+
+    Student's interval is too short on the side of a long tail, so that side gets Johnson's (1978) term for skew.
+    """
+    mean = values.mean().item()
+    names, members = groups.unique(return_inverse=True)
+    if (count := len(names)) < 2:
+        raise ValueError("An interval needs at least two groups.")
+    terms = values.new_zeros(count).index_add(0, members, values - mean) / len(values)
+    variance = terms.square().sum().item()
+    z, standard_error = NormalDist().inv_cdf(1 - error), (variance * count / (count - 1)) ** 0.5
+    skew = (2 * z**2 + 1) / 6 * (terms / variance**0.5).pow(3).sum().item() if variance else 0.0
+    t = _student(z, count - 1)
+    return Estimate(mean, mean - standard_error * (t - min(skew, 0)), mean + standard_error * (t + max(skew, 0)))
+
+
 def _student(z: float, degrees: int) -> float:
     """Convert a normal quantile to that of Student's t, by Fisher's expansion."""
     terms = ((z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96, (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384)

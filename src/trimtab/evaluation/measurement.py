@@ -20,7 +20,7 @@ class Measured(NamedTuple):
 
     def estimates(self, resampling: Resampling) -> dict[str, Estimate]:
         means = {
-            name: resampling.share(values) if _is_binary(values) and name != "kl" else resampling.mean(values)
+            name: resampling.mean(values) if name == "kl" else estimate_mean(values, resampling)
             for name, values in self.columns.items()
         }
         return means | {f"distinct_{n}": resampling.of(distinct(self.rollouts.texts, n)) for n in (1, 2, 3)}
@@ -33,16 +33,23 @@ class Evaluator:
 
     def measure(self, policy: Policy, prompts: Sequence[Prompt], rng: torch.Generator) -> Measured:
         rollouts = self.environment.roll_out(policy, prompts, rng)
-        columns = {"reward": rollouts.rewards} if self.environment.reward else {}
-        columns |= rollouts.reward_columns()
-        columns |= {feature.name: feature.of(rollouts) for feature in self.features}
-        columns |= {
-            "kl": rollouts.kl.sum(1),
-            "length": rollouts.mask.sum(1),
-            "finished": rollouts.finished,
-            "repetition": torch.tensor([repetition(text) for text in rollouts.texts]),
-        }
-        return Measured(rollouts, {name: values.double().cpu() for name, values in columns.items()})
+        scores = reward_columns(rollouts) if self.environment.reward else {}
+        return measured(rollouts, scores | {feature.name: feature.of(rollouts) for feature in self.features})
+
+
+def reward_columns(rollouts: Rollouts) -> dict[str, Tensor]:
+    return {"reward": rollouts.rewards} | rollouts.reward_columns()
+
+
+def measured(rollouts: Rollouts, scores: dict[str, Tensor]) -> Measured:
+    """Add the measurements that need no scorer."""
+    columns = scores | {
+        "kl": rollouts.kl.sum(1),
+        "length": rollouts.mask.sum(1),
+        "finished": rollouts.finished,
+        "repetition": torch.tensor([repetition(text) for text in rollouts.texts]),
+    }
+    return Measured(rollouts, {name: values.double().cpu() for name, values in columns.items()})
 
 
 def wins(ours: Tensor, theirs: Tensor) -> Tensor:
@@ -67,5 +74,6 @@ def distinct(texts: Sequence[str], n: int) -> Callable[[Tensor], float]:
     return share
 
 
-def _is_binary(values: Tensor) -> bool:
-    return bool(((values == 0) | (values == 1)).all())
+def estimate_mean(values: Tensor, resampling: Resampling) -> Estimate:
+    is_binary = ((values == 0) | (values == 1)).all()
+    return resampling.share(values) if is_binary else resampling.mean(values)

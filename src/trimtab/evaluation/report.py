@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import chain
 from pkgutil import resolve_name
 from typing import Any
 
@@ -9,13 +10,15 @@ import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from trimtab.config.registry import METHODS
-from trimtab.evaluation import charts
 from trimtab.tracking.history import History
 
+Drawn = dict[str, list[dict[str, str]]]  # each section's charts, with their `title` and `source`
+
 SAMPLES = 12
+FEW_PROMPTS = 30
 MEASURES = {
     "reward_raw": "Reward, raw",
-    "reward": "Reward",
+    "reward": "Reward, normalised",
     "win_rate": "Win rate over the base, by reward",
     "judge": "Judge's score",
     "judge_positive": "Share that the judge calls positive",
@@ -29,49 +32,62 @@ MEASURES = {
 }
 
 
-def render(outcome: dict[str, Any], stored: Mapping[str, History], config: dict[str, Any]) -> str:
+def render(
+    outcome: dict[str, Any], stored: Mapping[str, History], config: dict[str, Any], drawn: Drawn | None = None
+) -> str:
+    """`drawn` is what `draw` returned for the same stages, if that was kept."""
     histories = defaultdict(History, stored)
     metrics = {stage: result["metrics"] for stage, result in outcome["stages"].items()}
-    evaluation, reward = metrics.get("evaluate", {}), histories["train-reward"]
-    targets = {name.removesuffix("_target"): value for name, value in evaluation.items() if name.endswith("_target")}
-    measures = {name: f"{name} (target {value:g})" for name, value in targets.items()} | MEASURES
-    parts = {
-        name: f"Reward part {name.removeprefix('reward/')}, raw"
-        for name in evaluation
-        if name.startswith("reward/") and f"{name}_low" in evaluation and not name.endswith("_base")
-    }
-    own_curves = resolve_name(METHODS[config["policy"]["method"]]).curves
-    samples = histories["evaluate"].tables.get("samples", [])
+    evaluation, samples = metrics.get("evaluate", {}), histories["evaluate"].tables.get("samples", [])
+    measures = _targets(evaluation) | MEASURES | _parts(evaluation)
+    prompts = len({repr(row["prompt"]) for row in samples})
+    warnings = [warning for record in (outcome, *outcome["stages"].values()) for warning in record.get("warnings", [])]
 
     pages = Environment(loader=PackageLoader("trimtab.evaluation", "."), autoescape=True, undefined=StrictUndefined)
     pages.filters["number"] = number
     return pages.get_template("report.html").render(
         outcome=outcome,
         tone=_tone(outcome, metrics),
+        warnings=warnings,
+        charts=drawn or draw(outcome, stored, config),
         config=config,
         config_text=yaml.safe_dump(config, sort_keys=False, allow_unicode=True),
         evaluation=evaluation,
-        measures={name: title for name, title in (measures | parts).items() if name in evaluation},
+        prompts=prompts,
+        has_few_prompts=prompts < FEW_PROMPTS and any(row["prompt"] for row in samples),
+        measures={name: title for name, title in measures.items() if name in evaluation},
+        gate=metrics.get("promote", {}),
+        suites=config["evaluate"].get("suites", {}),
+        worse=[row for stage in ("promote", "evaluate") for row in histories[stage].tables.get("worse", [])],
         betas=_betas(evaluation),
         reward=metrics.get("train-reward"),
         normalize=metrics.get("normalize"),
-        against_kl=list(charts.against_kl(histories["tune-policy"])),
-        curves=list(
-            charts.curves(
-                histories["tune-policy"], {n: measures[n] for n in targets} | charts.CURVES | own_curves | parts
-            )
-        ),
         sft=metrics.get("sft"),
-        sft_curves=list(charts.curves(histories["sft"], {"loss": "Training loss"})),
         accuracy=metrics.get("tune-policy", {}).get("accuracy"),
-        diagnostics=[
-            *charts.curves(reward, {"loss": "Training loss"}),
-            *charts.calibration(reward.tables.get("calibration", [])),
-            *charts.histograms(histories["normalize"].tables.get("samples", [])),
-        ],
         samples=samples[:: max(1, len(samples) // SAMPLES)][:SAMPLES],
-        warnings=[warning for result in outcome["stages"].values() for warning in result["warnings"]],
+        seconds=sum(result["seconds"] for result in outcome["stages"].values() if not result["cached"]),
+        tokens=_sampled_tokens(metrics, histories["tune-policy"], config["policy"]["batch_size"]),
     )
+
+
+def draw(outcome: dict[str, Any], stored: Mapping[str, History], config: dict[str, Any]) -> Drawn:
+    from trimtab.evaluation import charts  # importing matplotlib takes longer than a run with nothing to do
+
+    histories = defaultdict(History, stored)
+    policy, reward = histories["tune-policy"], histories["train-reward"]
+    evaluation = outcome["stages"].get("evaluate", {}).get("metrics", {})
+    own_curves = resolve_name(METHODS[config["policy"]["method"]]).curves
+    sections = {
+        "against_kl": charts.against_kl(policy),
+        "curves": charts.curves(policy, _targets(evaluation) | charts.CURVES | own_curves | _parts(evaluation)),
+        "sft": charts.curves(histories["sft"], {"loss": "Training loss"}),
+        "reward": chain(
+            charts.curves(reward, {"loss": "Training loss"}),
+            charts.calibration(reward.tables.get("calibration", [])),
+            charts.histograms(histories["normalize"].tables.get("samples", [])),
+        ),
+    }
+    return {name: [chart._asdict() for chart in section] for name, section in sections.items()}
 
 
 def number(value: float) -> str:
@@ -83,6 +99,26 @@ def _tone(outcome: dict[str, Any], metrics: dict[str, Any]) -> str:
         return "bad"
     wary = metrics.get("evaluate", {}).get("alarm") or not metrics.get("promote", {}).get("promoted", True)
     return "wary" if wary else "good"
+
+
+def _targets(evaluation: dict[str, Any]) -> dict[str, str]:
+    targets = {name.removesuffix("_target"): value for name, value in evaluation.items() if name.endswith("_target")}
+    return {name: f"{name} (target {value:g})" for name, value in targets.items()}
+
+
+def _parts(evaluation: dict[str, Any]) -> dict[str, str]:
+    return {
+        name: f"Reward part {name.removeprefix('reward/')}, raw"
+        for name in evaluation
+        if name.startswith("reward/") and f"{name}_low" in evaluation and not name.endswith("_base")
+    }
+
+
+def _sampled_tokens(metrics: dict[str, Any], policy: History, batch_size: int) -> dict[str, float]:
+    """Return how many response tokens each stage sampled, where that is known. Steps before a resume do not count."""
+    first = metrics.get("tune-policy", {}).get("resumed_from", 0)
+    tuning = batch_size * sum(length for step, length in zip(*policy.curve("length"), strict=True) if step > first)
+    return {"tune-policy": tuning} | {stage: each["tokens"] for stage, each in metrics.items() if "tokens" in each}
 
 
 def _betas(evaluation: dict[str, Any]) -> dict[str, dict[str, float]]:

@@ -3,7 +3,6 @@
 The work of a stage is the function `run` in the module of the same name. This module imports no torch.
 """
 
-import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -42,19 +41,30 @@ def _tuned_on(config: Config) -> str | None:
 
 def _gated(config: Config) -> tuple[str, ...]:
     held_out = () if config.tunes_policy else (*_READING, "data.demonstrations")
-    return ("promote", "name", "tracking_uri", "evaluate.judge", "policy", "data.max_length", *_SCORING, *held_out)
+    referees = ("evaluate.judge", "evaluate.suites")
+    return ("promote", "name", "tracking_uri", "policy", "data.max_length", *referees, *_SCORING, *held_out)
 
 
 def _judged(config: Config) -> tuple[str, ...]:
     return ("monitor", "evaluate.judge") if config.monitor.checks else ("monitor.checks",)
 
 
+def _with_intervals(*names: str) -> list[str]:
+    return [name + end for name in names for end in ("", "_low", "_high")]
+
+
 def _evaluated(config: Config) -> list[str]:
-    names = ["kl", "kl_original", "length", "finished", "repetition", "distinct_1", "distinct_2", "distinct_3"]
-    names += ["reward", "reward_raw", "reward_unscored", "win_rate"] if config.has_reward else []
-    names += [f"reward/{part}" for part in config.reward.scorer.part_names()] if config.reward.scorer else []
-    names += ["judge", "judge_positive", "judge_win_rate"] if config.evaluate.judge else []
-    return [*names, *config.policy.named_constraints()]
+    judge = config.evaluate.judge
+    of_both = ["length", "finished", "repetition", "distinct_1", "distinct_2", "distinct_3"]
+    of_both += ["reward", "reward_raw", "reward_unscored"] if config.has_reward else []
+    of_both += [f"reward/{part}" for part in config.reward.scorer.part_names()] if config.reward.scorer else []
+    of_both += ["judge"] if judge else []
+    of_both += ["judge_positive"] if judge and judge.is_log_odds else []
+    of_both += [*config.policy.named_constraints(), *(f"suite/{name}" for name in config.evaluate.suites)]
+    of_tuned = ["kl", "kl_original"]  # the second depends on the model's files, so `check_gate` has the last word
+    of_tuned += ["win_rate"] if config.has_reward else []
+    of_tuned += ["judge_win_rate"] if judge else []
+    return _with_intervals(*of_tuned, *of_both, *(f"{name}_base" for name in of_both))
 
 
 @dataclass(frozen=True)
@@ -84,7 +94,7 @@ _IN_ORDER = (
         reads=lambda c: ("sft", "seed", "data.demonstrations", *_MODEL, *_READING),
         is_needed=lambda c: c.data.demonstrations,
         headline=("loss_base", "loss"),
-        metrics=lambda c: ("loss",),
+        metrics=lambda c: ("loss", "loss_base"),
         gpus="all",
     ),
     Stage(
@@ -115,7 +125,10 @@ _IN_ORDER = (
         ignores=lambda c: ("sft",) if c.reward.model else (),
         is_needed=lambda c: c.trains_reward,
         headline=("accuracy", "longer_wins_accuracy"),
-        metrics=lambda c: ("accuracy", "calibration_error", "length_correlation", "validation_loss", "validation_rows"),
+        metrics=lambda c: (
+            *_with_intervals("accuracy"),
+            *("calibration_error", "length_correlation", "validation_loss", "validation_rows"),
+        ),
         part=lambda c: "comparisons",
         gpus="all",
     ),
@@ -205,8 +218,9 @@ def _check_names(config: Config, needed: Sequence[str]) -> None:
     for name in config.platform.stages if config.platform else ():
         if name not in steps:
             raise InputError(f"platform.stages: {name} is no step. Use one of {', '.join(steps)}.")
-    known = [f"{STAGES[stage].prefix}/{name}" for stage in needed for name in STAGES[stage].metrics(config)]
-    known = [name.removeprefix("evaluate/") for name in known]
+    gated = [STAGES[stage] for stage in needed if stage in STAGES["promote"].upstream]
+    known = [f"{stage.prefix}/{name}".removeprefix("evaluate/") for stage in gated for name in stage.metrics(config)]
     for name in config.promote.limits if config.promote else ():
-        if re.sub(r"^evaluate/|(_base)?(_low|_high)?$", "", name) not in known:
-            raise InputError(f"promote.limits: this run will not measure {name}. Use one of {', '.join(known)}.")
+        if name.removeprefix("evaluate/") not in known:
+            plain = ", ".join(each for each in known if not each.endswith(("_base", "_low", "_high")))
+            raise InputError(f"promote.limits: this run will not measure {name}. Use one of {plain}.")

@@ -1,86 +1,203 @@
-"""Measure a challenger's lead over its rival, on data that neither was tuned on.
+"""Set a challenger against its rivals, under this run's settings and on data that none of them was tuned on.
 
 The referee is the first that the config has of: constraints alone, a judge, a reward, held-out preferences or
-feedback, and held-out demonstrations.
+feedback, and held-out demonstrations. One model or scorer is in memory at a time, so each look loads them again.
 """
 
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
 
 from trimtab.config.gate import Promote
+from trimtab.data.codec import Codec
 from trimtab.data.content import Prompt
-from trimtab.data.split import prompt_id
+from trimtab.data.split import divide, prompt_id
 from trimtab.data.token_tables import Records, Split
-from trimtab.evaluation.gate import lead_in_distance, lead_in_score
-from trimtab.evaluation.intervals import Estimate
-from trimtab.methods.rollouts import draw_prompts, rewards_of
+from trimtab.evaluation.gate import MIN_PROMPTS, LeadTrial, SuiteTrial
+from trimtab.evaluation.length import lengths_of
+from trimtab.evaluation.scores import WORSE, worst_drops
+from trimtab.evaluation.sequential import CHALLENGER, Draw, Entry, Finding, Scored, Trial, hold_contest, plan_looks
+from trimtab.methods.rollouts import rewards_of
 from trimtab.methods.sft import as_demonstration, row_losses
-from trimtab.methods.target import Target
 from trimtab.models.policy import Policy
-from trimtab.sampling.sampler import sample
+from trimtab.sampling.sampler import Samples
 from trimtab.scorers.scoring import score
 from trimtab.stages.catalog import tuned_by
 from trimtab.stages.job import Job
 from trimtab.stages.origin import Origin
 from trimtab.stages.sft import demonstrations
-from trimtab.training.randomness import generator
+from trimtab.stages.suites import answer, read_suites
+from trimtab.tracking.events import FreshSamples
 
-Policies = tuple[Policy, Policy]  # the challenger, then its rival
+log = logging.getLogger(__name__)
 
-
-class Lead(NamedTuple):
-    measure: str
-    estimate: Estimate
-
-
-def lead_of(job: Job, gate: Promote, rival: Path | None) -> Lead | str:
-    """Return the lead, or why the two cannot be compared. Without `rival`, the rival is the original model."""
-    folders = [job.input(tuned_by(job.inputs)), rival] if not gate.allow_seen_prompts else []
-    origins = [Origin.read(folder) for folder in folders if folder]
-    # An empty prompt holds nothing to memorise.
-    seen = {id_ for origin in origins if origin for id_ in origin.trained_prompts} - {prompt_id("")}
-    policies = job.tuned_policy(), job.load_policy(rival) if rival else job.base_policy(folder=job.original_model())
-    config, none_new = job.config, "No prompt is new to both. Add prompts, or set promote.allow_seen_prompts."
-
-    if job.reward or config.evaluate.judge or config.policy.named_constraints():
-        unseen = [prompt for prompt in job.prompts.evaluation if prompt_id(prompt.content) not in seen]
-        return _lead_in_samples(job, policies, draw_prompts(unseen, gate.samples, config.seed)) if unseen else none_new
-    if policies[0].codec.tokenizer.get_vocab() != policies[1].codec.tokenizer.get_vocab():
-        return "They have different tokenizers. Set evaluate.judge, which reads text."
-    split = Split.read(job.input("tokenize")) if "tune-policy" in job.inputs else demonstrations(job, policies[0].codec)
-    rows = split.validation.take([n for n, id_ in enumerate(split.validation.column("prompt_id")) if id_ not in seen])
-    return _lead_in_likelihood(job, policies, rows) if rows else none_new
+BASE = "the base model"
+LEAD = "lead"  # the referee's trial; the others are named suite/NAME
+NONE_NEW = "No prompt is new to both. Add prompts, or set promote.allow_seen_prompts."
+MEASURES = {"constraints": "closeness to the constraints' targets", "judge": "the judge's score", "reward": "reward"}
 
 
-def _lead_in_samples(job: Job, policies: Policies, prompts: list[Prompt]) -> Lead:
-    """Sample both models with the same random numbers, and measure both with the same scorer."""
-    config = job.config
-    ours, theirs = (
-        sample(
-            policy,
-            [policy.codec.prompt(p.content, config.data.max_length, p.columns) for p in prompts],
-            generator("promote", config.seed),
+class UnfairContest(Exception):
+    """The models cannot be compared. The message says why, and what to do."""
+
+
+@dataclass
+class Challenge:
+    job: Job
+    gate: Promote
+    champion: Mapping[str, Path]  # its name and folder, or nothing
+    seed: object
+    tokens: int = 0  # sampled so far
+
+    @property
+    def rivals(self) -> list[str]:
+        return [*self.champion, BASE]
+
+    @property
+    def referee(self) -> Literal["constraints", "judge", "reward", "rows"]:
+        config, has_reward = self.job.config, "normalize" in self.job.inputs
+        if config.policy.named_constraints() and not has_reward:
+            return "constraints"
+        return "judge" if config.evaluate.judge else "reward" if has_reward else "rows"
+
+    @cached_property
+    def prompts(self) -> dict[str, Sequence[Prompt]]:
+        """Return the prompts of each trial that samples."""
+        suites = read_suites(self.job.whole_config, self.job.sources)
+        prompts: dict[str, Sequence[Prompt]] = {f"suite/{name}": each for name, each in suites.items()}
+        if self.referee == "rows":
+            return prompts
+        held_out = divide(self.job.prompts.evaluation).gate
+        if not (unseen := [prompt for prompt in held_out if prompt_id(prompt.content) not in self._seen]):
+            raise UnfairContest(NONE_NEW)
+        return {LEAD: unseen} | prompts
+
+    def run(self) -> dict[Entry, Finding]:
+        on_rows = self._on_rows() if self.referee == "rows" else {}
+        findings, responses = hold_contest(dict(self._trials()), self.rivals, self._play, self.seed)
+        self._show_worst(responses)
+        return on_rows | findings
+
+    def _trials(self) -> Iterator[tuple[str, Trial]]:
+        gate, config = self.gate, self.job.config
+        if prompts := self.prompts.get(LEAD):
+            ids, looks = _ids(prompts), plan_looks(gate.samples, gate.sample_limit)
+            trial = LeadTrial(MEASURES[self.referee], ids, looks, gate.allow_length_lead, None, self._is_all(ids))
+            if self.referee == "constraints":
+                wanted = [constraint.wanted for constraint in config.policy.named_constraints().values()]
+                trial = replace(trial, targets=torch.tensor(wanted, dtype=torch.float64))
+            yield LEAD, trial
+        for name, suite in config.evaluate.suites.items():
+            ids = _ids(self.prompts[f"suite/{name}"])
+            looks = plan_looks(max(gate.samples, len(ids)), gate.sample_limit)
+            yield f"suite/{name}", SuiteTrial(name, ids, looks, suite.max_drop)
+
+    def _is_all(self, ids: Tensor) -> bool:
+        """Whether these few prompts are the whole task, and not a sample from it."""
+        distinct = set(ids.tolist())
+        return distinct == {prompt_id("")} or (self.gate.allow_seen_prompts and len(distinct) < MIN_PROMPTS)
+
+    @cached_property
+    def _seen(self) -> set[int]:
+        if self.gate.allow_seen_prompts:
+            return set()
+        origins = map(Origin.read, [self.job.input(tuned_by(self.job.inputs)), *self.champion.values()])
+        # An empty prompt holds nothing to memorise.
+        return {id_ for origin in origins if origin for id_ in origin.trained_prompts} - {prompt_id("")}
+
+    def _load(self, model: str) -> Policy:
+        if model in self.champion:
+            return self.job.load_policy(self.champion[model])
+        return self.job.base_policy(folder=self.job.original_model()) if model == BASE else self.job.tuned_policy()
+
+    def _play(self, draws: Mapping[Entry, Draw]) -> dict[Entry, Scored]:
+        samples: dict[Entry, Samples] = {}
+        for model in dict.fromkeys(entry.model for entry in draws):
+            samples |= self._sample(model, {entry: draw for entry, draw in draws.items() if entry.model == model})
+        self.tokens += sum(int(each.mask.sum()) for each in samples.values())
+        scored: dict[Entry, Scored] = {}
+        for trial in dict.fromkeys(entry.trial for entry in draws):
+            entries = [entry for entry in draws if entry.trial == trial]
+            for entry, scores in zip(entries, self._score(trial, [samples[e] for e in entries]), strict=True):
+                texts, tokens = samples[entry].texts, samples[entry].mask.sum(1)
+                scored[entry] = Scored(draws[entry].rows, texts, lengths_of(texts, tokens), *scores)
+        return scored
+
+    def _sample(self, model: str, draws: Mapping[Entry, Draw]) -> dict[Entry, Samples]:
+        log.info("Sampling %d responses from %s.", sum(len(draw.rows) for draw in draws.values()), model)
+        policy, max_length = self._load(model), self.job.config.data.max_length
+        return {
+            entry: answer(policy, [self.prompts[entry.trial][row] for row in rows.tolist()], max_length, seed)
+            for entry, (rows, seed) in draws.items()
+        }
+
+    def _score(self, trial: str, batches: Sequence[Samples]) -> list[tuple[Tensor, Tensor | None]]:
+        """Return each batch's scores and, from a reward, its raw scores."""
+        config, scorers = self.job.config, self.job.scorers
+        if trial == LEAD and self.referee == "constraints":
+            specs = config.policy.named_constraints().items()
+            columns = [list(map(scorers.feature(name, spec).of, batches)) for name, spec in specs]
+            return [(torch.stack(features, 1), None) for features in zip(*columns, strict=True)]
+        if trial == LEAD and self.referee == "reward":
+            reward = scorers.normalized(self.job.inputs["normalize"], config.reward.scorer)
+            earned = [rewards_of(reward, samples, config.generation) for samples in batches]
+            return [(each.cpu(), torch.tensor([row["reward_raw"] for row in rows]).double()) for each, rows in earned]
+        spec = config.evaluate.judge if trial == LEAD else config.evaluate.suites[trial.removeprefix("suite/")].scorer
+        assert spec
+        scorer = scorers.load(spec)
+        return [(score(scorer, samples).cpu(), None) for samples in batches]
+
+    def _show_worst(self, responses: Mapping[Entry, Scored]) -> None:
+        """`evaluate` shows the same against the base model."""
+        for (trial, rival), theirs in responses.items():
+            if rival in self.champion and theirs.scores.dim() == 1:
+                ours, drawn = responses[Entry(trial, CHALLENGER)], len(theirs.rows)  # ours may have gone on longer
+                prompts = [self.prompts[trial][row] for row in theirs.rows.tolist()]
+                measure = self.referee if trial == LEAD else trial
+                pair = (ours.texts, ours.scores[:drawn]), (theirs.texts, theirs.scores)
+                self.job.emit(FreshSamples(0, worst_drops(measure, rival, prompts, *pair), WORSE))
+
+    def _on_rows(self) -> dict[Entry, Finding]:
+        """Compare the models' likelihoods of all held-out rows. There is nothing more to draw, so it looks once."""
+        job = self.job
+        codec = Codec.load(job.input(tuned_by(job.inputs)), job.config.data.prompt_template)
+        if any(
+            Codec.load(each).tokenizer.get_vocab() != codec.tokenizer.get_vocab() for each in self.champion.values()
+        ):
+            raise UnfairContest("They have different tokenizers. Set evaluate.judge, which reads text.")
+        split = Split.read(job.input("tokenize")) if "tune-policy" in job.inputs else demonstrations(job, codec)
+        ids = split.validation.column("prompt_id")
+        if not (rows := split.validation.take([row for row, id_ in enumerate(ids) if id_ not in self._seen])):
+            raise UnfairContest(NONE_NEW)
+
+        measure, read = self._row_reader(rows)
+        scores = {model: read(self._load(model)).double() for model in (CHALLENGER, *self.rivals)}
+        prompts, [look] = torch.tensor(rows.column("prompt_id")), plan_looks(len(rows), len(rows))
+        measure += " (there is no judge or reward)"
+        trial = LeadTrial(measure, prompts, [look], only_these_prompts=self._is_all(prompts))
+        return {
+            Entry(LEAD, rival): trial.weigh(scores[CHALLENGER], scores[rival], torch.arange(len(rows)), rival, look)
+            for rival in self.rivals
+        }
+
+    def _row_reader(self, rows: Records[Any]) -> tuple[str, Callable[[Policy], Tensor]]:
+        """Return what is measured, in words, and the function that gives it for each row."""
+        if "tune-policy" not in self.job.inputs:
+            examples = rows.map(as_demonstration)
+            return "log-likelihood of held-out demonstrations", lambda policy: -row_losses(policy, examples)
+        method = self.job.config.policy
+        reference = method.row_logprobs(self.job.base_policy(), rows)
+        return (
+            f"accuracy on held-out {method.learns_from}",
+            lambda policy: method.row_accuracy(method.row_logprobs(policy, rows) - reference, rows),
         )
-        for policy in policies
-    )
-    if (constraints := config.policy.named_constraints()) and not job.reward:
-        target = Target(job.scorers.constraints(constraints))
-        lead = lead_in_distance(target.features(ours), target.features(theirs), target.moments, prompts)
-        return Lead("closeness to the constraints' targets", lead)
-    if config.evaluate.judge:
-        judge = job.scorers.load(config.evaluate.judge)
-        return Lead("the judge's score", lead_in_score(score(judge, ours), score(judge, theirs), prompts))
-    assert job.reward
-    earned, theirs_earned = (rewards_of(job.reward, samples, config.generation)[0] for samples in (ours, theirs))
-    return Lead("reward", lead_in_score(earned, theirs_earned, prompts))
 
 
-def _lead_in_likelihood(job: Job, policies: Policies, rows: Records[Any]) -> Lead:
-    if "tune-policy" in job.inputs:
-        method, reference = job.config.policy, job.base_policy()
-        measure = f"accuracy on held-out {method.learns_from}"
-        ours, theirs = (method.held_out_accuracy(policy, reference, rows) for policy in policies)
-    else:
-        measure = "log-likelihood of held-out demonstrations"
-        ours, theirs = (-row_losses(policy, rows.map(as_demonstration)) for policy in policies)
-    return Lead(f"{measure} (there is no judge or reward)", lead_in_score(ours, theirs, rows.column("prompt_id")))
+def _ids(prompts: Sequence[Prompt]) -> Tensor:
+    return torch.tensor([prompt_id(prompt.content) for prompt in prompts])

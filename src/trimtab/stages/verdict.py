@@ -2,13 +2,23 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from trimtab.config.gate import Limit, Promote
-from trimtab.evaluation.gate import broken_limit, is_beyond_noise
-from trimtab.stages.catalog import STAGES
-from trimtab.stages.contest import lead_of
+from trimtab.config.schema import Config
+from trimtab.data.split import prompt_id
+from trimtab.evaluation.gate import ROUNDING, broken_limit
+from trimtab.evaluation.scores import read_scores
+from trimtab.evaluation.sequential import Entry, Finding
+from trimtab.stages.catalog import STAGES, tuned_by
+from trimtab.stages.changes import changes_since, made_with
+from trimtab.stages.contest import BASE, LEAD, Challenge, UnfairContest
 from trimtab.stages.job import Job
+
+Metrics = Mapping[str, Mapping[str, Any]]  # each stage's, by its name
+
+OWN_REFEREE = "The referee is the reward that it was tuned to, which it may have gamed. Set evaluate.judge."
+SHARED_PROMPTS = "The gate and evaluate share prompts, which flatters a model that was picked by evaluate's scores."
 
 
 class Champion(NamedTuple):
@@ -27,26 +37,71 @@ def decide(job: Job, champion: Champion | None) -> Verdict:
     gate = job.config.promote
     assert gate
     faults = [f"An alarm stands. {reason}" for reason in job.inputs["evaluate"].manifest.reasons]
-    faults += _broken_limits(job, gate)
+    faults += _broken_limits(gate, {stage: artifact.manifest.metrics for stage, artifact in job.inputs.items()})
     if champion and not champion.folder:
         return Verdict(not faults, faults or ["It is the champion already."], {})
 
-    name = f"the champion, version {champion.number}" if champion else "the base model"
-    if isinstance(result := lead_of(job, gate, champion.folder if champion else None), str):
-        return Verdict(False, [*faults, f"It cannot be compared fairly with {name}. {result}"], {})
+    number = champion.number if champion else 0
+    rival = {f"the champion, version {number}": champion.folder} if champion and champion.folder else {}
+    # New weights or a new champion draw new prompts and responses. Running the same pair again does not.
+    seed = job.config.seed, job.inputs[tuned_by(job.inputs)].digest, number
+    challenge = Challenge(job, gate, rival, seed)
+    changes = [changes_since(champion.tags, made_with(job))] if champion else []
+    try:
+        findings = challenge.run()
+    except UnfairContest as why:
+        return Verdict(
+            False, [*faults, f"It cannot be compared fairly with {challenge.rivals[0]}. {why}", *changes], {}
+        )
 
-    measure, lead = result
-    figures = lead.as_metrics("lead") | {"champion_version": champion.number if champion else 0}
-    if not is_beyond_noise(lead):
-        outcome = "is worse than" if lead.high < 0 else "is not beyond noise better than"
-        faults.append(f"It {outcome} {name}: its lead in {measure} is {lead}.")
-    passed = [f"It beats {name}: its lead in {measure} is {lead}.", "All limits hold, and no alarm stands."]
-    return Verdict(not faults, faults or passed, figures)
+    faults += [finding.reason for finding in findings.values() if finding.passed is False]
+    leads = [finding.reason for entry, finding in findings.items() if finding.passed and entry.trial == LEAD]
+    held = f"All limits{' and suites' * bool(job.config.evaluate.suites)} hold, and no alarm stands."
+    reasons = [OWN_REFEREE] if _is_own_referee(challenge) else []
+    reasons += [*faults, *leads] if faults else [*leads, held]
+    reasons += changes + ([SHARED_PROMPTS] if _shares_prompts(challenge) else [])
+    figures = _figures(findings, challenge.rivals[0]) | {"champion_version": number, "tokens": challenge.tokens}
+    return Verdict(not faults, reasons, figures)
 
 
-def _broken_limits(job: Job, gate: Promote) -> list[str]:
-    metrics = dict(job.inputs["evaluate"].manifest.metrics)
-    for stage, artifact in job.inputs.items():
-        metrics |= {f"{STAGES[stage].prefix}/{name}": v for name, v in artifact.manifest.metrics.items()}
+def standing_faults(config: Config, metrics: Metrics) -> list[str]:
+    """Return what a run's own metrics hold against it, without a contest."""
+    evaluation = metrics["evaluate"]
+    faults = ["An alarm stands."] if evaluation["alarm"] else []
+    faults += _broken_limits(config.promote, metrics) if config.promote else []
+    for name, suite in config.evaluate.suites.items():
+        score, base = evaluation[f"suite/{name}"], evaluation[f"suite/{name}_base"]
+        is_beyond_noise = evaluation[f"suite/{name}_high"] < evaluation[f"suite/{name}_base_low"]
+        if is_beyond_noise if suite.max_drop is None else base - score > suite.max_drop + ROUNDING:
+            faults.append(f"The suite {name} dropped against {BASE}: it scores {score:.3g} against {base:.3g}.")
+    return faults
+
+
+def _figures(findings: Mapping[Entry, Finding], first_rival: str) -> dict[str, float]:
+    """Plain names are for the champion, or the base model if there is none. `base/` is always for the base model."""
+    return {
+        prefix + name: value
+        for rival, prefix in ((first_rival, ""), (BASE, "base/"))
+        for entry, finding in findings.items()
+        if entry.model == rival
+        for name, value in finding.figures.items()
+    }
+
+
+def _is_own_referee(challenge: Challenge) -> bool:
+    config = challenge.job.config
+    is_copy = challenge.referee == "judge" and config.evaluate.judge == config.reward.scorer
+    # A method that learns from graded responses is measured by the reward, but not tuned to it.
+    return (challenge.referee == "reward" or is_copy) and not challenge.job.whole_config.policy_data
+
+
+def _shares_prompts(challenge: Challenge) -> bool:
+    evaluated = {row["prompt_id"] for row in read_scores(challenge.job.inputs["evaluate"].uri)} - {prompt_id("")}
+    return any(prompt_id(prompt.content) in evaluated for prompt in challenge.prompts.get(LEAD, ()))
+
+
+def _broken_limits(gate: Promote, metrics: Metrics) -> list[str]:
+    named = dict(metrics["evaluate"])
+    named |= {f"{STAGES[stage].prefix}/{name}": value for stage in metrics for name, value in metrics[stage].items()}
     limits = [("kl", Limit(max=gate.max_kl)), *gate.limits.items()]
-    return [fault for name, limit in limits if (fault := broken_limit(name, metrics, limit.min, limit.max))]
+    return [fault for name, limit in limits if (fault := broken_limit(name, named, limit.min, limit.max))]

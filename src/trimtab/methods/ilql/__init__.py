@@ -37,10 +37,10 @@ class ILQLSettings(Method):
         # Two Q heads at 16 bytes a weight, with their gradients and Adam's moments, and their targets at 4.
         return 2 * (16 + 4) * memory.size.vocabulary * self.head_width
 
-    def evaluate(self, task: Task) -> dict[str, float]:
-        from trimtab.methods.ilql.sweep import as_metrics, sweep
+    def sample_variants(self, policy: Any, prompts: Any, seed: int) -> dict[str, Any]:
+        from trimtab.methods.ilql.sweep import name_of, sample_betas
 
-        return as_metrics(sweep(task, task.prompts, self.betas, task.seed))
+        return {name_of(beta): samples for beta, samples in sample_betas(policy, prompts, self.betas, seed).items()}
 
     def build(self, task: Task) -> Any:
         from trimtab.methods.ilql.learner import ILQL

@@ -108,7 +108,8 @@ class ILQL(Learner[Episodes]):
 
     def _sweep(self, step: int) -> Sweep:
         task = self.task
-        prompts = draw_prompts(task.held_out_prompts, self.settings.sweep_samples, task.seed)
+        # The held-out prompts are kept for judging the beta that is chosen here.
+        prompts = draw_prompts(task.prompts, self.settings.sweep_samples, task.seed)
         results = sweep(task, prompts, self.settings.betas, ("tuning", task.seed), step)
         task.emit(Metrics(step, as_metrics(results)))
         return results

@@ -6,30 +6,46 @@ from statistics import fmean
 from trimtab.data.content import Prompt
 from trimtab.methods.base import Task
 from trimtab.methods.rollouts import sample_table
-from trimtab.sampling.sampler import sample
-from trimtab.scorers.scoring import repetition, score
+from trimtab.models.policy import Policy
+from trimtab.sampling.sampler import Samples, sample
+from trimtab.scorers.scoring import repetition, score_in_detail
 from trimtab.tracking.events import FreshSamples
 from trimtab.training.randomness import generator
 
 Sweep = dict[float, dict[str, float]]
 
 
-def sweep(task: Task, prompts: Sequence[Prompt], betas: Sequence[float], seed: object, step: int = 0) -> Sweep:
-    """Return each beta's mean reward and repetition. All betas share one seed, so the comparison is paired."""
-    results = {}
+def name_of(beta: float) -> str:
+    return f"beta_{beta:g}"
+
+
+def sample_betas(
+    policy: Policy, prompts: Sequence[Prompt], betas: Sequence[float], seed: object
+) -> dict[float, Samples]:
+    """Sample at each beta. All share one seed, so that their comparison is paired."""
+    samples = {}
     for beta in betas:
-        with task.policy.steered(beta):
-            samples = sample(task.policy, prompts, generator("sweep", seed))
-        columns = {"reward": score(task.reward, samples)} if task.reward else {}
-        columns |= {feature.name: feature.of(samples) for feature in task.features}
-        task.emit(FreshSamples(step, sample_table(samples, **columns), table=f"beta_{beta:g}"))
-        results[beta] = {name: column.mean().item() for name, column in columns.items()}
+        with policy.steered(beta):
+            samples[beta] = sample(policy, prompts, generator("sweep", seed))
+    return samples
+
+
+def sweep(task: Task, prompts: Sequence[Prompt], betas: Sequence[float], seed: object, step: int) -> Sweep:
+    """Return each beta's mean reward and repetition."""
+    results = {}
+    for beta, samples in sample_betas(task.policy, prompts, betas, seed).items():
+        columns = {}
+        if task.reward:
+            rewards, details = score_in_detail(task.reward, samples)
+            columns = {"reward": rewards, "reward_raw": rewards.new_tensor([row["reward_raw"] for row in details])}
+        task.emit(FreshSamples(step, sample_table(samples, **columns), table=name_of(beta)))
+        results[beta] = {name: column.nanmean().item() for name, column in columns.items()}
         results[beta]["repetition"] = fmean(map(repetition, samples.texts))
     return results
 
 
 def as_metrics(results: Sweep) -> dict[str, float]:
-    return {f"beta_{beta:g}/{name}": value for beta in results for name, value in results[beta].items()}
+    return {f"{name_of(beta)}/{name}": value for beta in results for name, value in results[beta].items()}
 
 
 def best_beta(results: Sweep, max_repetition: float) -> float:

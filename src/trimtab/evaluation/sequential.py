@@ -1,0 +1,121 @@
+"""A group sequential test: sample a challenger and its rivals, look, and sample more while the result is open."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count, pairwise
+from typing import NamedTuple, Protocol, Self
+
+import torch
+from torch import Tensor
+
+from trimtab.training.randomness import generator
+
+ERROR = 0.01  # the chance, over all looks, of showing a lead where there is none
+CHALLENGER = "the challenger"
+
+
+class Look(NamedTuple):
+    start: int  # the responses that earlier looks drew
+    stop: int
+    error: float
+    is_last: bool
+
+
+def plan_looks(first: int, limit: int) -> list[Look]:
+    """Double the responses at each look. Each look spends the share of `ERROR` that it adds of the responses.
+
+    The shares sum to `ERROR`, so looking again cannot raise it. Early looks are the strictest, which suits long-tailed
+    scores, whose rare losses a small sample misses.
+    """
+    sizes = [0, first]
+    while sizes[-1] < limit:
+        sizes.append(min(2 * sizes[-1], limit))
+    return [Look(start, stop, ERROR * (stop - start) / sizes[-1], stop == sizes[-1]) for start, stop in pairwise(sizes)]
+
+
+@dataclass(frozen=True)
+class Scored:
+    """One model's responses in one trial."""
+
+    rows: Tensor  # which of the trial's prompts each one answers
+    texts: list[str]
+    lengths: Tensor  # from `lengths_of`
+    scores: Tensor  # [rows], or [rows, constraints]
+    raw: Tensor | None = None  # before a reward's gain and bias
+
+    def __add__(self, more: Self) -> "Scored":
+        return Scored(
+            torch.cat([self.rows, more.rows]),
+            self.texts + more.texts,
+            torch.cat([self.lengths, more.lengths]),
+            torch.cat([self.scores, more.scores]),
+            None if self.raw is None or more.raw is None else torch.cat([self.raw, more.raw]),
+        )
+
+
+class Finding(NamedTuple):
+    passed: bool | None  # None while it is open
+    reason: str
+    figures: dict[str, float]
+
+
+class Trial(Protocol):
+    """Something that a challenger must show against each rival."""
+
+    @property
+    def prompt_ids(self) -> Tensor: ...
+
+    @property
+    def looks(self) -> Sequence[Look]: ...
+
+    def judge(self, ours: Scored, theirs: Scored, rival: str, look: Look) -> Finding:
+        """Weigh all responses so far. The last look must leave nothing open."""
+
+
+class Draw(NamedTuple):
+    """The new responses that one look wants in one trial. All models use the same random numbers for them."""
+
+    rows: Tensor
+    seed: object
+
+
+class Entry(NamedTuple):
+    trial: str
+    model: str
+
+
+class Contest(NamedTuple):
+    findings: dict[Entry, Finding]  # by trial and rival
+    responses: dict[Entry, Scored]
+
+
+Play = Callable[[Mapping[Entry, Draw]], Mapping[Entry, Scored]]
+
+
+def hold_contest(trials: Mapping[str, Trial], rivals: Sequence[str], play: Play, seed: object) -> Contest:
+    """Look until all trials are passed against all rivals, or one is failed. `play` samples and scores.
+
+    A challenger must pass every one of them, so their number does not raise the chance of a false promotion.
+    """
+    findings: dict[Entry, Finding] = {}
+    responses: dict[Entry, Scored] = {}
+    undecided = [Entry(trial, rival) for trial in trials for rival in rivals]
+    for number in count():
+        if not undecided or any(finding.passed is False for finding in findings.values()):
+            break
+        draws = {name: _draw(trials[name], number, (seed, name)) for name, _ in undecided}
+        wanted = {Entry(name, model): draws[name] for name, rival in undecided for model in (CHALLENGER, rival)}
+        for entry, new in play(wanted).items():
+            responses[entry] = responses[entry] + new if number else new
+        for entry in undecided:
+            trial, ours = trials[entry.trial], responses[Entry(entry.trial, CHALLENGER)]
+            findings[entry] = trial.judge(ours, responses[entry], entry.model, trial.looks[number])
+        undecided = [entry for entry in undecided if findings[entry].passed is None]
+    return Contest(findings, responses)
+
+
+def _draw(trial: Trial, number: int, seed: object) -> Draw:
+    """No prompt comes twice until all have come once. Repeats lie together, so that they are computed once."""
+    look, size, rng = trial.looks[number], len(trial.prompt_ids), generator("gate prompts", seed)
+    order = torch.cat([torch.randperm(size, generator=rng) for _ in range(0, look.stop, size)])
+    return Draw(order[look.start : look.stop].sort().values, (seed, number))
