@@ -1,6 +1,7 @@
 """`trimtab run` from end to end, and what it leaves behind."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -56,8 +57,16 @@ def test_a_second_run_is_all_cached_without_torch_and_logs_the_same_results(fini
     again = ended(spawn("run", project.file, "--json", python=["-X", "importtime"]))
     assert all(stage["cached"] for stage in again.json["stages"].values())
     assert "mlflow" in imported(again) and not imported(again) & {*FOR_MODELS, *FOR_OTHER_COMMANDS}
+    charts = [re.findall(r"<img [^>]*>", Path(result["report"]).read_text()) for result in (first, again.json)]
+    assert charts[0] and charts[0] == charts[1]
     old, new = (project.mlflow.get_run(result["run_id"]).data.metrics for result in (first, again.json))
     assert new == {name: value for name, value in old.items() if not name.startswith("system/")}
+
+
+def test_status_imports_only_what_it_uses(finished):
+    result = ended(spawn("status", finished[0].file, python=["-X", "importtime"]))
+    assert result.status == 0 and "mlflow" in imported(result)
+    assert not imported(result) & {*FOR_MODELS, *FOR_OTHER_COMMANDS}
 
 
 def test_the_summary_says_where_everything_is(finished):

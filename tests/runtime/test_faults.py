@@ -309,7 +309,7 @@ def test_what_a_dead_run_left_behind_breaks_no_later_run(project, left):
 
 
 def test_a_report_that_cannot_be_drawn_still_ends_the_run(project, monkeypatch):
-    monkeypatch.setattr("trimtab.runtime.finish.render", lambda *_: 1 / 0)
+    monkeypatch.setattr("trimtab.runtime.report.render", lambda *_: 1 / 0)
     result = project.run("--until", "tokenize")
     assert "Ran until tokenize" in Path(result["report"]).read_text() and project.runs()[-1].info.status == "FINISHED"
 

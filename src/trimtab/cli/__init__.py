@@ -10,14 +10,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from trimtab.cli import local, models, cluster, components  # isort: skip (the order of --help)
+from trimtab.cli import local, models, operating, cluster, components  # isort: skip (the order of --help)
 from trimtab.cli.app import app
 from trimtab.cli.output import LogPrinter, console
 from trimtab.errors import EXPLAINED, STOP_SIGNALS, Stopped
 from trimtab.redaction import redacted
 from trimtab.runtime.pod_environment import reveal_hidden
 
-__all__ = ["app", "cluster", "components", "local", "main", "models"]
+__all__ = ["app", "cluster", "components", "local", "main", "models", "operating"]
 
 TERMINATION_LOG = Path("/dev/termination-log")  # in a pod; Argo and KFP show its text as the step's message
 _ENVIRONMENT = {

@@ -195,7 +195,7 @@ class Sources:
         if source.startswith("models:/"):
             registry, reference = Registry.of(source, self.tracking_uri)
             version = registry.resolve(reference)
-            return Pin(version.digest, revision=version.number)
+            return Pin(version.digest, revision=str(version.number))
         if _is_on_hub(source):
             from trimtab.store import hub  # its imports are slow, and local files need none of them
 

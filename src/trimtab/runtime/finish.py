@@ -1,18 +1,17 @@
 """The exit handler: write the execution's outcome and report, and close its MLflow run."""
 
-import html
 import logging
 import time
 from contextlib import suppress
 
 from trimtab.errors import TransientError, TrimtabError
-from trimtab.evaluation.report import render
+from trimtab.runtime.cleaning import apply_retention
 from trimtab.runtime.execution import Execution, Record
 from trimtab.runtime.faults import Failure, retry_transient
 from trimtab.runtime.mirror import history_of, mirror
-from trimtab.runtime.outcome import in_words, make_outcome, read_outcome
+from trimtab.runtime.outcome import make_outcome, read_outcome
+from trimtab.runtime.report import report_of
 from trimtab.runtime.webhook import notify
-from trimtab.tracking.history import History
 from trimtab.tracking.run import Run, fail_if_running
 from trimtab.tracking.server import explained
 
@@ -31,6 +30,7 @@ def finish(execution: Execution) -> Record:
     notify(execution.given, outcome)
     if outcome["run_id"]:
         catch_up(execution)
+        apply_retention(execution)
     return outcome
 
 
@@ -50,7 +50,7 @@ def finish_without_store(execution: Execution, failure: Failure) -> Record:
 def conclude(execution: Execution, outcome: Record, wait: bool) -> Record:
     """Store the outcome and the report, and tell MLflow. With `wait`, an outage of MLflow is waited for."""
     histories = {stage: history_of(result["uri"]) for stage, result in outcome["stages"].items()}
-    report = _report(execution, outcome, histories)
+    report = report_of(execution, outcome, histories)
     execution.store.storage.write(outcome["report"], report.encode())
     execution.write("outcome", outcome)
 
@@ -79,12 +79,3 @@ def catch_up(execution: Execution) -> None:
             with suppress(TrimtabError), explained(other.given.tracking_uri):
                 fail_if_running(other.given.tracking_uri, other.name)
                 other.mark_logged()
-
-
-def _report(execution: Execution, outcome: Record, histories: dict[str, History]) -> str:
-    """Return the report, or just the verdict if it cannot be drawn. The run must be closed either way."""
-    try:
-        return render(outcome, histories, execution.begun["config"])
-    except Exception as error:
-        log.warning("The report of %s holds only its verdict, since drawing it raised %r.", execution.name, error)
-        return f'<!doctype html><meta charset="utf-8"><p>{html.escape(in_words(outcome))}</p>'

@@ -4,6 +4,7 @@ import time
 
 from trimtab.errors import Stopped
 from trimtab.runtime.causes import argo_failures, cause
+from trimtab.runtime.champion import describe, look_up_champion
 from trimtab.runtime.execution import Execution, Record
 from trimtab.runtime.faults import Failure
 from trimtab.stages.catalog import STAGES
@@ -23,6 +24,7 @@ def make_outcome(
 ) -> Record:
     status = "FINISHED" if not failure else "KILLED" if failure.exit_status == Stopped.exit_status else "FAILED"
     verdict, reasons = _verdict(results, failure, status)
+    gate = results.get("promote", {}).get("metrics", {})
     return {
         "run_id": run_id,
         "execution": execution,
@@ -30,6 +32,8 @@ def make_outcome(
         "status": status,
         "verdict": verdict,
         "reasons": reasons,
+        "champion": gate.get("champion"),
+        "champion_changed": gate.get("champion_changed", False),
         "warnings": [],  # those of no single stage
         "report": report,
         "ended": time.time(),
@@ -50,7 +54,7 @@ def read_outcome(execution: Execution, abandoned: bool = False) -> Record:
         failure = failure or Failure(step, SILENT, 1)
     run_id, report = execution.read("mlflow").get("run_id"), f"{execution.folder}/{REPORT}"
     outcome = make_outcome(execution.config.name, execution.name, results, failure, run_id, report)
-    return outcome | execution.read("advice")
+    return outcome | execution.read("advice") | ({} if "promote" in results else look_up_champion(execution))
 
 
 def in_words(outcome: Record) -> str:
@@ -70,9 +74,7 @@ def _verdict(results: dict[str, Record], failure: Failure | None, status: str) -
     if failure:
         return f"{'Stopped' if status == 'KILLED' else 'Failed'} in {failure.step}", [failure.message]
     if promote := results.get("promote"):
-        word = "promoted" if promote["metrics"]["promoted"] else "not promoted"
-        when = " in an earlier run" if promote["cached"] else ""
-        return f"Version {promote['metrics']['version']} was {word}{when}", promote["reasons"]
+        return describe(promote), promote["reasons"]
     if evaluate := results.get("evaluate"):
         return "Tuned, with an alarm" if evaluate["reasons"] else "Tuned", evaluate["reasons"]
     return f"Ran until {list(results)[-1]}", []

@@ -5,11 +5,10 @@ import time
 from collections.abc import Mapping
 
 from trimtab.config.schema import Config
-from trimtab.errors import InputError, TransientError
+from trimtab.errors import InputError
+from trimtab.runtime.champion import current_result, verdict_stands
 from trimtab.runtime.execution import Execution
-from trimtab.stages.catalog import tuned_by
 from trimtab.store.artifacts import Artifact
-from trimtab.tracking.registry import Registry
 
 
 def reusable(execution: Execution, stage: str, key: str, inputs: Mapping[str, Artifact]) -> Artifact | None:
@@ -20,7 +19,7 @@ def reusable(execution: Execution, stage: str, key: str, inputs: Mapping[str, Ar
     same = all(made_from[name] == new.manifest.attempt or new.manifest.narrow_keys for name, new in inputs.items())
     # The first release could store a gain or a bias that is NaN.
     is_sound = all(math.isfinite(artifact.manifest.metrics.get(name, 0)) for name in ("gain", "bias"))
-    if same and is_sound and (stage != "promote" or _registry_agrees(execution.config, artifact, inputs)):
+    if same and is_sound and (stage != "promote" or verdict_stands(execution, key, inputs)):
         return artifact
     execution.store.forget(stage, key)
     return None
@@ -42,14 +41,7 @@ def record_result(execution: Execution, artifact: Artifact, cached: bool, second
     if cached and execution.read(made.stage):
         return
     result = {"uri": artifact.uri, "cached": cached, "seconds": seconds, "metrics": made.metrics}
-    execution.write(made.stage, result | {"warnings": made.warnings, "reasons": made.reasons, "ended": time.time()})
-
-
-def _registry_agrees(config: Config, artifact: Artifact, inputs: Mapping[str, Artifact]) -> bool:
-    """The verdict's home is the registry, which may have been wiped or rolled back."""
-    try:
-        version = Registry(config.tracking_uri, config.name).holding(inputs[tuned_by(inputs)].digest)
-    except TransientError:
-        return True  # nothing is new, so an outage is no reason to fail
-    verdict = version and version.verdict(artifact.manifest.key)
-    return bool(verdict and verdict["reasons"] == artifact.manifest.reasons)
+    result |= {"warnings": made.warnings, "reasons": made.reasons}
+    if made.stage == "promote":
+        result |= current_result(execution, artifact, cached)
+    execution.write(made.stage, result | {"ended": time.time()})

@@ -24,6 +24,7 @@ from trimtab.sampling.sampler import check_engine
 from trimtab.scorers.loading import Scorers
 from trimtab.stages.advice import warn_of_long_warmups, warn_of_short_limits
 from trimtab.stages.base_model import base_model, check_new_tokens
+from trimtab.stages.suites import check_gate
 from trimtab.stages.tokenize import prepare
 from trimtab.stages.trial import try_scorers
 
@@ -40,6 +41,7 @@ def check_models(config: Config, sources: Sources) -> None:
         spec.check(Scorers(sources))
     _check_corpus_scorer(config, sources)
     _check_columns(config, sources)
+    check_gate(config, sources)
 
 
 def check_data(config: Config, sources: Sources) -> Report:
