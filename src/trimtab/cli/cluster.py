@@ -61,6 +61,7 @@ def submit(
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="Start one run, with this key changed.")
     ] = None,
     controller_timezone: Annotated[str, typer.Option(help="The zone that KFP reads schedules in.")] = "UTC",
+    until: Annotated[str, typer.Option(metavar="STAGE", help="Start one run, which stops after this stage.")] = "",
     force: Force = None,
     upload: Upload = False,
     sets: Sets = None,
@@ -73,20 +74,21 @@ def submit(
     from trimtab.backends.kubeflow.submit import KfpSubmission
     from trimtab.config.reading import read_config, read_override
     from trimtab.runtime.outcome import in_words
-    from trimtab.runtime.parameter import FORCE
+    from trimtab.runtime.parameter import FORCE, check_forced
 
     with answering(as_json, _show_submission) as result:
         config, overrides = read_config(file, sets or ()), dict(map(read_override, override or ()))
+        check_forced(config, force or (), until)
         overrides |= {FORCE: force} if force else {}
-        scheduling = platform_of(config).schedule and not (once or wait or overrides)
+        scheduling = platform_of(config).schedule and not (once or wait or overrides or until)
         if host:
             kfp = KfpSubmission(config, host, namespace, token, upload)
-            result.update(kfp.schedule(controller_timezone) if scheduling else kfp.run(overrides, wait))
+            result.update(kfp.schedule(controller_timezone) if scheduling else kfp.run(overrides, wait, until))
             if wait and result["state"] != "SUCCEEDED":
                 raise TrimtabError(f"The run {result['kfp_run_id']} ended as {result['state']}. Its report says why.")
         else:
             argo = ArgoSubmission(config, Cluster.connect(namespace), upload)
-            result.update(argo.schedule() if scheduling else argo.run(overrides, wait))
+            result.update(argo.schedule() if scheduling else argo.run(overrides, wait, until))
             if status := result.get("exit_status"):
                 raise BY_EXIT_STATUS[status](in_words(result))
 
@@ -118,28 +120,6 @@ def doctor(
 def _findings(result: Result) -> str:
     checks = result["checks"].items()
     return "\n".join(f"{'ok' if found['ok'] else 'FAILED':7}{name}: {found['detail']}" for name, found in checks)
-
-
-@app.command(rich_help_panel=PANEL)
-def gc(
-    file: ConfigFile,
-    older_than: Annotated[float, typer.Option(min=0, metavar="DAYS", help="Keep what later runs used.")] = 30,
-    delete: Annotated[bool, typer.Option("--delete", help="Delete them. Without it, they are listed.")] = False,
-    sets: Sets = None,
-    as_json: AsJson = False,
-) -> None:
-    """List the artifacts and checkpoints that no recent run, running job or registered model uses."""
-    from trimtab.config.reading import read_config
-    from trimtab.operations import cleaning
-
-    def show(result: Result) -> None:
-        ending = "deleted." if delete else "can go. --delete removes them."
-        say("\n".join([*result["unused"], f"{len(result['unused'])} folders {ending}"]))
-
-    with answering(as_json, show) as result:
-        config = read_config(file, sets or ())
-        result.update(unused=cleaning.garbage(config, older_than), deleted=delete)
-        cleaning.delete(config, result["unused"] if delete else ())
 
 
 @app.command()
