@@ -31,9 +31,8 @@ def test_lora_moves_only_adapters_and_heads_and_resumes_from_them(models, name, 
     before, after = (dict(method.named_parameters()) for method in (fresh, whole))
     moved = [key for key in before if not torch.equal(before[key], after[key])]
     assert any("lora_" in key for key in moved)
-    assert not [
-        key for key in (*moved, *load_file(tmp_path / "4/state.safetensors")) if "base_layer" in key or "wte" in key
-    ]
+    saved = [key for file in (tmp_path / "4").rglob("*.safetensors") for key in load_file(file)]
+    assert saved and not [key for key in (*moved, *saved) if "base_layer" in key or "wte" in key]
     assert train(resumed, 0, lambda event: None, Folders(tmp_path)) == 4
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), atol=TOLERANCE, rtol=0)
 

@@ -12,7 +12,10 @@ from urllib.parse import urlparse
 import pytest
 from huggingface_hub import constants
 
+import trimtab
+from tests.models.test_adapters import logits, made_by_peft
 from trimtab.config.locations import HubId
+from trimtab.data.adapter_folders import Base
 from trimtab.data.sources import DataFile, temporary_sources
 from trimtab.data.tables import _hub_rows
 from trimtab.errors import InputError, TransientError
@@ -36,6 +39,8 @@ class Hub(BaseHTTPRequestHandler):
             status = 429
         elif commit not in hub.commits:
             status = 404
+        elif found[1] == "resolve" and found[3] not in hub.commits[commit]:
+            status, headers["X-Error-Code"] = 404, "EntryNotFound"
         elif found[1] == "resolve":
             body = hub.commits[commit][found[3]]
             headers["ETag"] = sha1(body)
@@ -106,6 +111,21 @@ def test_the_digest_is_the_first_releases_and_holds_offline(hub, tmp_path, monke
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert pin(tmp_path).digest == digest([NAME, hub.first])
     assert pin(tmp_path / "another").digest == digest([NAME, edited])
+
+
+def test_an_adapter_on_the_hub_is_joined_with_the_commit_of_its_base(hub, models, tmp_path):
+    theirs = made_by_peft(models(), tmp_path / "adapter")
+    config = json.loads((tmp_path / "adapter/adapter_config.json").read_bytes())
+    config |= {"base_model_name_or_path": NAME, "revision": hub.first}
+    weights = (tmp_path / "adapter/adapter_model.safetensors").read_bytes()
+    hub.commits[sha1(b"adapter")] = {
+        "adapter_config.json": json.dumps(config).encode(),
+        "adapter_model.safetensors": weights,
+    }
+    assert pin(tmp_path).revision == sha1(b"adapter")
+    assert logits(trimtab.load(NAME).model).allclose(logits(theirs), atol=1e-4)
+    with temporary_sources("") as sources:
+        assert Base.of(f"{NAME}@{hub.first}", sources) == (NAME, hub.first, None)
 
 
 def test_an_unknown_revision_is_bad_input(hub, tmp_path):

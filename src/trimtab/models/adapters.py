@@ -51,7 +51,7 @@ def switch_off(backbone: nn.Module) -> None:
             layer.enable_adapters(False)
 
 
-def merge(backbone: nn.Module, bf16: bool = False) -> None:
+def merge(backbone: nn.Module) -> None:
     """Add the adapters to their weights, and remove them."""
     _merge_layers(backbone)
     _unwrap(backbone)

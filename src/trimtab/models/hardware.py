@@ -30,10 +30,3 @@ def at_least_fp32(values: Tensor) -> Tensor:
 
 def linear_layers(model: nn.Module) -> dict[str, nn.Linear | Conv1D]:
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D)}
-
-
-def cast_frozen_to_bf16(model: nn.Module) -> None:
-    """Store frozen linear weights in bf16. Autocast would cast them in each pass anyway, so no result changes."""
-    for layer in linear_layers(model).values():
-        if not layer.weight.requires_grad:
-            layer.weight.data = layer.weight.data.bfloat16()

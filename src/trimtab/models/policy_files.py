@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -92,7 +92,7 @@ def save_policy(policy: Policy, folder: Path, adapter: "Adapter | None" = None) 
         save_model(policy.lm, folder)
     tokenizer.save_pretrained(folder)
     save_file(_heads(policy).state_dict(), folder / HEADS)
-    settings = {"prompt_template": policy.codec.template, "generation": asdict(generation)}
+    settings = {"prompt_template": policy.codec.template, "generation": _as_saved(generation)}
     (folder / SETTINGS).write_bytes(to_json(settings | policy.extra_settings()))
     follow_umask(folder)
 
@@ -100,10 +100,15 @@ def save_policy(policy: Policy, folder: Path, adapter: "Adapter | None" = None) 
 def save_generation(folder: Path, generation: Generation) -> None:
     """Change how a saved policy samples."""
     saved = from_json((folder / SETTINGS).read_bytes(), folder / SETTINGS)
-    (folder / SETTINGS).write_bytes(to_json(saved | {"generation": asdict(generation)}))
+    (folder / SETTINGS).write_bytes(to_json(saved | {"generation": _as_saved(generation)}))
     plain = GenerationConfig.from_pretrained(folder, temperature=generation.temperature)
     plain.max_new_tokens = plain.max_new_tokens and generation.max_new_tokens
     plain.save_pretrained(folder)
+
+
+def _as_saved(generation: Generation) -> dict[str, Any]:
+    """Leave out a setting that changes only the speed, and that the first release could not read."""
+    return {name: value for name, value in asdict(generation).items() if name != "refill"}
 
 
 def _heads(policy: Policy) -> nn.Module:

@@ -12,8 +12,7 @@ import pyarrow.parquet as pq
 import torch
 
 from trimtab.data.codec import Codec
-from trimtab.data.tables import parquet_rows
-from trimtab.data.token_tables import REWARDS, TableWriter
+from trimtab.data.token_tables import REWARDS, TableWriter, parquet_rows
 from trimtab.scorers.loading import NORMALIZATION
 from trimtab.scorers.prefixes import PrefixScorer, Text, differences
 from trimtab.scorers.scoring import Normalization
