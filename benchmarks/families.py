@@ -1,4 +1,4 @@
-"""Try every causal family in transformers, or those named, as a policy: on a tiny random model, beside plain passes."""
+"""Try every causal family in transformers, or those named, as a policy and as a reward model, at a tiny size."""
 
 import logging
 import sys
@@ -7,14 +7,28 @@ from collections import Counter
 from logging.handlers import BufferingHandler
 from pathlib import Path
 
+import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tests.families import gaps_from_plain, plain_logprobs, prompts_of, save_family
 from trimtab.errors import InputError
 from trimtab.models import agreement
 from trimtab.models.families import WITH_VISION, check_policy, lm_class
+from trimtab.models.packing import Branch
+from trimtab.models.reward import RewardModel
 
-LIMIT = 1e-3  # nats
+LIMIT = 1e-4  # in nats, or in units of the reward
+
+
+def reward_gap(folder: Path) -> float:
+    """Return how far a reward model's scores are from those of its saved copy, which reads each text alone."""
+    branches = [Branch([5, 6], prompt.ids, 1) for prompt in prompts_of(2, 9, 21)]
+    model = RewardModel.new(folder, "{prompt}", "fp32", 0)
+    scores = model(branches)
+    scores.sum().backward()
+    model.save(folder / "reward")
+    loaded = RewardModel.load(folder / "reward", "fp32")
+    return float((scores.detach() - torch.cat([loaded.read([branch]) for branch in branches])).abs().max())
 
 
 def try_family(family: str, folder: Path) -> tuple[str, str]:
@@ -26,7 +40,7 @@ def try_family(family: str, folder: Path) -> tuple[str, str]:
     agreement.log.handlers = [fallbacks := BufferingHandler(100)]
     try:
         check_policy(folder, family)
-        gap = max(gaps_from_plain(folder))
+        gap = max(*gaps_from_plain(folder), reward_gap(folder))
     except InputError as error:
         return "refused", str(error)
     except Exception as error:

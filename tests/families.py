@@ -32,7 +32,7 @@ SMALL = {
     "mamba_d_head linear_head_dim index_head_dim linear_key_head_dim linear_value_head_dim hidden_size_per_layer_input",
     32: "hidden_size n_embd d_model embed_dim embedding_size word_embed_proj_dim lru_width",
     64: "intermediate_size intermediate_size_mlp ffn_dim decoder_ffn_dim encoder_ffn_dim moe_intermediate_size "
-    "shared_expert_intermediate_size shared_intermediate_size ffn_hidden_size mamba_d_ssm",
+    "shared_expert_intermediate_size shared_intermediate_size ffn_hidden_size mamba_d_ssm dff",
     96: "max_position_embeddings n_positions",
     320: "vocab_size unpadded_vocab_size vocab_size_per_layer_input",
     0.08: "initializer_range",

@@ -83,7 +83,7 @@ def test_a_policy_with_an_unusual_class_saves_and_loads(families, family, tmp_pa
 @pytest.mark.parametrize(
     ("family", "lora_rank"),
     [(name, None) for name in ("gemma4_text", "gemma3", "granite", "cohere", "lfm2", "mamba", "phi3", "mistral3")]
-    + [("granite", 2), ("llama4_text", None)],
+    + [("granite", 2), ("llama4_text", None), ("ctrl", None)],
 )
 def test_any_causal_model_trains_as_a_reward_model_and_loads_again(families, family, lora_rank, tmp_path, caplog):
     check_reward_backbone(families(family), family)
@@ -125,9 +125,10 @@ def test_a_model_that_cannot_be_a_policy_is_refused_from_its_config(tmp_path, fa
 def test_a_reward_backbone_may_be_an_encoder_but_must_read_text(tmp_path):
     AutoConfig.for_model("bert").save_pretrained(tmp_path)
     check_reward_backbone(tmp_path, "org/name")
-    AutoConfig.for_model("vit").save_pretrained(tmp_path)
-    with pytest.raises(InputError, match=r"reward\.backbone: org/name .* no sequence classifier"):
-        check_reward_backbone(tmp_path, "org/name")
+    for family in ("vit", "t5"):
+        AutoConfig.for_model(family).save_pretrained(tmp_path)
+        with pytest.raises(InputError, match=r"reward\.backbone: org/name .* no classifier"):
+            check_reward_backbone(tmp_path, "org/name")
 
 
 def save_longer_tokenizer(folder, **settings):

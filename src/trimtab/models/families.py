@@ -6,6 +6,7 @@ from typing import Any
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
+    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
@@ -19,6 +20,7 @@ from trimtab.errors import InputError
 
 # These load with their vision tower, which stays as it is. transformers cannot load or save their text half alone.
 WITH_VISION = ("llava", "mistral3", "mllama", "qwen2_5_vl", "qwen3_vl")
+NO_SCORE = ("ctrl", "modernbert-decoder")  # their classifiers are more than a `score` layer on the last token
 NOT_CAUSAL = "lets a token see the tokens after it"
 # transformers lists these as causal language models. `make bench-families` finds those that belong here.
 REFUSED = {
@@ -37,7 +39,10 @@ def lm_class(source: str | Path) -> Any:
 
 def reward_class(source: str | Path) -> Any:
     """Return the auto class that loads a reward model's backbone: a classifier, if the family has one."""
-    has_classifier = type(load_config(source)) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    config = load_config(source)
+    has_classifier = type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING and config.model_type not in NO_SCORE
+    if type(config) in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:  # such a classifier cannot be made from another model
+        has_classifier &= "ForSequenceClassification" in str(config.architectures)
     return AutoModelForSequenceClassification if has_classifier else lm_class(source)
 
 
@@ -64,7 +69,7 @@ def check_reward_backbone(source: str | Path, name: str) -> None:
     if reward_class(source) is not AutoModelForSequenceClassification and (reason := _why_not_causal(config)):
         raise InputError(
             f"reward.backbone: {name} cannot be a reward model, because its family, {config.model_type}, has no "
-            f"sequence classifier and {reason}. Choose a causal language model, or an encoder such as BERT."
+            f"classifier to start from and {reason}. Choose a causal language model, or an encoder such as BERT."
         )
 
 
