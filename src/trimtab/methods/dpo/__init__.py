@@ -23,8 +23,3 @@ class DPOSettings(PreferenceSettings):
         from trimtab.methods.preference.learner import as_comparison
 
         return DPO.accuracy(log_ratios, rows.map(as_comparison))
-
-    def held_out_accuracy(self, policy: Any, reference: Any, rows: Any) -> Any:
-        from trimtab.methods.dpo.learner import DPO
-
-        return DPO.accuracy_of(policy, reference, rows)

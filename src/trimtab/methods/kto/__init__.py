@@ -23,8 +23,3 @@ class KTOSettings(PreferenceSettings):
         from trimtab.methods.preference.learner import as_comparison
 
         return KTO.accuracy(log_ratios, rows.map(as_comparison))
-
-    def held_out_accuracy(self, policy: Any, reference: Any, rows: Any) -> Any:
-        from trimtab.methods.kto.learner import KTO
-
-        return KTO.accuracy_of(policy, reference, rows)

@@ -6,7 +6,7 @@ Before its first update the policy is the reference. So it reads all the data th
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,9 +20,6 @@ from trimtab.methods.reward_modelling import Comparison, Comparisons
 from trimtab.models.policy import Policy, Responses
 from trimtab.training.loop import Learner, Step
 from trimtab.training.randomness import Epochs
-
-if TYPE_CHECKING:
-    from trimtab.data.token_tables import Records
 
 ROWS_READ_AT_ONCE = 1024
 
@@ -78,12 +75,6 @@ class PreferenceLearner(Learner[Any]):
     def accuracy(log_ratios: Tensor, rows: Sequence[Comparison]) -> Tensor:
         """Return one number for each row, whose mean is the accuracy of the implicit reward."""
         raise NotImplementedError
-
-    @classmethod
-    def accuracy_of(cls, policy: Policy, reference: Policy, table: "Records[Any]") -> Tensor:
-        rows = table.map(as_comparison)
-        width = max(len(row.tails) for row in rows)
-        return cls.accuracy(read_logprobs(policy, rows, width) - read_logprobs(reference, rows, width), rows)
 
     def read_reference(self) -> None:
         visited = self.schedule.visited()
