@@ -44,9 +44,10 @@ def against_kl(policy: History) -> Iterator[Chart]:
                 axes.annotate(f"step {step}", (point[0], point[1]), offset, textcoords="offset points", fontsize=8)
             axes.margins(0.16)
             yield _chart(title, axes)
-    if not steps and (reward := policy.curve("reward")[1]):
+    if not steps and (reward := dict(zip(*policy.curve("reward"), strict=True))):
         axes = _axes("KL from the base model (nats)")
-        axes.plot(policy.curve("kl")[1], reward, ".", color=BLUE)
+        steps, kl = policy.curve("kl")
+        axes.plot(kl, [reward[step] for step in steps], ".", color=BLUE)
         yield _chart("Reward against KL, one point a step", axes)
 
 
