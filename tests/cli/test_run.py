@@ -81,7 +81,8 @@ def test_validate_imports_only_what_it_uses_and_escapes_what_the_terminal_cannot
     ascii_only = {"PYTHONIOENCODING": "ascii"}
     result = ended(spawn("validate", project.file, python=["-X", "importtime"], environment=ascii_only))
     assert result.status == 0 and r"caf\xe9" in result.out, result.err
-    assert "transformers" in imported(result) and not imported(result) & {"mlflow", "datasets", *FOR_OTHER_COMMANDS}
+    unused = {"mlflow", "datasets", *FOR_OTHER_COMMANDS} - {"boto3"}  # transformers imports that through accelerate
+    assert "transformers" in imported(result) and not imported(result) & unused
 
 
 def test_score_agrees_with_plain_transformers_and_applies_gain_and_bias(finished):
