@@ -1,110 +1,109 @@
-"""Measured peaks of memory on random models: beside the estimate, and beside a plain policy update."""
+"""Each stage's peak memory with a random bf16 model: beside the model's own bytes, and beside `validate`'s estimate.
 
-import multiprocessing
+The model has the shape of Llama 3.2 1B. It is the policy, the reward model's backbone and, as a classifier, the scorer
+of `label`. Samples are few and short, so the weights are nearly all of each peak. It needs about 15 GB of disk.
+"""
+
+import argparse
+import importlib
 import os
-import random
+import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM
+import yaml
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, LlamaConfig, PreTrainedTokenizerFast
 
+from benchmarks.training_memory import alone
 from benchmarks.versus.stopwatch import peak_bytes
-from tests.learners import learner_of
-from tests.tiny import make_config, make_tokenizer
-from trimtab.config.core import Generation, RewardSettings
-from trimtab.data.content import Prompt
-from trimtab.methods.memory import policy_peak, reward_peak
-from trimtab.methods.online.learner import Experience
-from trimtab.methods.reward_modelling import Comparison, RewardModelling
-from trimtab.methods.rloo import RLOOSettings
-from trimtab.models.hardware import best_device, uses_bf16
-from trimtab.models.memory import Size
-from trimtab.models.policy_files import base_policy
-from trimtab.models.reward import RewardModel
-from trimtab.training.loop import accumulate, train
+from tests.project import trimtab
+from trimtab.config.core import Generation, MemorySettings
+from trimtab.models.policy_files import base_policy, save_policy
+from trimtab.stages.catalog import STAGES
 
-ROWS, PROMPT_TOKENS, GENERATION = 8, 120, Generation(max_new_tokens=8)
-LEAN = {"lora_rank": 16, "gradient_checkpointing": True}
-# Width and layers, and the settings to train each with.
-CASES = {
-    (512, 8): [RewardSettings(batch_size=ROWS), RLOOSettings(steps=2, batch_size=ROWS, samples_per_prompt=2)],
-    (1024, 16): [
-        RewardSettings(batch_size=ROWS),
-        RLOOSettings(steps=2, batch_size=ROWS, samples_per_prompt=2),
-        RLOOSettings(steps=2, batch_size=ROWS, samples_per_prompt=2, **LEAN),
-    ],
+MOST_COPIES, MOST_ERROR = 1.5, 0.25
+LORA = {"lora_rank": 8, "batch_size": 2}
+CONFIG = {
+    "name": "memory",
+    "model": "./model",
+    "tracking_uri": "sqlite:///mlflow.db",
+    "data": {"prompts": "prompts.txt", "validation_share": 0.5},
+    "generation": {"max_new_tokens": 2},
+    "label": {"scorer": {"reward_model": "./scorer"}, "comparisons": 6, "samples": 2},
+    "reward": LORA | {"warmup_steps": 0},
+    "normalize": {"samples": 4},
+    "policy": LORA | {"method": "rloo", "steps": 1, "samples_per_prompt": 2},
+    "evaluate": {"samples": 4},
+    "promote": {"samples": 8, "max_samples": 8},
 }
 
 
-def save_llama(folder, vocabulary, width, layers):
-    shape = {"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": layers}
-    shape |= {"num_attention_heads": width // 64, "num_key_value_heads": width // 128, "max_position_embeddings": 1024}
-    config = make_config("llama", vocabulary, initializer_range=0.02, tie_word_embeddings=True, **shape)
-    AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)
-    make_tokenizer().save_pretrained(folder)
+def write_project(folder, vocabulary, width, layers):
+    """Return the bytes of the model's weights."""
+    words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(vocabulary)}, unk_token="w1"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0", pad_token="w0")
+    shape = {"vocab_size": vocabulary, "hidden_size": width, "intermediate_size": 4 * width}
+    shape |= {"num_hidden_layers": layers, "num_attention_heads": width // 64, "num_key_value_heads": width // 256}
+    config = LlamaConfig(**shape, tie_word_embeddings=True, num_labels=1, eos_token_id=0, pad_token_id=0)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder / "model")
+    AutoModelForSequenceClassification.from_pretrained(folder / "model").save_pretrained(folder / "scorer")
+    for name in ("model", "scorer"):
+        tokenizer.save_pretrained(folder / name)
+    (folder / "prompts.txt").write_text("".join(f"w{number} w{number + 1}\n" for number in range(2, 200)))
+    (folder / "trimtab.yaml").write_text(yaml.safe_dump(CONFIG))
+    return sum(path.stat().st_size for path in (folder / "model").glob("*.safetensors"))
 
 
-def noise(prompts, responses):
-    return [random.random() for _ in responses]
+def command(*words):
+    return trimtab(*words, "--json").json
 
 
-def training(folder, settings):
-    rows = torch.randint(2, 300, (2 * ROWS, PROMPT_TOKENS)).tolist()
-    if isinstance(settings, RewardSettings):
-        data = [Comparison(ids, [ids[:4], ids[4:8]], [0]) for ids in rows]
-        method = RewardModelling(RewardModel.new(folder, "{prompt}", "auto", 0, settings), data, settings)
-    else:
-        policy = base_policy(folder, "{prompt}", GENERATION, "auto", settings)
-        method = learner_of(policy, [Prompt("", ids) for ids in rows], noise, settings)
-    train(method, 0, lambda event: None)
-    return peak_bytes()
+def run_stage(stage, config, flags):
+    """Return the process's size once the stage's code is imported, and its peak. Earlier stages are in the store."""
+    for module in ("mlflow", f"trimtab.stages.{stage.replace('-', '_')}"):
+        importlib.import_module(module)
+    own = peak_bytes()
+    assert not command("run", config, "--until", stage, *flags)["stages"][stage]["cached"]
+    return own, peak_bytes()
 
 
-def long_update(folder, plain):
-    """Eight responses of 512 tokens, in one pass on both sides."""
-    ids = torch.randint(150_000, (8, 16 + 512), device=best_device())
-    if plain:
-        logits = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(ids.device)(ids[:, :-1]).logits
-        logits[:, 15:].log_softmax(-1).gather(2, ids[:, 16:, None]).mean().backward()
-        return peak_bytes()
-    policy, tokens = base_policy(folder, "{prompt}", GENERATION, "fp32"), ids[:, 16:]
-    zeros, ones = torch.zeros_like(tokens).float(), tokens.new_ones(8).float()
-    prompts = [Prompt("", row) for row in ids[:, :16].tolist()]
-    batch = Experience(prompts, tokens, tokens >= 0, [""] * 8, ones, zeros, zeros, zeros, ones, [{}] * 8, ones)
-    accumulate(learner_of(policy, prompts, noise, RLOOSettings(micro_batch_tokens=ids.numel())), batch)
-    return peak_bytes()
-
-
-def alone(work, *arguments):
-    """In a new process, which has a peak of its own."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(work, *arguments).result()
+def merge(folder):
+    """Load the model with adapters, merge them and save it, as a training stage does around its training."""
+    own = peak_bytes()
+    policy = base_policy(folder / "model", "{prompt}", Generation(), "auto", MemorySettings(lora_rank=8))
+    policy.make_plain()
+    save_policy(policy, folder / "merged")
+    return own, peak_bytes()
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", type=int, nargs=3, default=[128_256, 2048, 16], help="vocabulary, width and layers")
+    parser.add_argument("--set", action="append", default=[], help="as for trimtab, such as policy.publish=adapter")
+    options = parser.parse_args()
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the command sets it
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    bf16 = uses_bf16("auto", best_device())
+
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        alone(save_llama, folder, 150_000, 256, 4)
-        ours, plain = (alone(long_update, folder, plain) / 1e9 for plain in (False, True))
-        print(
-            f"150,000 words, 8 responses of 512 tokens: {ours:.2f} GB beside {plain:.2f} GB, {ours / plain:.2f} of it"
-        )
-        for shape, cases in CASES.items():
-            alone(save_llama, folder, 50_000, *shape)
-            size, tokens = Size.of(folder), PROMPT_TOKENS + GENERATION.max_new_tokens
-            for settings in cases:
-                if isinstance(settings, RewardSettings):
-                    estimate = reward_peak(size, settings, tokens, bf16)
-                else:
-                    estimate = policy_peak(size, settings, GENERATION, tokens, bf16, None)
-                peak, kind = alone(training, folder, settings), type(settings).__name__
-                what = f"{size.parameters / 1e6:.0f} M, {kind}, lora_rank {settings.lora_rank}"
-                print(f"{what}: estimated {estimate / 1e9:.1f} GB, measured {peak / 1e9:.1f} GB", flush=True)
+        config, flags, missed = Path(name) / "trimtab.yaml", [f"--set={each}" for each in options.set], []
+        model = alone(write_project, Path(name), *options.shape)
+        estimates = alone(command, "validate", config, *flags)["memory_gb"]
+        print(f"The model takes {model / 1e9:.2f} GB.\n")
+        print("| Stage | Peak, GB | Over the interpreter, in models | Estimate, GB |\n| --- | --- | --- | --- |")
+        for stage in (stage for stage in estimates if STAGES[stage].gpus != "none"):
+            own, peak = alone(run_stage, stage, config, flags)
+            copies, error = (peak - own) / model, estimates[stage] * 1e9 / peak - 1
+            print(f"| `{stage}` | {peak / 1e9:.2f} | {copies:.2f} | {estimates[stage]} ({error:+.0%}) |", flush=True)
+            if abs(error) > MOST_ERROR or (copies > MOST_COPIES and STAGES[stage].gpus == "one"):
+                missed.append(stage)
+        own, peak = alone(merge, Path(name))
+        print(f"| The LoRA merge, alone | {peak / 1e9:.2f} | {(peak - own) / model:.2f} | |")
+        missed += ["the merge"] * (peak - own > MOST_COPIES * model)
+    sys.exit(f"Out of bounds: {', '.join(missed)}" if missed else 0)
 
 
 if __name__ == "__main__":

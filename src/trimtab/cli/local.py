@@ -48,11 +48,11 @@ def validate(file: ConfigFile, sets: Sets = None, as_json: AsJson = False) -> No
             stages = list(stages_of(config))
             Keys(config, sources)
             with importing():
-                from trimtab.stages import preflight  # imports torch, which a missing file need not wait for
+                from trimtab.stages import memory_plan, preflight  # a missing file need not wait for torch
 
             preflight.check_models(config, sources)
             result.update(data=preflight.check_data(config, sources), stages=stages)
-            result.update(memory_gb=preflight.estimate_memory(config, sources, result["data"]))
+            result.update(memory_plan.plan_memory(config, sources, result["data"]))
             preflight.advise(config, sources, result["data"])
             result.update(scorers=preflight.check_scorers(config, sources), warnings=warnings)
 

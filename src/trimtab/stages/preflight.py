@@ -16,10 +16,7 @@ from trimtab.data.records import Reader
 from trimtab.data.sources import Sources
 from trimtab.data.tally import Report
 from trimtab.errors import InputError
-from trimtab.methods.memory import policy_peak, reward_peak, sft_peak
 from trimtab.models.families import check_policy, check_reward_backbone
-from trimtab.models.hardware import best_device, uses_bf16
-from trimtab.models.memory import Size
 from trimtab.sampling.sampler import check_engine
 from trimtab.scorers.loading import Scorers
 from trimtab.stages.advice import warn_of_long_warmups, warn_of_short_limits
@@ -64,27 +61,6 @@ def advise(config: Config, sources: Sources, report: Report) -> None:
     with suppress(InputError):  # bad data is for the stage that reads it all to explain
         warn_of_short_limits(config, _preparation(config, sources))
     warn_of_long_warmups(config, report)
-
-
-def estimate_memory(config: Config, sources: Sources, report: Report) -> dict[str, float]:
-    """The gigabytes that each training stage needs in one process, on this computer's hardware."""
-    bf16, generation = uses_bf16(config.precision, best_device()), config.generation
-    tokens = {role: part["tokens"]["p90"] for role, part in report.items()}
-    response = tokens.get("prompts", 1) + generation.max_new_tokens
-    peaks, scorer = {}, None
-    if config.trains_reward:
-        scorer = Size.of_reward_model(sources.model(config.backbone, weights=False))
-        comparison = config.label.samples * response if config.label else 2 * tokens["preferences"]
-        peaks["train-reward"] = reward_peak(scorer, config.reward_training, comparison, bf16)
-    size = Size.of(sources.model(config.model, weights=False))
-    if config.data.demonstrations:
-        peaks = {"sft": sft_peak(size, config.sft, tokens["demonstrations"], bf16), **peaks}
-    if config.tunes_policy:
-        row = tokens.get(config.policy.learns_from, response) if config.policy.learns_from != "prompts" else response
-        peaks["tune-policy"] = policy_peak(
-            size, config.policy, generation, row * (1 + (config.policy_data == "preferences")), bf16, scorer
-        )
-    return {stage: round(peak / 1e9, 1) for stage, peak in peaks.items()}
 
 
 @contextmanager

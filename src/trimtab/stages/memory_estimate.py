@@ -1,0 +1,119 @@
+"""Estimate each stage's peak memory in one process, on the hardware that the config asks for."""
+
+from dataclasses import dataclass, field
+
+from transformers import AutoModel
+
+from trimtab.config.schema import Config
+from trimtab.config.scorers import ScorerSpec
+from trimtab.data.sources import Sources
+from trimtab.data.tally import Report
+from trimtab.errors import InputError
+from trimtab.methods.memory import policy_peak, reward_peak, rows_bytes, sampling_peak, scoring_peak, sft_peak
+from trimtab.models.hardware import best_device, uses_bf16
+from trimtab.models.memory import LIBRARIES, Hardware, Size
+from trimtab.scorers.loading import models_of
+from trimtab.stages.catalog import STAGES, gpus_of
+from trimtab.stages.label import COMPARISONS_PER_BATCH
+from trimtab.store.artifacts import Artifact
+
+
+def hardware_of(config: Config, stage: str) -> Hardware:
+    """Return what a stage runs on: its pods or, without a `platform` section, this computer."""
+    if not (platform := config.platform):
+        return Hardware(uses_bf16(config.precision, best_device()), gpu=best_device().type == "cuda")
+    gpus = gpus_of(stage, platform)
+    ranks = platform.nodes_for(stage) * max(1, gpus) if STAGES[stage].gpus == "all" else 1
+    return Hardware(config.precision != "fp32" if gpus else uses_bf16(config.precision, best_device()), ranks, gpus > 0)
+
+
+@dataclass
+class Estimator:
+    """It reads each model's config once, so that many settings can be tried."""
+
+    sources: Sources
+    report: Report  # of the data
+    _sizes: dict[tuple[str, bool], Size] = field(default_factory=dict)
+
+    def peak(self, config: Config, stage: str) -> float:
+        hardware = hardware_of(config, stage)
+        match stage:
+            case "sft":
+                return sft_peak(self._size(config.model), config.sft, self._tokens("demonstrations"), hardware)
+            case "train-reward":
+                row = self._comparison_tokens(config)
+                return reward_peak(self._size(config.backbone, scores=True), config.reward, row, hardware)
+            case "tune-policy":
+                return self._tuning(config, hardware)
+            case "cache-rewards":
+                return scoring_peak(self._reward(config), self.report["texts"]["rows"], self._tokens("texts"), hardware)
+            case "label" if label := config.label:
+                scorer = self._models(label.scorer)
+                comparisons = label.comparisons if scorer else min(label.comparisons, COMPARISONS_PER_BATCH)
+                return self._in_turn(config, hardware, comparisons * label.samples, [scorer])
+            case "normalize":
+                return self._in_turn(config, hardware, config.normalize.samples, [self._reward(config)])
+            case "evaluate" | "promote":
+                rows = config.promote.sample_limit if config.promote and stage == "promote" else config.evaluate.samples
+                suites = [self._models(suite.scorer) for suite in config.evaluate.suites.values()]
+                scorers = [self._reward(config), self._models(config.evaluate.judge), self._features(config), *suites]
+                return self._in_turn(config, hardware, rows, scorers, policies=2)
+        return LIBRARIES
+
+    def _tuning(self, config: Config, hardware: Hardware) -> float:
+        role = config.policy.learns_from
+        if role == "prompts":
+            row = self._sample_tokens(config)
+        else:
+            row = self._comparison_tokens(config) if role == "preferences" else self._tokens(role)
+        judge = self._models(config.evaluate.judge) if config.monitor.checks else []
+        scorers = [*self._reward(config), *self._features(config), *judge]
+        return policy_peak(self._size(config.model), config.policy, config.generation, row, hardware, scorers)
+
+    def _in_turn(
+        self, config: Config, hardware: Hardware, rows: int, scorers: list[list[Size]], policies: int = 1
+    ) -> float:
+        """Return the peak of a stage that samples `rows` responses from each policy, and then loads each scorer."""
+        size, row = self._size(config.model), self._sample_tokens(config)
+        sampling = sampling_peak(size, config.generation, rows, row, hardware, reads=policies > 1)
+        scoring = max(scoring_peak(sizes, rows, row, hardware) for sizes in scorers)
+        return max(sampling, scoring) + rows_bytes(policies * rows, row)
+
+    def _tokens(self, role: str) -> int:
+        return self.report[role]["tokens"]["p90"] if role in self.report else 1
+
+    def _sample_tokens(self, config: Config) -> int:
+        return self._tokens("prompts") + config.generation.max_new_tokens
+
+    def _comparison_tokens(self, config: Config) -> int:
+        return config.label.samples * self._sample_tokens(config) if config.label else 2 * self._tokens("preferences")
+
+    def _reward(self, config: Config) -> list[Size]:
+        return (
+            [self._size(config.backbone, scores=True)] if config.trains_reward else self._models(config.reward.scorer)
+        )
+
+    def _features(self, config: Config) -> list[Size]:
+        features = config.policy.named_constraints() | config.policy.named_features()
+        return [size for feature in features.values() for size in self._models(feature.scorer)]
+
+    def _models(self, spec: ScorerSpec | None) -> list[Size]:
+        sources = filter(None, map(_behind_normalization, models_of(spec) if spec else ()))
+        return [self._size(source, scores=True) for source in sources]
+
+    def _size(self, source: str, scores: bool = False) -> Size:
+        if (source, scores) not in self._sizes:
+            folder = self.sources.model(source, weights=False)
+            try:
+                self._sizes[source, scores] = Size.of_reward_model(folder) if scores else Size.of(folder)
+            except InputError:  # an embedding model's family may have neither kind of head
+                self._sizes[source, scores] = Size.of(folder, AutoModel)
+        return self._sizes[source, scores]
+
+
+def _behind_normalization(source: str) -> str | None:
+    """A `normalize` artifact can be a scorer. Return its reward model, if it has one. Any other source is a model."""
+    artifact = Artifact.at(source) if source.startswith(("/", "s3://")) else None
+    if not artifact or artifact.manifest.stage != "normalize":
+        return source
+    return artifact.input("train-reward").uri if "train-reward" in artifact.manifest.inputs else None

@@ -1,0 +1,137 @@
+"""Compare each stage's estimated memory with what it will have, and find settings with which it would fit."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any
+
+import torch
+from pydantic import BaseModel
+
+from trimtab.config.platform import Platform
+from trimtab.config.schema import Config
+from trimtab.data.sources import Sources
+from trimtab.data.tally import Report
+from trimtab.stages.catalog import gpus_of, stages_of
+from trimtab.stages.memory_estimate import Estimator, hardware_of
+
+log = logging.getLogger(__name__)
+
+Settings = dict[str, Any]  # values by dotted path, as `--set` takes them
+
+GPU_MEMORY = "80Gi"
+MANY_ROWS = 4096  # below this, the rows themselves take no memory to speak of
+_TRAINING = {"sft": "sft", "train-reward": "reward", "tune-policy": "policy"}  # each stage's section
+_COUNTS = {
+    "label": ("label.comparisons", "label.samples"),
+    "normalize": ("normalize.samples",),
+    "evaluate": ("evaluate.samples",),
+    "promote": ("promote.samples", "promote.max_samples"),
+}
+
+
+def plan_memory(config: Config, sources: Sources, report: Report) -> dict[str, Any]:
+    """Return `validate`'s results about memory, and warn of each stage that will not fit."""
+    estimator, needed, shortfalls = Estimator(sources, report), {}, {}
+    for stage in stages_of(config):
+        peak, available = partial(_peak_with, estimator, config, stage), _available(config, stage)
+        needed[stage] = _gigabytes(peak({}))
+        if available and peak({}) > available:
+            settings = _settings_that_fit(peak, available, _remedies(config, stage))
+            shortfalls[stage] = {"available_gb": _gigabytes(available), "settings": settings}
+            shortfalls[stage]["memory_gb"] = settings and _gigabytes(peak(settings))
+            _warn(
+                stage, needed[stage], "each GPU" if hardware_of(config, stage).gpu else "its host", **shortfalls[stage]
+            )
+    return {"memory_gb": needed, "does_not_fit": shortfalls}
+
+
+def _available(config: Config, stage: str) -> float | None:
+    """Return the bytes that one of the stage's processes can have. A pod without a limit has no known size."""
+    has_gpu = hardware_of(config, stage).gpu
+    if not (platform := config.platform):
+        ram = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return torch.cuda.get_device_properties(0).total_memory if has_gpu else ram
+    own = platform.stages.get(stage, platform)
+    quantity = own.gpu_memory or platform.gpu_memory or GPU_MEMORY if has_gpu else own.memory or platform.memory
+    return _bytes(quantity) if quantity else None
+
+
+def _remedies(config: Config, stage: str) -> Iterator[Settings]:
+    """Yield changes that may save memory, from the least costly to the most."""
+    section = _TRAINING.get(stage)
+    yield from ({key: MANY_ROWS} for key in ([f"{section}.batch_size"] if section else _COUNTS.get(stage, ())))
+    if section:
+        yield from ({f"{section}.micro_batch_tokens": 1024}, {f"{section}.gradient_checkpointing": True})
+    yield from ({"generation.batch_size": rows} for rows in (64, 32, 16))
+    if section:
+        yield from ({f"{section}.fsdp": True}, {f"{section}.lora_rank": 16}, {f"{section}.micro_batch_tokens": 256})
+    yield from ({"generation.batch_size": rows} for rows in (8, 4, 2, 1))
+    if section and config.platform and gpus_of(stage, config.platform):
+        yield from ({f"{section}.fsdp": True} | more for more in _more_gpus(config.platform, stage))
+
+
+def _more_gpus(platform: Platform, stage: str) -> Iterator[Settings]:
+    own = platform.stages.get(stage)
+    gpus, nodes = (
+        f"platform.stages.{stage}.{key}" if own and getattr(own, key) else f"platform.{key}"
+        for key in ("gpus", "nodes")
+    )
+    yield from ({gpus: count} for count in (2, 4, 8))
+    yield from ({nodes: count} for count in (2, 4, 8, 16))
+
+
+def _settings_that_fit(
+    peak: Callable[[Settings], float], available: float, remedies: Iterator[Settings]
+) -> Settings | None:
+    """Apply remedies until the stage fits, and then take back each that it can do without."""
+    settings: Settings = {}
+    for remedy in remedies:
+        if peak(settings | remedy) < peak(settings):
+            settings |= remedy
+        if peak(settings) <= available:
+            break
+    else:
+        return None
+    for path in reversed(list(settings)):
+        if peak(fewer := {other: value for other, value in settings.items() if other != path}) <= available:
+            settings = fewer
+    return settings
+
+
+def _peak_with(estimator: Estimator, config: Config, stage: str, settings: Settings) -> float:
+    return estimator.peak(reduce(lambda changed, each: _changed(changed, *each), settings.items(), config), stage)
+
+
+def _changed(section: Any, path: str, value: object) -> Any:
+    """Return a copy of a config, or of a section of it, with another value at a dotted path."""
+    name, _, below = path.partition(".")
+    if isinstance(section, dict):
+        return section | {name: _changed(section[name], below, value)}
+    change = {name: _changed(getattr(section, name), below, value) if below else value}
+    return section.model_copy(update=change) if isinstance(section, BaseModel) else replace(section, **change)
+
+
+def _warn(
+    stage: str, needed_gb: float, where: str, available_gb: float, settings: Settings | None, memory_gb: float | None
+) -> None:
+    remedy = "No setting makes it fit. Use more memory, or a smaller model."
+    if settings:
+        flags = " ".join(f"--set {path}={json.dumps(value)}" for path, value in settings.items())
+        remedy = f"It would need {memory_gb} GB with {flags}"
+    log.warning("%s needs about %s GB, but %s has %s GB. %s", stage, needed_gb, where, available_gb, remedy)
+
+
+def _bytes(quantity: str) -> float:
+    """Read a Kubernetes quantity, such as 80Gi."""
+    number, unit = re.split(r"(?<=\d)(?=[a-zA-Z]|$)", quantity, maxsplit=1)
+    power = {"m": -1, "": 0, "k": 1, "K": 1, "M": 2, "G": 3, "T": 4}[unit[:1]]
+    return float(number) * (1024 if unit.endswith("i") else 1000) ** power
+
+
+def _gigabytes(count: float) -> float:
+    return round(count / 1e9, 1)
