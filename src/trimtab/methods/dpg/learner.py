@@ -79,7 +79,7 @@ class DPG(Learner[WeightedResponses]):
         rollouts = self.environment.roll_out(self.proposal, [self.prompts[row] for row in rows.tolist()], step.rng)
         rollouts.check_kl(settings.max_token_kl)
         features = self.target.features(rollouts)
-        log_score, log_q = self.target.log_score(rollouts, features), _sequence_logp(rollouts.logp)
+        log_score, log_q = self.target.log_score(rollouts, features), _log_density(rollouts)
         self.z.add(rows, log_score - log_q)
         correction = self.dual.log_tilt(self.target.excess(features))
 
@@ -89,7 +89,8 @@ class DPG(Learner[WeightedResponses]):
             return
         log_p, log_q = (log_score - self.z.log_z[rows])[usable], log_q[usable]
         rollouts, features = rollouts.take(usable.nonzero().flatten().tolist()), features[usable]
-        log_pi = _sequence_logp(self.policy.read(rollouts, self.environment.budget).logp) if settings.offline else log_q
+        logp = self.policy.read(rollouts, self.environment.budget).logp if settings.offline else rollouts.logp
+        log_pi = _sequence_logp(logp)
         self._measure(step, rollouts, features, log_p, log_pi, log_q)
 
         pseudo_rewards = weighted_pseudo_rewards(self.divergence, log_p + correction[usable], log_pi, log_q)
@@ -159,6 +160,11 @@ class DPG(Learner[WeightedResponses]):
         step.log(**{f"coefficient/{constraint.feature.name}": value for constraint, value in multipliers})
         step.log(effective_samples=effective_sample_size(log_p - log_q))
         step.emit(FreshSamples(step.number, sample_table(rollouts, **measured)))
+
+
+def _log_density(rollouts: Rollouts) -> Tensor:
+    """Return log q. An engine such as vLLM draws from slightly other probabilities than the model's own."""
+    return _sequence_logp(rollouts.logp) - rollouts.importance.double().log().cpu()
 
 
 def _sequence_logp(logp: Tensor) -> Tensor:

@@ -1,0 +1,78 @@
+"""Choose the best run of a sweep, by what `evaluate` measured. The gate then tests it on other prompts."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from trimtab.config.grid import Combination, describe
+from trimtab.config.schema import Config
+from trimtab.operations.comparison import shared_scores
+from trimtab.runtime.execution import Record
+from trimtab.stages.verdict import standing_faults
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Trial:
+    combination: Combination
+    config: Config
+    outcome: Record = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        return describe(self.combination)
+
+    @property
+    def stages(self) -> dict[str, Record]:
+        return self.outcome.get("stages", {})
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return self.stages.get("evaluate", {}).get("metrics", {})
+
+    @property
+    def scorers(self) -> dict[str, object]:
+        reward = self.stages.get("train-reward", {}).get("uri") or self.config.reward.scorer
+        return {"judge": self.config.evaluate.judge, "reward_raw": reward}
+
+
+class Measure(NamedTuple):
+    name: str
+    of: Callable[[Trial], float]  # higher is better
+
+
+def measure_for(trials: Sequence[Trial]) -> Measure:
+    """Return the first measure that all the trials have, in the order in which the gate picks its referee."""
+
+    def all_have(name: str, stage: str = "evaluate") -> bool:
+        return all(name in trial.stages.get(stage, {}).get("metrics", {}) for trial in trials)
+
+    if all(trial.config.policy.named_constraints() and not trial.config.has_reward for trial in trials):
+        return Measure("closeness to the constraints' targets", _closeness)
+    if name := next(filter(all_have, shared_scores([trial.scorers for trial in trials])), None):
+        return Measure(name, lambda trial: trial.metrics[name])
+    if all_have("win_rate"):
+        log.warning("The runs have different rewards, so each is ranked by its own. Set evaluate.judge to use one.")
+        return Measure("win_rate", lambda trial: trial.metrics["win_rate"])
+    log.warning("Without a judge or a reward, the runs are ranked on the rows that gate them. Set evaluate.judge.")
+    if all_have("accuracy", "tune-policy"):
+        return Measure("accuracy", lambda trial: trial.stages["tune-policy"]["metrics"]["accuracy"])
+    return Measure("loss", lambda trial: -trial.stages.get("sft", {}).get("metrics", {}).get("loss", math.inf))
+
+
+def best_of(trials: Sequence[Trial], measure: Measure) -> Trial:
+    """A run that has an alarm or breaks a limit would be refused, so it ranks below all that do not."""
+
+    def rank(trial: Trial) -> tuple[bool, float]:
+        metrics = {stage: result["metrics"] for stage, result in trial.stages.items()}
+        return not standing_faults(trial.config, metrics), measure.of(trial)
+
+    return max(trials, key=rank)
+
+
+def _closeness(trial: Trial) -> float:
+    names = trial.config.policy.named_constraints()
+    return -sum(abs(trial.metrics[name] - trial.metrics[f"{name}_target"]) for name in names)
