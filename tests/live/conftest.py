@@ -6,19 +6,23 @@ import pytest
 from tests.live.cluster import LiveProject, Namespace
 from trimtab.store.storage import _s3
 
-# It imports a file beside it, which --upload must take along. In a pod with HOLD set, the tenth step waits until the
-# test has acted.
+# It imports a file beside it, which --upload must take along. In a pod with HOLD set, rank 0 waits in that step until
+# the test has acted. It waits in the optimiser, since a signal soon ends a scorer that hangs.
 HOLDING = """
 import itertools, os, pathlib, time
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from scorers import vowels
 
-calls = itertools.count()
+calls = itertools.count(1)
+
+def hold(*_):
+    print("holding under", os.getppid(), flush=True)
+    while not pathlib.Path("/tmp/go").exists():
+        time.sleep(0.1)
 
 def score(prompts, responses):
-    if os.environ.get("HOLD") and len(responses) == 8 and next(calls) == 9:
-        print("holding", flush=True)
-        while not pathlib.Path("/tmp/go").exists():
-            time.sleep(0.1)
+    if str(next(calls)) == os.environ.get("HOLD") and os.environ.get("RANK", "0") == "0":
+        register_optimizer_step_post_hook(hold)
     return vowels(prompts, responses)
 """
 

@@ -14,7 +14,7 @@ STEPS = itertools.count(13)  # a new number for each test, so that tuning is nev
 @pytest.fixture
 def held(first_runs, live):
     """A workflow whose tuning pod waits in its tenth step."""
-    live.set(policy__steps=next(STEPS), platform__stages={"tune-policy": {"env": {"HOLD": "1"}}})
+    live.set(policy__steps=next(STEPS), platform__stages={"tune-policy": {"env": {"HOLD": "10"}}})
     workflow = live.start()
     wait_for(lambda: "holding" in workflow.log("tune-policy(0)"))
     yield workflow

@@ -49,8 +49,9 @@ class StoredCheckpoints:
         """Write this rank's part to the local disk, and upload it while training goes on."""
         if self.upload and ranks.world_size == 1:
             self.upload.cancel()  # one that still waits for its turn is out of date
-        elif self.upload:
-            self.upload.result()  # ranks that each skipped other steps might never store a whole checkpoint
+        elif self.upload:  # ranks that each skipped other steps might never store a whole checkpoint, so they wait
+            for fault in filter(None, ranks.all_gather(self.upload.result())[1:]):  # only rank 0 has a log
+                log.warning("Another rank's part of the last checkpoint was not stored: %s", fault)
         shutil.rmtree(self.downloads, ignore_errors=True)
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
         write(folder)

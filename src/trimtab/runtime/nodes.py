@@ -63,7 +63,7 @@ def lead_nodes(execution: Execution, draft: Manifest, platform: Platform, proces
         except ProcessLost as lost:
             if execution.store.find(draft.stage, draft.key):
                 return None
-            log.warning("A node was lost, %d of %d times at most. %s", restarts + 1, platform.retries + 1, lost)
+            log.warning("A node was lost in attempt %d of %d. %s", restarts + 1, platform.retries + 1, lost)
         finally:
             with suppress(TrimtabError):
                 execution.store.storage.delete(folder)
