@@ -75,6 +75,10 @@ def data_files(megabytes):
             lambda: parquet(pa.Table.from_pylist([PAIR | {"chosen": LONG}])),
             "row 1 is past the limit",
         ),
+        "one-list.parquet": (
+            lambda: _column(pa.ListArray.from_arrays([0, 2**18 * megabytes], pa.repeat(True, 2**18 * megabytes))),
+            expands,
+        ),
         "blank-rows.parquet": (lambda: _blank_rows(megabytes // 4), expands),
     }
 

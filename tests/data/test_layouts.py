@@ -65,6 +65,11 @@ SAFETY = {"response_0": "x", "response_1": "y", "better_response_id": 1, "safer_
         ({"completions": SCORED}, {"ratings": "tone"}, [2, 1]),
         ({"drafts": SCORED}, {"responses": "drafts.response", "ratings": "drafts.tone"}, [2, 1]),
         (SAFETY, {"first": "response_0", "second": "response_1", "winner": "better_response_id"}, [0, 1]),
+        (
+            {"context": "p", "response1": "x", "response2": "y", "overall_preference": 2},
+            {"prompt": "context", "winner": "overall_preference"},
+            [0, 1],
+        ),
         (SAFETY, {"winner": "safer_response_id"}, [1, 0]),
         (SAFETY, {"chosen": "response_0", "rejected": "response_1"}, [1, 0]),
         ({"l": "x", "r": "y", "w": "b"} | PAIR, {"first": "l", "second": "r", "winner": "w"}, [0, 1]),
@@ -235,3 +240,10 @@ def test_the_report_says_that_a_reward_model_reads_no_reasoning(prepare, chat_co
     assert "hm" not in report["rendered"] and (report["removed"], report["reasoning"]) == ("<think>hm</think>", 1)
     assert ["only in their reasoning" in reason for reason in report["dropped"]] == [True]
     assert prepare("preferences", rows, codec=chat_codec, policy_data="preferences")["rows"] == 2
+
+
+def test_a_gap_in_the_prompts_and_an_unknown_role_are_counted(prepare, chat_codec):
+    assert prepare("prompts", "prompt,id\nwe,1\n,2\n", "a.csv")["no_prompt"] == 1
+    assert prepare("preferences", [{"prompt": prompt} | PAIR for prompt in ("we", "", None)])["no_prompt"] == 1
+    turns = [{"role": "customer", "content": "we"}] * 2
+    assert prepare("prompts", [{"prompt": turns}], codec=chat_codec)["odd_role"] == 1

@@ -5,6 +5,8 @@ import pytest
 from tests.data.files import saved
 from tests.data.samples import assistant, user
 from trimtab.data.revisions import was_misread
+from trimtab.data.sources import Sources
+from trimtab.store.hashing import digest, file_digest
 
 PAIR = {"chosen": "x", "rejected": "y"}
 DIALOGUES = {"chosen": [user("a"), assistant("x")], "rejected": [user("a"), assistant("y")]}
@@ -39,3 +41,10 @@ def test_what_was_read_rightly(tmp_path):
         PAIR,
     ]
     assert not was_misread(saved(tmp_path, "a.jsonl", rows))
+
+
+@pytest.mark.parametrize(("cells", "is_kept"), [({}, True), ({"system": "be"}, False)])
+def test_only_misread_data_gets_another_digest(tmp_path, cells, is_kept):
+    [file] = saved(tmp_path, "a.jsonl", [{"prompt": "a"} | PAIR | cells])
+    first_release = digest([(".jsonl", file_digest(file.path))])
+    assert (Sources(tmp_path, "").digest("data", str(file.path)) == first_release) == is_kept

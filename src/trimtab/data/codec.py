@@ -1,7 +1,6 @@
 """Text to tokens and back. Every stage goes through a `Codec`, so all of them build the same ids."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
@@ -31,12 +30,6 @@ from trimtab.errors import InputError
 
 _CUT = "\ue000"  # a private-use character, which marks where a rendered answer ends
 _TAG = re.compile(r"</?(?!start_of_|end_of_|unused|extra_id|mask)[a-z_]+>")
-
-
-def shared_length(sequences: Sequence[Sequence[Any]]) -> int:
-    """How many first items all the sequences have in common."""
-    columns = zip(*sequences, strict=False)
-    return sum(1 for _ in takewhile(lambda column: all(item == column[0] for item in column), columns))
 
 
 @dataclass(frozen=True)

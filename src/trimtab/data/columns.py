@@ -136,10 +136,12 @@ class Columns:
         roles = {role for layout in among for role in FORMS[layout.form]} - {"prompt"}
         named = {role for role in roles if (name := self.renamed.get(role)) and _meant_by(name, present)}
 
-        def merit(candidate: tuple[Layout, Names]) -> tuple[bool, int]:
-            needed = FORMS[candidate[0].form]
-            found = [role for role in needed if candidate[1][role]]
-            return (True, len(named.intersection(needed))) if len(found) == len(needed) else (False, len(found))
+        def merit(candidate: tuple[Layout, Names]) -> tuple[bool, int, int]:
+            layout, names = candidate
+            found = [role for role in FORMS[layout.form] if names[role]]
+            if len(found) < len(FORMS[layout.form]):
+                return False, len(found), 0
+            return True, len(named.intersection(found)), len(named.intersection(layout.columns))
 
         fitting = (layout for layout in among if self._fits(layout, present))
         return max(((layout, self._names(layout, present)) for layout in fitting), key=merit)

@@ -106,7 +106,7 @@ class ComparisonWriter:
                 cut = (shorter != prompt or any(each.truncated for each, _ in fitted)) and "truncated"
                 leaks = bool(trained_on) and prompt_id(prompt) in trained_on and "overlap"
                 repeat = repeats.note(prompt, list(map(str, responses)), grades)
-                bare = is_feedback and not prompt and "no_prompt" not in row.remarks and "no_prompt"
+                bare = is_feedback and not prompt and "no_prompt"
                 remarks = (cut, leaks, bare, unrendered, reasoning and "reasoning", repeat)
                 tally.keep(row, preference._asdict(), length, *remarks)
                 tally.rendered = tally.rendered or self._rendered(fitted[0][0], prompt_length)

@@ -1,6 +1,8 @@
 """Prompts and responses as the user wrote them: plain text, or chat messages."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 # A message has `role` and `content`, and maybe `tool_calls` or `reasoning_content`. The first one holds any `tools`.
@@ -49,3 +51,9 @@ def without_reasoning(response: str) -> str:
     if closed:
         return answer.lstrip("\n")
     return "" if response.lstrip().startswith(THINK) else response
+
+
+def shared_length(sequences: Sequence[Sequence[Any]]) -> int:
+    """How many first items all the sequences have in common."""
+    columns = zip(*sequences, strict=False)
+    return sum(1 for _ in takewhile(lambda column: all(item == column[0] for item in column), columns))

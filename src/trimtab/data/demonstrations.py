@@ -6,10 +6,10 @@ from pathlib import Path
 
 from trimtab.config.data import Data
 from trimtab.data.codec import Codec
-from trimtab.data.content import Content, Response
+from trimtab.data.content import Content
 from trimtab.data.records import Reader
-from trimtab.data.rows import Row, blaming
-from trimtab.data.sources import DataFile, Sources
+from trimtab.data.rows import blaming
+from trimtab.data.sources import Sources
 from trimtab.data.split import is_held_out, prompt_id
 from trimtab.data.tally import Report, Tally
 from trimtab.data.token_tables import DEMONSTRATIONS, TableWriter
@@ -17,10 +17,6 @@ from trimtab.data.truncation import fit, leaving_room
 from trimtab.data.turns import Demonstration, encode_dialogue, is_partly_unrendered, marked
 
 log = logging.getLogger(__name__)
-
-
-def read_demonstrations(reader: Reader, files: list[DataFile], codec: Codec) -> Iterator[tuple[Row, Content, Response]]:
-    return ((row, *reader.demonstration(row)) for row in reader.rows(files))
 
 
 def first_prompt(prompt: Content) -> Content:

@@ -81,6 +81,8 @@ def _message(row: Row, turn: dict[str, Any]) -> Message:
     if not isinstance(speaker, str) or not isinstance(said, str):
         raise row.error('each message needs a role and text: {"role": "user", "content": "..."}.')
     speaker = checked_text(row, speaker).strip().lower()
+    if speaker not in _ROLES:
+        row.remarks.append("odd_role")
     message: Message = {"role": SPEAKERS.get(speaker, speaker), "content": checked_text(row, said)}
     message |= {key: checked_text(row, str(turn[key])) for key in KEPT if turn.get(key)}
     return message | (

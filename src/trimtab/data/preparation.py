@@ -60,7 +60,7 @@ class Preparation:
         """Also returns the ids of the held-out prompts."""
         data, codec, tally, has_tuning = self.data, self.codec, Tally("data.prompts"), False
         if data.prompts:
-            tally.survey = self.reader.survey(self.sources.data(data.prompts), "the scorers")
+            tally.survey = self.reader.survey(self.sources.data(data.prompts), "passed to the scorers")
         held_out: set[int] = set()
         with TableWriter(folder / "prompts.parquet", PROMPTS) as table:
             for row, prompt, held in self._split_prompts(tally):

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from trimtab.config.data import Data
 from trimtab.data import layouts
 from trimtab.data.cells import checked_text, shown, structured
-from trimtab.data.codec import shared_length
 from trimtab.data.columns import Columns, Fields
-from trimtab.data.content import Content, Messages, Response, as_message, fill_template, prefill_of
+from trimtab.data.content import Content, Messages, Response, as_message, fill_template, prefill_of, shared_length
 from trimtab.data.judgements import graded, too_many_responses
 from trimtab.data.limits import MAX_RESPONSES
 from trimtab.data.messages import (
@@ -94,6 +93,8 @@ class Reader(Columns):
         fields = self.fields(row, layouts.PROMPTS)
         fields.need("prompt")
         prompt = self._given_prompt(fields) or ""
+        if _lacks_prompt(fields, prompt):
+            row.remarks.append("no_prompt")
         if not isinstance(prompt, str) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
             is_prefill, start = self.data.prefill, prefill_of(prompt)
             if start is None or is_prefill is None:
@@ -150,7 +151,7 @@ class Reader(Columns):
             prompt, responses = _split_texts(row, [str(answer) for answer in answers])
         else:
             prompt, responses = _split_dialogues(row, prompt, answers)
-        if not prompt and not fields.has("prompt"):
+        if _lacks_prompt(fields, prompt):
             row.remarks.append("no_prompt")
         return Preference(*self._completed(fields, prompt, responses), grades)
 
@@ -222,6 +223,14 @@ class Reader(Columns):
                 f"it holds token ids that the model does not have, in {column}. Use their own model, or write text."
             )
         return self.tokenizer.decode([ids[place] for place in known], clean_up_tokenization_spaces=False)
+
+
+def _lacks_prompt(fields: Fields, prompt: Content) -> bool:
+    """An empty text is meant as one, but a null or a sheet's blank cell is a gap. Dialogues may fill it."""
+    if not fields.has("prompt"):
+        return not prompt
+    is_gap = fields.peek("prompt") is None or (not prompt and fields.row.separator is not None)
+    return is_gap and isinstance(prompt, str)
 
 
 def _thumb(row: Row, label: Any) -> float:

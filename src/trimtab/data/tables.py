@@ -9,14 +9,11 @@ from trimtab.config.locations import DATA_SUFFIXES, HubId, data_suffix
 from trimtab.data.formats.json_text import json_rows
 from trimtab.data.formats.sheets import csv_rows
 from trimtab.data.formats.text import check_gzip, is_gzipped, text_rows
-from trimtab.data.rows import Row, blaming
+from trimtab.data.rows import Row
 from trimtab.errors import InputError
-from trimtab.store import hub
 
 if TYPE_CHECKING:
     from trimtab.data.sources import DataFile
-
-__all__ = ["Row", "blaming", "parquet_rows", "read_rows"]
 
 
 def read_rows(files: Iterable["DataFile"], known: Collection[str]) -> Iterator[Row]:
@@ -55,14 +52,10 @@ def _read(file: "DataFile", known: Collection[str]) -> Iterator[Row]:
     raise InputError(f"{name}: save it as one of {', '.join(DATA_SUFFIXES)}.")
 
 
-def parquet_rows(path: Any) -> Iterator[dict[str, Any]]:
-    from trimtab.data import token_tables
-
-    return token_tables.parquet_rows(path)
-
-
 def _hub_rows(file: "DataFile") -> Iterable[dict[str, Any]]:
     import datasets
+
+    from trimtab.store import hub
 
     name, _, configuration, split = HubId.parse(file.name)
     with hub.explained(name):

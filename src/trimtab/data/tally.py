@@ -17,6 +17,7 @@ REMARKS = {
     "truncated": "were cut to fit data.max_length",
     "no_prompt": "have no prompt; if it is in a column of another name, set data.columns: {prompt: NAME}",
     "unrendered": "hold tools, reasoning or a system turn that the chat template leaves out; see data.chat_template",
+    "odd_role": "have a message whose role is not system, user, assistant or tool; it reaches the template as it is",
     "reasoning": "hold reasoning, which is removed before a reward model reads them",
     "plain": "are plain text, so the model's chat template is not applied; "
     "set data.as_chat to true to make them turns, or to false to keep them plain",
@@ -48,7 +49,7 @@ class Tally:
         self.lengths[length] += 1
         if self.survey:
             self.survey.note(row)
-        for remark in filter(None, (*remarks, *(row.remarks if self.survey else ()))):
+        for remark in filter(None, dict.fromkeys([*remarks, *(row.remarks if self.survey else ())])):
             self._count(self.remarked, str(remark), row)
 
     def drop(self, row: Row, reason: str) -> None:

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from trimtab.data.codec import Codec, shared_length
-from trimtab.data.content import Content
+from trimtab.data.codec import Codec
+from trimtab.data.content import Content, shared_length
 from trimtab.data.shortening import shortened
 
 

@@ -23,11 +23,13 @@ def arrow_file_rows(name: str, path: Path) -> Iterator[Row]:
 
 def _parquet_batches(name: str, path: Path) -> Iterator[pa.RecordBatch]:
     with pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
-        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        groups, size = list(map(file.metadata.row_group, range(file.num_row_groups))), path.stat().st_size
+        # A run of equal values is stored once, so the number of values counts beside their bytes.
+        check_expansion(name, size, sum(max(g.total_byte_size, 4 * g.num_rows * g.num_columns) for g in groups))
+        file.scan_contents()  # it raises an error for a damaged column, on which `group.column` would abort
         chunks = (group.column(index) for group in groups for index in range(group.num_columns))
-        # A run of equal values is stored once, so the number of values counts too.
         sizes = [max(chunk.total_uncompressed_size, 4 * chunk.num_values, 1) for chunk in chunks]
-        check_expansion(name, path.stat().st_size, sum(sizes))
+        check_expansion(name, size, sum(sizes))
         # Each row of a batch may repeat one value that is nearly as large as its column.
         rows = min(BATCH_ROWS, max(16, 2**27 // max(sizes, default=1)))
         yield from file.iter_batches(rows, use_threads=False)
