@@ -14,6 +14,7 @@ from trimtab.stages import evaluate, normalize, promote, tokenize, tune_policy
 from trimtab.stages.job import Job
 from trimtab.stages.verdict import Verdict
 from trimtab.tracking.registry import MODEL, POLICY, Registry
+from trimtab.tracking.server import connect, database_file
 
 WEIGHTS, WEIGHT_BYTES = "model.safetensors", 100_000
 DAY = 86400
@@ -42,6 +43,11 @@ class Nights:
         """Return the metrics of `promote`."""
         return self.run(strength, *changes)["stages"]["promote"]["metrics"]
 
+    def on_s3(self, bucket):
+        """Move the store to the bucket. Its versions get a database of their own, since the bucket will be gone."""
+        database = copy_of(self.project.config["tracking_uri"], self.project.folder / "own")
+        self.project.set(store=f"{bucket}/store", tracking_uri=database)
+
     def status(self):
         return self.project("status", "--json").json
 
@@ -68,6 +74,13 @@ class Nights:
         ours, theirs = _strength(job.input("tune-policy")), _strength(champion.folder) if champion else 0
         self.contests.append((ours, theirs))
         return Verdict(ours > theirs, [f"Its strength is {ours}, against {theirs}."], {"lead": ours - theirs})
+
+
+def copy_of(database, folder):
+    """Return the URI of another SQLite registry. Copying one is much quicker than making one."""
+    connect(database)
+    folder.mkdir()
+    return f"sqlite:///{shutil.copy(database_file(database), folder)}"
 
 
 def _tune(job):

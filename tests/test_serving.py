@@ -12,6 +12,7 @@ from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, Schema
 
 from tests import servers
+from tests.project import pairs
 from trimtab.config.core import Generation
 from trimtab.errors import InputError
 from trimtab.models.policy_files import base_policy, save_policy
@@ -131,6 +132,16 @@ def test_a_plain_model_continues_texts_and_is_not_served_once_damaged(tmp_path, 
     weights.write_bytes(weights.read_bytes()[:-8] + b"\x01" * 8)
     with pytest.raises(InputError, match=r"damaged: model\.safetensors"):
         mlflow.pyfunc.load_model(str(folder))
+
+
+def test_a_model_that_was_tuned_on_chat_is_registered_to_read_texts_as_turns(project, models, monkeypatch):
+    rows = [{"prompt": [{"role": "user", "content": row["prompt"]}]} for row in pairs(60)]
+    project.scored_by(model=str(models("llama", "chat")), data__prompts=project.write("chat.jsonl", rows))
+    project.set(policy__steps=1, promote={"max_kl": 0, "samples": 8}).run()
+    monkeypatch.chdir(models())  # any other folder
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", project.config["tracking_uri"])
+    served = mlflow.pyfunc.load_model(f"models:/{project.config['name']}/1")
+    assert served.predict("the food", SEED) == served.get_raw_model().generate(TURN, **SEED)
 
 
 @pytest.mark.slow

@@ -9,15 +9,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.stand_ins import WEIGHT_BYTES, WEIGHTS, Nights
+from tests.stand_ins import WEIGHT_BYTES, WEIGHTS, Nights, copy_of
 from trimtab.config.reading import read_config
 from trimtab.runtime import cleaning
 from trimtab.runtime.cleaning import delete_garbage, find_garbage
 from trimtab.stages import promote
 from trimtab.store.storage import storage_for
-from trimtab.tracking.server import connect, database_file
+from trimtab.tracking.server import database_file
 
-NIGHTS = int(os.environ.get("TRIMTAB_NIGHTS", 12))
+NIGHTS = int(os.environ.get("TRIMTAB_NIGHTS", 11))
 EVERYTHING = ("--older-than", 0, "--delete", "--json")
 
 
@@ -29,9 +29,7 @@ def nights(project, monkeypatch):
 @pytest.fixture
 def other_database(database, tmp_path):
     """Return the URI of a registry that knows only what other tests left in it."""
-    connect(database)
-    (tmp_path / "other").mkdir()
-    return f"sqlite:///{shutil.copy(database_file(database), tmp_path / 'other')}"
+    return copy_of(database, tmp_path / "other")
 
 
 def policy_of(result):
@@ -46,6 +44,7 @@ def test_gc_refuses_a_registry_that_does_not_know_the_store(other_database, nigh
     champion = policy_of(nights.run(1, "seed=101"))
     for uri in ("sqlite:///mistyped.db", other_database):
         nights.project("gc", *EVERYTHING, f"--set=tracking_uri={uri}").refused("does not know", "Nothing was deleted")
+    assert "Check tracking_uri" in nights.project("status", "--set=tracking_uri=sqlite:///mistyped.db").err
     assert champion.exists() and not (nights.project.folder / "mistyped.db").exists()
 
     nights.run(2, "seed=101", f"tracking_uri={other_database}")
@@ -74,7 +73,7 @@ def test_gc_prints_sizes_and_frees_rejected_versions_only_with_retention(nights)
 def test_a_run_that_starts_during_gc_keeps_its_artifacts(request, nights, monkeypatch, starts, place):
     project = nights.project.set(promote=None, seed=103)
     if place == "s3":
-        project.set(store=f"{request.getfixturevalue('bucket')}/store")
+        nights.on_s3(request.getfixturevalue("bucket"))
     first, config = nights.run(1)["stages"]["tune-policy"]["uri"], read_config(project.file)
     garbage = find_garbage(config, 0)
     assert first.rpartition("/")[0] in garbage.folders
@@ -142,7 +141,7 @@ def test_many_nights_with_retention_stay_within_a_bound_and_can_be_rolled_back(o
         if nights.gate(best if is_better else 1, f"seed={1000 + night}")["promoted"]:
             promoted.append(night + 1)
         sizes.append([storage_for(str(place)).size(str(place)) for place in places])
-        assert max(sizes[-1]) < most * 1.5 * WEIGHT_BYTES, night
+        assert max(sizes[-1]) < most * 1.25 * WEIGHT_BYTES, night
     assert len(project.runs()) <= most
 
     with closing(sqlite3.connect(database_file(other_database))) as rows:

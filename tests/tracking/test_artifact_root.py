@@ -9,8 +9,10 @@ from requests import Session
 
 from tests.project import trimtab
 from trimtab.errors import InputError
+from trimtab.store.artifacts import Manifest
 from trimtab.tracking import run as run_module
-from trimtab.tracking.registry import Registry
+from trimtab.tracking.model_files import write_manifest
+from trimtab.tracking.registry import POLICY, Registry
 from trimtab.tracking.run import Run
 
 pytestmark = pytest.mark.slow
@@ -51,7 +53,7 @@ def test_a_model_is_not_registered_from_a_disk_that_the_server_cannot_see(local_
     assert not Registry(uri, name).holding("digest")
 
 
-def test_a_models_upload_gets_longer_than_other_requests(remote, monkeypatch):
+def test_a_models_transfers_get_longer_than_other_requests(remote, monkeypatch):
     uri, name, timeouts = remote.config["tracking_uri"], remote.config["name"], {}
     registry, run = Registry(uri, name), Run(uri, name, "run", time.time())
 
@@ -60,5 +62,12 @@ def test_a_models_upload_gets_longer_than_other_requests(remote, monkeypatch):
         return request(session, method, url, **options)
 
     monkeypatch.setattr(Session, "request", noting)
-    registry.register(remote.folder, run, "digest", {})
+    (policy := remote.folder / POLICY).mkdir(parents=True)
+    remote.write("MLmodel", "flavors: {}")
+    remote.write(f"{POLICY}/weights", "many")
+    version = registry.register(remote.folder, run, write_manifest(policy, Manifest("sft", "key")), {})
     assert timeouts["PUT"] >= 3600 and timeouts["POST"] == int(os.environ["MLFLOW_HTTP_REQUEST_TIMEOUT"]) == 30
+    registry.verify(version)
+    assert timeouts["GET"] >= 3600
+    registry.expire(version)
+    assert timeouts["DELETE"] >= 3600

@@ -1,5 +1,6 @@
 """Two promotions at once, with the first one held at each point where the second could overtake it."""
 
+import mlflow
 import pytest
 
 from tests.stand_ins import Nights
@@ -12,9 +13,10 @@ WEAK, STRONG = 2, 3
 
 @pytest.fixture(params=["folder", "s3"])
 def nights(request, project, monkeypatch):
+    nights = Nights(project, monkeypatch)
     if request.param == "s3":
-        project.set(store=f"{request.getfixturevalue('bucket')}/store")
-    return Nights(project, monkeypatch)
+        nights.on_s3(request.getfixturevalue("bucket"))
+    return nights
 
 
 def interrupt(monkeypatch, owner, method, meanwhile):
@@ -31,8 +33,6 @@ def interrupt(monkeypatch, owner, method, meanwhile):
 
 @pytest.mark.parametrize("before", ["the check", "the log's entry", "the alias moves"])
 def test_a_slow_weak_run_does_not_displace_a_strong_one(nights, monkeypatch, before):
-    import mlflow
-
     strong = {}
 
     def overtake():

@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from trimtab.cli import cluster, operating  # noqa: F401
 from trimtab.cli.app import AsJson, app
 from trimtab.cli.output import Result, answering, print_lines, show_table
 from trimtab.errors import InputError

@@ -1,5 +1,6 @@
 """What is serving, since when and why, what waits, and how the last runs went."""
 
+import logging
 from dataclasses import asdict
 from typing import Any
 
@@ -11,6 +12,8 @@ from trimtab.tracking.model_version import Change, Version, number_of
 from trimtab.tracking.registry import Registry
 from trimtab.tracking.standing import state_of
 
+log = logging.getLogger(__name__)
+
 
 def status(config: Config, runs: int) -> Record:
     """Return the state of the config's model, with its last `runs` runs. Every list is newest first."""
@@ -19,6 +22,9 @@ def status(config: Config, runs: int) -> Record:
     changes = sorted({change for version in versions for change in version.changes}, key=lambda change: -change.time)
     pending = [version.number for version in versions if state_of(version, number_of(champion)) == "pending"]
     own = [execution for execution in executions(config) if execution.begun["config"]["name"] == config.name]
+    recent = [_run(execution) for execution in own[:runs]]
+    if not versions and any(run["version"] for run in recent):
+        log.warning("This MLflow has none of the versions that these runs registered. Check tracking_uri.")
     return {
         "name": config.name,
         "champion": champion and champion.number,
@@ -26,7 +32,7 @@ def status(config: Config, runs: int) -> Record:
         "pending": pending[0] if pending else None,
         "versions": [_version(version, number_of(champion)) for version in versions],
         "changes": [asdict(change) for change in changes],
-        "runs": [_run(execution) for execution in own[:runs]],
+        "runs": recent,
     }
 
 

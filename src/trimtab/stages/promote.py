@@ -56,7 +56,7 @@ def _challenge(job: Job, succession: Succession, number: int) -> bool:
     if not (verdict := version.verdict(job.key, number_of(champion))):
         verdict = _decide(job, registry, version, champion)
         registry.record_verdict(version, verdict)
-        if verdict.passed:
+        if version.is_unused(verdict):  # it won, maybe under another judge than it was registered with
             registry.tag(number, made_with(job))
     if not version.is_unused(verdict) or number == number_of(champion):
         return True

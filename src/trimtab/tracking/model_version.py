@@ -33,9 +33,6 @@ class Verdict:
     rival: int | None = None  # the champion that it met
     time: float = 0.0
 
-    def __getitem__(self, name: str) -> Any:  # until runtime/reuse.py has moved
-        return getattr(self, name)
-
     @property
     def passed(self) -> bool:
         return self.promoted or self.needs_approval
@@ -100,7 +97,7 @@ class Version:
     def verdicts_of(self, gate: str) -> list[Verdict]:
         return [verdict for verdict in self.verdicts if verdict.name.startswith(gate[:16])]
 
-    def verdict(self, gate: str, champion: int = 0) -> Verdict | None:
+    def verdict(self, gate: str, champion: int) -> Verdict | None:
         """Return the gate's last verdict. An unused pass lapses when the champion that it beat is gone."""
         if not (verdicts := self.verdicts_of(gate)):
             return None
