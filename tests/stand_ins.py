@@ -6,6 +6,7 @@ A stand-in model is as strong as `policy.steps` is large, and the gate passes th
 import random
 import shutil
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -30,7 +31,9 @@ class Nights:
         monkeypatch.setattr(promote, "package", _package)
         monkeypatch.setattr(Job, "prompts", SimpleNamespace(evaluation=[]))
         monkeypatch.setattr(start, "_preflight", lambda *_, **__: None)
-        monkeypatch.setattr(finish, "render", lambda *_, **__: "<p>A report.</p>")
+        monkeypatch.setattr(finish, "report_of", lambda *_, **__: "<p>A report.</p>")
+        monkeypatch.setattr("trimtab.runtime.stage.following", lambda *_: nullcontext())  # live curves
+        monkeypatch.setattr("trimtab.tracking.run.Run.log_config", lambda *_: None)
         monkeypatch.setattr(time, "time", lambda now=time.time: now() + self.days_passed * DAY)
 
     def run(self, strength, *changes):

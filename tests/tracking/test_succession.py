@@ -67,3 +67,16 @@ def test_a_promotion_that_was_cut_short_is_completed_by_the_next_run(nights, mon
     assert nights.project("run", *nights.flags(STRONG)).status == 143 and nights.champion == 0
     assert not nights.gate(WEAK)["promoted"] and nights.champion == 1
     assert nights.gate(STRONG)["promoted"] and nights.contests == [(STRONG, 0), (WEAK, STRONG)]
+
+
+@pytest.mark.parametrize("nights", ["folder"], indirect=True)
+def test_a_late_write_whose_run_dies_is_corrected_by_the_next_run(nights, monkeypatch):
+    def overtaken_then_stopped(client, *arguments, move=mlflow.MlflowClient.set_registered_model_alias):
+        monkeypatch.setattr(mlflow.MlflowClient, "set_registered_model_alias", move)
+        nights.run(STRONG)
+        move(client, *arguments)
+        raise Stopped("Told to stop.")
+
+    monkeypatch.setattr(mlflow.MlflowClient, "set_registered_model_alias", overtaken_then_stopped)
+    assert nights.project("run", *nights.flags(WEAK)).status == 143 and nights.champion == 1
+    assert nights.gate(1)["champion"] == nights.champion == 2 and nights.contests[-1] == (1, STRONG)
