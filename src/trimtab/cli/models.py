@@ -1,12 +1,12 @@
-"""Use and compare what runs have made."""
+"""Score with a reward, and generate with a policy, that a run has made."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from trimtab.cli.app import AsJson, app
-from trimtab.cli.output import Result, answering, print_lines, show_table
+from trimtab.cli.app import app
+from trimtab.cli.output import print_lines
 from trimtab.errors import InputError
 
 DataFile = Annotated[str, typer.Argument(metavar="FILE", help="JSON Lines, JSON, CSV, Parquet or plain text.")]
@@ -52,33 +52,6 @@ def generate(
     how = Sampling(samples, seed, max_new_tokens, temperature, beta, best_of, judged_by, rate)
     with temporary_sources(tracking_uri_of(tracking_uri, config)) as sources:
         print_lines(generated_rows(sources, _located(policy), _located(file), how))
-
-
-@app.command()
-def compare(
-    runs: Annotated[list[str], typer.Argument(metavar="RUN RUN...", help="MLflow run ids.")],
-    tracking_uri: TrackingUri = None,
-    config: TrackingConfig = None,
-    as_json: AsJson = False,
-) -> None:
-    """Show the config keys that differ between runs, and their results side by side."""
-    from trimtab.tracking import comparison
-
-    with answering(as_json, _show_comparison) as result:
-        result.update(comparison.compare(tracking_uri_of(tracking_uri, config), runs))
-
-
-def _show_comparison(result: Result) -> None:
-    rows = [("status", *(run["status"] for run in result["runs"]))]
-    rows += [(key, *values) for key, values in result["config"].items()]
-    rows += [(f"data: {role}", *(d and d[:8] for d in digests)) for role, digests in result["data"].items()]
-    rows += [
-        (name, *values)
-        for name, values in result["metrics"].items()
-        if name.startswith(("reward/accuracy", "normalize/gain", "evaluate/", "promote/"))
-        and not name.endswith(("_low", "_high"))
-    ]
-    show_table(("", *(run["run_id"][:8] for run in result["runs"])), rows)
 
 
 def _located(source: str) -> str:

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import asdict
-from typing import Any
 
 from trimtab.config.schema import Config
 from trimtab.runtime.execution import Execution, Record
@@ -65,17 +64,17 @@ def _version(version: Version, champion: int) -> Record:
 
 def _run(execution: Execution) -> Record:
     """Summarise a run. Its `stage` is the one that it is in, that it failed in, or that it ended with."""
-    outcome: dict[str, Any] = execution.read("outcome")
+    outcome = execution.read("outcome")
     if not outcome and execution.was_killed():
         outcome = read_outcome(execution, abandoned=True) | {"ended": None, "report": None}
     stages, done = list(execution.read("plan").get("stages", ["start"])), execution.results()
     stage = execution.read("failure").get("step") or next((name for name in stages if name not in done), stages[-1])
-    running = {"status": "RUNNING", "verdict": f"Running {stage}", "reasons": [], "ended": None, "report": None}
+    outcome = outcome or {"status": "RUNNING", "verdict": f"Running {stage}", "reasons": []}
     return {
         "run_id": outcome.get("run_id") or execution.read("mlflow").get("run_id"),
         "execution": execution.name,
         "began": execution.begun["time"],
         "stage": stage,
         "version": done.get("promote", {}).get("metrics", {}).get("version"),
-        **{key: outcome.get(key, default) for key, default in running.items()},
+        **{key: outcome.get(key) for key in ("status", "verdict", "reasons", "ended", "report")},
     }
