@@ -56,7 +56,7 @@ def name_base(folder, name):
     (folder / "adapter_config.json").write_text(json.dumps(config | {"base_model_name_or_path": name}))
 
 
-@pytest.mark.parametrize(("family", "config"), [("gpt2", {}), ("llama", {}), ("qwen3_moe", EXPERTS)])
+@pytest.mark.parametrize(("family", "config"), [("gpt2", {}), ("mamba", {}), ("qwen3_moe", EXPERTS)])
 def test_our_adapter_gives_the_tuned_model_in_peft_in_trimtab_and_merged(models, sources, tmp_path, family, config):
     base = models(family, **config)
     learner = build(base, replace(SETTINGS["rloo"], steps=2, lora_rank=2, learning_rate=0.03))

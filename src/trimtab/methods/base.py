@@ -72,10 +72,6 @@ class Method(Training):
     def named_features(self) -> dict[str, FeatureSpec]:
         return {}
 
-    def evaluate(self, task: Task) -> dict[str, float]:
-        """Return more metrics for the `evaluate` stage, from the tuned policy and held-out prompts."""
-        return {}
-
     def sample_variants(self, policy: Policy, prompts: Sequence[Prompt], seed: int) -> dict[str, Samples]:
         """Return samples for each other way to sample the tuned policy. The `evaluate` stage scores them."""
         return {}
@@ -86,10 +82,6 @@ class Method(Training):
 
     def row_accuracy(self, log_ratios: Tensor, rows: Records[Any]) -> Tensor:
         """Return one number for each row, whose mean is the accuracy. Without a scorer, the gate uses it."""
-        raise NotImplementedError
-
-    def held_out_accuracy(self, policy: Policy, reference: Policy, rows: Records[Any]) -> Tensor:
-        """Return one number for each row, whose mean is the policy's accuracy. Without a scorer, the gate uses it."""
         raise NotImplementedError
 
 

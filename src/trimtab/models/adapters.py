@@ -25,11 +25,14 @@ from trimtab.models.half_precision import HALF, expert_weights, round_into
 from trimtab.models.hardware import linear_layers
 
 NAME = "default"  # peft's name for a model's only adapter
+STATE_SPACE = ("falcon_h1", "falcon_mamba", "mamba", "mamba2")  # their kernels would bypass two of the adapters
 
 
-def add(backbone: nn.Module, rank: int, alpha: float, seed: int) -> None:
+def add(backbone: PreTrainedModel, rank: int, alpha: float, seed: int) -> None:
     """Add a LoRA adapter to every linear layer and every expert, and freeze all other parameters."""
     layers = {name: layer for name, layer in linear_layers(backbone).items() if "Router" not in type(layer).__name__}
+    if backbone.config.model_type in STATE_SPACE:
+        layers = {name: layer for name, layer in layers.items() if not name.endswith(("out_proj", "dt_proj"))}
     config = LoraConfig(
         r=rank,
         lora_alpha=alpha,  # type: ignore[arg-type]

@@ -65,7 +65,7 @@ def expert_weights(model: nn.Module) -> dict[str, nn.Parameter]:
 def autocast_experts(model: nn.Module) -> None:
     """Make experts compute in the precision of the pass. On their own, they ignore autocast."""
     for owner in {name.rpartition(".")[0] for name in expert_weights(model)}:
-        experts = model.get_submodule(owner)
+        experts: Any = model.get_submodule(owner)
         names = tuple(name for name, _ in experts.named_parameters(recurse=False))
         experts.__class__ = _autocasting(type(experts), names)
 
