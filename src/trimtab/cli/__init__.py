@@ -10,14 +10,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from trimtab.cli import local, models, operating, cluster, components  # isort: skip (the order of --help)
+from trimtab.cli import local, sweep, models, compare, operating, cluster, components  # isort: skip (as in --help)
 from trimtab.cli.app import app
 from trimtab.cli.output import LogPrinter, console
 from trimtab.errors import EXPLAINED, STOP_SIGNALS, Stopped
 from trimtab.redaction import redacted
 from trimtab.runtime.pod_environment import reveal_hidden
 
-__all__ = ["app", "cluster", "components", "local", "main", "models", "operating"]
+__all__ = ["app", "cluster", "compare", "components", "local", "main", "models", "operating", "sweep"]
 
 TERMINATION_LOG = Path("/dev/termination-log")  # in a pod; Argo and KFP show its text as the step's message
 _ENVIRONMENT = {

@@ -54,7 +54,7 @@ def _print_last(result: Result) -> None:
     """A scorer's threads, exit handlers and C buffers may yet write to standard output, so close it to them."""
     print(json.dumps(result), flush=True)
     if sys.stdout is sys.__stdout__:
-        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        os.dup2(2, 1)
 
 
 def print_lines(rows: Iterable[Result]) -> None:

@@ -46,7 +46,9 @@ class HttpSpec(RemoteSpec):
 def _scores(server: Server, reply: Reply, count: int) -> list[float | None]:
     """A null means that the scorer does not apply. Anything else that is no number is counted as unreadable."""
     scores = body.get("scores") if isinstance(body := reply.json, dict) else None
-    read = list(map(_number, scores)) if isinstance(scores, list) and len(scores) == count else [None] * count
+    read: list[float | None] = [None] * count
+    if isinstance(scores, list) and len(scores) == count:
+        read = list(map(_number, scores))
     for _ in range(read.count(None)):
         server.count_unread(reply)
     return read

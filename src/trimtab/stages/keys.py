@@ -15,7 +15,7 @@ from trimtab.store.hashing import digest
 # release's defaults. A setting that came later is `_UNHASHED`, and left out.
 _UNHASHED = object()
 _TRAINING = {"micro_batch_tokens": 2048, "gradient_checkpointing": False, "checkpoint_every": None, "fsdp": False}
-_MEMORY_ONLY = {
+_MEMORY_ONLY: dict[str, Mapping[str, object]] = {
     "generation": {"batch_size": 64, "static": False, "refill": _UNHASHED},
     "sft": _TRAINING,
     "reward": _TRAINING,
