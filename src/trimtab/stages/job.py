@@ -18,6 +18,7 @@ from trimtab.models.policy_files import base_policy, frozen_policy, load_policy
 from trimtab.scorers.base import Scorer
 from trimtab.scorers.loading import Scorers
 from trimtab.stages.base_model import base_model
+from trimtab.stages.catalog import tuned_by
 from trimtab.stages.keys import View
 from trimtab.store.artifacts import Artifact, Store
 from trimtab.tracking.events import Subscriber
@@ -54,6 +55,12 @@ class Job:
         """Return the model that tuning starts from, and measures its KL from: that of `sft`, if there is one."""
         return self.input("sft") if "sft" in self.inputs else self.original_model()
 
+    def tuned_model(self) -> Path:
+        """Return the model that this run made. An adapter comes joined with its base model."""
+        tuned = self.input(tuned_by(self.inputs))
+        # The adapter may be from a run that had the same base model elsewhere.
+        return with_base(tuned, self.sources, base=self.starting_model()) if is_adapter(tuned) else tuned
+
     def policy_to_tune(self, memory: MemorySettings, kind: type[Policy]) -> Policy:
         config, folder = self.config, self.starting_model()
         return base_policy(
@@ -67,13 +74,7 @@ class Job:
 
     def tuned_policy(self) -> Policy:
         """Load the model that this run made, frozen."""
-        if "tune-policy" not in self.inputs:
-            return self.base_policy()
-        # An adapter may be from a run that had the same base model elsewhere.
-        tuned = self.input("tune-policy")
-        return self.load_policy(
-            with_base(tuned, self.sources, base=self.starting_model()) if is_adapter(tuned) else tuned
-        )
+        return self.load_policy(self.tuned_model()) if "tune-policy" in self.inputs else self.base_policy()
 
     def load_policy(self, folder: Path) -> Policy:
         """Load a tuned policy or adapter, frozen and to sample as this run's config says."""
