@@ -15,9 +15,15 @@ SECTIONS = {
     "reward": "Reward",
     "normalize": "Normalize",
     "cache": "Cache",
+    "generation": "Generation",
+    "monitor": "MonitorSettings",
+    "evaluate": "Evaluate",
+    "evaluate.suites.NAME": "Suite",
+    "promote": "Promote",
+    "retention": "Retention",
+    "platform": "Platform",
+    "policy.constraints": "ConstraintSpec",
 }
-SECTIONS |= {"generation": "Generation", "monitor": "MonitorSettings", "evaluate": "Evaluate", "promote": "Promote"}
-SECTIONS |= {"platform": "Platform", "policy.constraints": "ConstraintSpec"}
 
 
 def table(title, section, without=()):

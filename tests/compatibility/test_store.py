@@ -45,7 +45,8 @@ def test_an_empty_store_gives_the_same_weights_and_metrics(old_run, case, tmp_pa
     for name, old_stage in old_stages.items():
         if name in TRAINING_STAGES:
             assert_same_weights(stages[name]["uri"], old_stage["uri"])
-        assert_same_metrics(stages[name], old_stage)
+        if name != "promote":  # The gate now draws its own seed, and more samples.
+            assert_same_metrics(stages[name], old_stage)
     assert_keeps_keys(stages, old_stages)
 
 

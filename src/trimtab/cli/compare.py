@@ -32,9 +32,10 @@ def _show_comparison(result: Result) -> None:
     rows += [(key, *values) for key, values in result["config"].items()]
     rows += [(f"data: {role}", *(d and d[:8] for d in digests)) for role, digests in result["data"].items()]
     for name, values in metrics.items():
-        if name.startswith(COMPARED) and not name.endswith(("_low", "_high")):
+        is_same_base = name.endswith("_base") and len(set(values)) == 1
+        if name.startswith(COMPARED) and not name.endswith(("_low", "_high")) and not is_same_base:
             lows, highs = (metrics.get(f"{name}_{end}", [None] * len(ids)) for end in ("low", "high"))
-            rows.append((name, *map(with_bounds, values, lows, highs)))
+            rows.append((name.removeprefix("evaluate/"), *map(with_bounds, values, lows, highs)))
     show_table(("", *ids), rows)
     if differences := result["differences"]:
         say("")

@@ -75,5 +75,5 @@ def show_sweep(result: Result) -> None:
     if tied := [label for label, each in zip(labels, behind, strict=True) if each and not each["distinguishable"]]:
         say(f"\nThe best run cannot be told apart from: {'; '.join(tied)}. More evaluate.samples may tell.")
     best = result["runs"][result["grid"].index(result["best_settings"])]
-    say("\n" + " ".join([f"By {measure}: {result['verdict']}.", *best["reasons"]]))
+    say("\n" + " ".join([f"{result['verdict']}.", *best["reasons"]]))
     say(f"Chart:  {result['chart']}\nReport: {best['report']}\nMLflow: run {result['run_id']}")
