@@ -51,7 +51,9 @@ def test_the_templates_command_lines_end_in_a_promoted_model(remote):
     [run] = remote.runs()
     assert run.data.metrics["promote/promoted"], run.data.tags["trimtab.reasons"]
     assert remote.mlflow.get_model_version_by_alias(remote.config["name"], "champion").run_id == run.info.run_id
-    assert run.info.status == "FINISHED" and workflow.outputs["verdict"].startswith("Version 1 was promoted. It beats")
+    assert run.info.status == "FINISHED" and workflow.outputs["verdict"].startswith(
+        "Version 1 was promoted. The referee"
+    )
     assert json.loads(workflow.outputs["outcome"])["run_id"] == run.info.run_id
     assert run.data.tags["trimtab.orchestrator_run"] == workflow.globals["workflow.uid"]
 

@@ -1,6 +1,8 @@
 """Runs that go well."""
 
 import os
+import socket
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -9,11 +11,12 @@ from tests.live.weights import undisturbed_weights, weights_of
 from tests.project import pairs
 
 KFP_HOST = os.environ.get("TRIMTAB_KFP_HOST")
+QUICK_GATE = {"samples": 16, "max_samples": 16}
 
 
 def reward_model_and_ppo(project):
     project.set(data__preferences="pairs.jsonl", reward={"learning_rate": 0.003})
-    project.set(policy={"method": "ppo", "steps": 2, "batch_size": 8}, promote={"samples": 16})
+    project.set(policy={"method": "ppo", "steps": 2, "batch_size": 8}, promote=QUICK_GATE)
     return ["tokenize", "train-reward", "normalize", "tune-policy", "evaluate", "promote"]
 
 
@@ -46,6 +49,19 @@ def test_a_whole_pipeline_on_kubeflow(live, set_up):
     assert live.submit("--host", KFP_HOST, "--wait").json["state"] == "SUCCEEDED"
     [run] = live.runs()
     assert run.info.status == "FINISHED" and all(f"trimtab.uri.{stage}" in run.data.tags for stage in stages)
+
+
+def test_a_sweep_nests_a_run_for_each_value_and_registers_only_the_best(live, monkeypatch):
+    # A sweep's client uses the config's MLflow too, so here the pods' name for it leads to the forwarded port.
+    resolve, forwarded = socket.getaddrinfo, urlsplit(live.namespace.forwards["mlflow"].url)
+    places = {("mlflow", 5000): (forwarded.hostname, forwarded.port)}
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *a, **k: resolve(*places.get(a[:2], a[:2]), *a[2:], **k))
+    monkeypatch.setenv("no_proxy", "mlflow,127.0.0.1")
+
+    result = live.set(policy__steps=2, promote=QUICK_GATE).submit("--grid", "policy.kl_coef=[0.01,1]").json
+    nested = [run for run in live.runs() if run.data.tags.get("mlflow.parentRunId") == result["run_id"]]
+    assert [float(run.data.params["policy.kl_coef"]) for run in nested] == [0.01, 1]
+    assert len(live.mlflow.search_model_versions(f"name = '{live.config['name']}'")) == 1
 
 
 def test_pods_give_the_weights_of_a_local_run(first_runs):

@@ -50,7 +50,8 @@ class PodPlan:
             shared |= {"node_selector": {}, "tolerations": []}
         shared.update(own.model_dump(exclude_none=True), gpus=gpus, env=(platform.env or {}) | (own.env or {}))
         shared.pop("gpu_memory", None)  # only the memory estimate reads it
-        return cls(**shared | {"nodes": nodes_of(step, platform)})
+        shared["nodes"] = nodes_of(step, platform)
+        return cls(**shared)
 
     @property
     def demands(self) -> tuple[object, ...]:

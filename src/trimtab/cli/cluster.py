@@ -9,6 +9,7 @@ import typer
 
 from trimtab.cli.app import AsJson, ConfigFile, Force, Sets, app
 from trimtab.cli.output import Result, answering, say, show_table
+from trimtab.cli.sweep import Grid, show_sweep, sweep_on_cluster
 from trimtab.errors import BY_EXIT_STATUS, InputError, TrimtabError
 
 PANEL = "On a cluster"
@@ -63,6 +64,7 @@ def submit(
     controller_timezone: Annotated[str, typer.Option(help="The zone that KFP reads schedules in.")] = "UTC",
     until: Annotated[str, typer.Option(metavar="STAGE", help="Start one run, which stops after this stage.")] = "",
     force: Force = None,
+    grid: Grid = None,
     upload: Upload = False,
     sets: Sets = None,
     as_json: AsJson = False,
@@ -76,19 +78,28 @@ def submit(
     from trimtab.runtime.outcome import in_words
     from trimtab.runtime.parameter import FORCE, check_forced
 
-    with answering(as_json, _show_submission) as result:
+    with answering(as_json, show_sweep if grid else _show_submission) as result:
         config, overrides = read_config(file, sets or ()), dict(map(read_override, override or ()))
+        if grid and (force or until):
+            raise InputError("--grid cannot go with --force or --until. Leave those out.")
         check_forced(config, force or (), until)
         overrides |= {FORCE: force} if force else {}
         scheduling = platform_of(config).schedule and not (once or wait or overrides or until)
-        if host:
-            kfp = KfpSubmission(config, host, namespace, token, upload)
-            result.update(kfp.schedule(controller_timezone) if scheduling else kfp.run(overrides, wait, until))
+        submission = (
+            KfpSubmission(config, host, namespace, token, upload)
+            if host
+            else ArgoSubmission(config, Cluster.connect(namespace), upload)
+        )
+        if grid:
+            sweep_on_cluster(submission, file, sets or [], grid, overrides, result)
+        elif isinstance(submission, KfpSubmission):
+            result.update(
+                submission.schedule(controller_timezone) if scheduling else submission.run(overrides, wait, until)
+            )
             if wait and result["state"] != "SUCCEEDED":
                 raise TrimtabError(f"The run {result['kfp_run_id']} ended as {result['state']}. Its report says why.")
         else:
-            argo = ArgoSubmission(config, Cluster.connect(namespace), upload)
-            result.update(argo.schedule() if scheduling else argo.run(overrides, wait, until))
+            result.update(submission.schedule() if scheduling else submission.run(overrides, wait, until))
             if status := result.get("exit_status"):
                 raise BY_EXIT_STATUS[status](in_words(result))
 

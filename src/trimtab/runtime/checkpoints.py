@@ -64,8 +64,9 @@ class StoredCheckpoints:
         self.upload.add_done_callback(lambda _: shutil.rmtree(folder))
 
     def wait(self) -> None:
-        for fault in filter(None, ranks.all_gather(self.upload and self.upload.result())):
-            raise fault
+        for fault in ranks.all_gather(self.upload.result() if self.upload else None):
+            if fault:
+                raise fault
 
     def close(self) -> None:
         self.uploader.shutdown()
