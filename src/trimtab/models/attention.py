@@ -31,7 +31,8 @@ class Visibility(NamedTuple):
     def dense_mask(self, dtype: torch.dtype) -> Tensor:
         """Return the additive attention mask, [rows, 1, query, key]."""
         columns = torch.arange(self.segment_start.shape[1], device=self.segment_start.device)
-        visible = _sees(*(bound[:, :, None] for bound in self), columns[:, None], columns)
+        prefix_start, prefix_stop, segment_start = (bound[:, :, None] for bound in self)
+        visible = _sees(prefix_start, prefix_stop, segment_start, columns[:, None], columns)
         return torch.zeros_like(visible, dtype=dtype).masked_fill(~visible, -torch.inf)[:, None]
 
     def block_mask(self) -> BlockMask:

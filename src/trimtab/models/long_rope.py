@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 
-def boundary(model: nn.Module) -> int | None:
+def boundary(model: PreTrainedModel) -> int | None:
     """Return the longest sequence that uses the short frequencies, or None if the model never switches."""
     rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
     return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
