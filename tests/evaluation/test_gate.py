@@ -91,6 +91,13 @@ def test_a_no_tells_worse_from_too_few_prompts_and_the_number_that_it_asks_for_d
     assert passed > 0.65 * len(refused)
 
 
+def test_on_a_single_prompt_responses_are_the_evidence_and_a_few_are_not_enough():
+    means = {"lead": {CHALLENGER: 1.0, CHAMPION: 0.0}}
+    for limit, passes in ((4, False), (8, True)):
+        trial = LeadTrial("score", torch.arange(1), plan_looks(4, limit), only_these_prompts=True)
+        assert contest({"lead": trial}, means).findings["lead", CHAMPION].passed is passes
+
+
 def test_a_challenger_must_beat_every_rival():
     trials = {"lead": LeadTrial("score", torch.arange(300), LOOKS)}
     findings = contest(trials, {"lead": {CHALLENGER: 0.5, CHAMPION: 0.1, "the base": 0.8}}).findings

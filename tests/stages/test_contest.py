@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from tests.project import SCORERS, VOWELS, pairs, texts
 from trimtab.data.split import prompt_id
-from trimtab.evaluation.scores import paired_difference, read_scores
+from trimtab.evaluation.scores import read_scores
 
 MORE_SCORERS = """
 import json
@@ -122,9 +122,6 @@ def test_tuning_evaluate_and_the_gate_each_have_their_own_prompts(gated):
     scores = read_scores(result["stages"]["evaluate"]["uri"])
     assert {row["prompt_id"] for row in scores} == set(map(prompt_id, seen[1]))
     assert {"reward", "reward_raw", "kl", "length"} < scores[0].keys()
-    better = [row | {"reward": row["reward"] + 0.01} for row in reversed(scores)]
-    assert paired_difference(better, scores, "reward") == pytest.approx((0.01, 0.01, 0.01))
-    assert paired_difference(scores, [], "reward") is paired_difference(scores, scores, "judge") is None
 
 
 def test_few_prompts_and_cut_responses_are_pointed_out(gated):

@@ -41,9 +41,8 @@ class LeadTrial:
 
     def judge(self, ours: Scored, theirs: Scored, rival: str, look: Look) -> Finding:
         if self.targets is not None:
-            return self.weigh(
-                *(closeness(each.scores, self.targets) for each in (ours, theirs)), ours.rows, rival, look
-            )
+            near, rivals_near = (closeness(each.scores, self.targets) for each in (ours, theirs))
+            return self.weigh(near, rivals_near, ours.rows, rival, look)
         passed, reason, figures = self.weigh(ours.scores, theirs.scores, ours.rows, rival, look)
         if ours.raw is not None and theirs.raw is not None:
             raw, rivals_raw = (values.nanmean().nan_to_num().item() for values in (ours.raw, theirs.raw))
@@ -77,10 +76,13 @@ class LeadTrial:
         not_better = f"It is not beyond noise better than {rival}: {its_lead}"
         small = SMALL_LEAD * torch.cat([ours, theirs]).std().item()
 
-        if prompts < MIN_PROMPTS and not self.only_these_prompts:
-            is_all = look.is_last or prompts == len(self.prompt_ids.unique())
-            reason = f"{not_better} Those are too few prompts to tell: the gate needs at least {MIN_PROMPTS}."
-            return Finding(False if is_all else None, f"{reason} {self._remedy(rows)}", figures)
+        unit, units = ("responses", len(rows)) if self.only_these_prompts else ("prompts", prompts)
+        if units < MIN_PROMPTS:
+            could_grow = self.only_these_prompts or prompts < len(self.prompt_ids.unique())
+            reason = f"{not_better} Those are too few {unit} to tell: the gate needs at least {MIN_PROMPTS}."
+            return Finding(
+                None if could_grow and not look.is_last else False, f"{reason} {self._remedy(rows)}", figures
+            )
         if lead.low > 0:
             return Finding(True, f"It beats {rival}: {its_lead}", figures)
         if lead.high < 0:
@@ -95,12 +97,11 @@ class LeadTrial:
         factor = max(1.0, (lead.value - lead.low) / sought) ** 2 * HEADROOM**2
         figures["samples_needed"] = ceil(factor * len(rows))
         if self.only_these_prompts:
-            lacking, needed = "responses", f"{figures['samples_needed']:,}"
+            needed = f"{figures['samples_needed']:,}"
         else:
             figures["prompts_needed"] = ceil(factor * prompts)
-            lacking = "prompts"
             needed = f"{figures['prompts_needed']:,}, with {figures['samples_needed']:,} responses,"
-        reason = f"{not_better} Those are too few {lacking} to tell. About {needed} would show a lead of {sought:.2g}."
+        reason = f"{not_better} Those are too few {unit} to tell. About {needed} would show a lead of {sought:.2g}."
         return Finding(False, f"{reason} {self._remedy(rows)}", figures)
 
     def _estimate(self, gains: Tensor, rows: Tensor, look: Look) -> Estimate:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from math import isfinite
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -31,14 +30,12 @@ def read_scores(uri: str) -> list[Row]:
 def paired_difference(ours: Sequence[Row], theirs: Sequence[Row], name: str) -> Estimate | None:
     """Return our mean score less theirs on the prompts that both answered, with its 95 % interval."""
     first, second = _by_prompt(ours, name), _by_prompt(theirs, name)
-    shared = [id_ for id_ in first if id_ in second]
-    if len(shared) >= MIN_PROMPTS:
-        gains = [fmean(first[id_]) - fmean(second[id_]) for id_ in shared]
-    else:
-        gains = [one - other for id_ in shared for one, other in zip(first[id_], second[id_], strict=False)]
-    if len(gains) < 2:
+    pairs = [(id_, one - other) for id_ in first for one, other in zip(first[id_], second[id_], strict=False)]
+    if len(pairs) < 2:
         return None
-    return clustered_mean(torch.tensor(gains, dtype=torch.float64), torch.arange(len(gains)), error=0.025)
+    prompts, gains = zip(*pairs, strict=True)
+    groups = torch.tensor(prompts) if len(set(prompts)) >= MIN_PROMPTS else torch.arange(len(gains))
+    return clustered_mean(torch.tensor(gains, dtype=torch.float64), groups, error=0.025)
 
 
 def worst_drops(
@@ -61,7 +58,7 @@ def worst_drops(
     ]
 
 
-def _by_prompt(rows: Sequence[Row], name: str) -> dict[int, list[float]]:
+def _by_prompt(rows: Sequence[Row], name: str) -> defaultdict[int, list[float]]:
     scores = defaultdict(list)
     for row in rows:
         if row.get(name) is not None and isfinite(row[name]):

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from math import isnan
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -194,7 +194,7 @@ def _keep_samples(job: Job, before: Measured, after: Measured) -> None:
     scores = [name for name in ("reward", "reward_raw", "judge", "length") if name in after.columns]
     columns = {name: after.columns[name] for name in (*scores, "kl")}
     columns |= {f"{name}_base": before.columns[name] for name in scores if name in before.columns}
-    rows = [
+    rows: list[dict[str, Any]] = [
         {"prompt": row["prompt"], "response_base": text} | {name: _or_none(value) for name, value in row.items()}
         for row, text in zip(sample_table(after.rollouts, **columns), before.rollouts.texts, strict=True)
     ]
