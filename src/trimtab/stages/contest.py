@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from trimtab.config.gate import Promote
+from trimtab.data.adapter_folders import with_base
 from trimtab.data.codec import Codec
 from trimtab.data.content import Prompt
 from trimtab.data.split import divide, prompt_id
@@ -166,10 +167,9 @@ class Challenge:
     def _on_rows(self) -> dict[Entry, Finding]:
         """Compare the models' likelihoods of all held-out rows. There is nothing more to draw, so it looks once."""
         job = self.job
-        codec = Codec.load(job.input(tuned_by(job.inputs)), job.config.data.prompt_template)
-        if any(
-            Codec.load(each).tokenizer.get_vocab() != codec.tokenizer.get_vocab() for each in self.champion.values()
-        ):
+        codec = Codec.load(job.tuned_model(), job.config.data.prompt_template)
+        rivals = (Codec.load(with_base(each, job.sources)) for each in self.champion.values())
+        if any(rival.tokenizer.get_vocab() != codec.tokenizer.get_vocab() for rival in rivals):
             raise UnfairContest("They have different tokenizers. Set evaluate.judge, which reads text.")
         split = Split.read(job.input("tokenize")) if "tune-policy" in job.inputs else demonstrations(job, codec)
         ids = split.validation.column("prompt_id")
