@@ -1,4 +1,4 @@
-# From the repository's root:  docker build -f images/Dockerfile --target cpu|cuda -t IMAGE .
+# From the repository's root:  docker build -f images/Dockerfile --target cpu|cuda|vllm -t IMAGE .
 # BASE is any image with Python 3.11 and venv. The optional secrets `pipconf` and `ca` lead pip to a private index.
 ARG BASE=python:3.11-slim-bookworm
 
@@ -17,6 +17,12 @@ RUN --mount=type=secret,id=pipconf --mount=type=secret,id=ca --mount=source=imag
 FROM pip AS cuda-packages
 RUN --mount=type=secret,id=pipconf --mount=type=secret,id=ca install-packages -r /requirements.txt
 
+# vLLM needs older releases of three packages, and the older transformers does not use `kernels`.
+FROM pip AS vllm-packages
+RUN --mount=type=secret,id=pipconf --mount=type=secret,id=ca \
+    grep -vE '^(fastapi|kernels|numpy|transformers)==' /requirements.txt > /beside-vllm.txt \
+    && install-packages -r /beside-vllm.txt vllm==0.32.0
+
 FROM pip AS project
 COPY pyproject.toml README.md /project/
 COPY src /project/src
@@ -33,6 +39,15 @@ CMD ["trimtab", "--help"]
 FROM runtime AS cuda
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 COPY --from=cuda-packages /venv /venv
+COPY --from=project /trimtab /venv
+
+FROM runtime AS vllm
+USER root
+# Triton compiles vLLM's kernels as they are first used.
+RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
+USER 10001
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+COPY --from=vllm-packages /venv /venv
 COPY --from=project /trimtab /venv
 
 FROM runtime AS cpu

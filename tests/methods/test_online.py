@@ -5,11 +5,16 @@ import logging
 import pytest
 import torch
 
+from tests import tabular
+from tests.learners import learner_of
 from tests.training.test_training import SETTINGS, SMALL, build, logged
+from trimtab.methods.grpo import GRPOSettings
+from trimtab.methods.online import learner
 from trimtab.methods.online.learner import adapted_kl_coef
 from trimtab.methods.ppo import PPOSettings
+from trimtab.methods.rloo import RLOOSettings
 from trimtab.tracking.events import FreshSamples
-from trimtab.training.loop import train
+from trimtab.training.loop import Step, accumulate, train
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
@@ -41,3 +46,33 @@ def test_a_lasting_negative_kl_is_reported(models, caplog):
         for _ in range(8):
             method._track_kl(torch.tensor(-1.0))
     assert "below zero" in caplog.text
+
+
+def test_a_kl_that_has_no_price_is_read_only_now_and_then(models, monkeypatch):
+    def tuned():
+        method, passes = build(models(), GRPOSettings(kl_coef=0, steps=12, batch_size=4, learning_rate=0.01)), []
+        method.reference.register_forward_hook(lambda *_: passes.append(1))
+        steps = [number for number, values in enumerate(logged(method), 1) if "kl" in values]
+        return method.policy.state_dict(), steps, len(passes)
+
+    weights, steps, passes = tuned()
+    assert (steps, passes) == ([1, 11, 12], 3)
+    monkeypatch.setattr(learner, "STEPS_BETWEEN_KL_READINGS", 1)
+    wanted, _, passes = tuned()
+    assert passes == 12
+    torch.testing.assert_close(weights, wanted, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("kind", [RLOOSettings, GRPOSettings])
+@pytest.mark.parametrize("reward", [tabular.has_zero, lambda _, responses: [0.1] * len(responses)], ids=["some", "all"])
+def test_skipping_tied_groups_leaves_the_gradient_as_it_is(kind, reward):
+    def step(skip):
+        settings = kind(kl_coef=0, batch_size=60, samples_per_prompt=3, skip_tied_groups=skip)
+        method = learner_of(tabular.new_policy(end=4), [tabular.PROMPT], reward, settings)
+        batch = next(method.batches(Step(1, 0, lambda event: None)))
+        accumulate(method, batch)
+        return len(batch.prompts), method.policy.lm.head.weight.grad
+
+    (rows, gradient), (_, wanted) = step(skip=True), step(skip=False)
+    assert rows < 50
+    torch.testing.assert_close(gradient, wanted, atol=1e-9, rtol=0)

@@ -22,11 +22,14 @@ class Generation:
     missing_stop_reward: float = setting(-1.0, "With `stop`, the reward of a response that has none.")
     batch_size: int = setting(64, "Responses sampled at once. It bounds memory, not results.", ge=1)
     static: bool = setting(False, "Decode in steps of one shape, as a CUDA graph. It has never run on a GPU.")
+    refill: bool = setting(False, "Give an ended response's row to a waiting prompt. Faster when lengths vary.")
     engine: str = setting("builtin", "The sampler: `builtin` or `vllm`. See [Sampling](sampling.md).")
 
     def __post_init__(self) -> None:
         if self.engine not in SAMPLERS:
             raise ValueError(f"engine must be one of {', '.join(SAMPLERS)}")
+        if self.static and self.refill:
+            raise ValueError("static fixes a batch's shape, which refill changes. Keep one")
         if "" in self.stop:
             raise ValueError("stop cannot hold an empty string")
         if self.stop and self.stop_after >= self.max_new_tokens:

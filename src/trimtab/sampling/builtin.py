@@ -14,80 +14,105 @@ from trimtab.models.hardware import at_least_fp32
 from trimtab.models.policy import Policy
 from trimtab.models.vocabulary import Head, draw
 from trimtab.sampling.decoding import check_cache, start_decoding
+from trimtab.sampling.refilling import RefillingDecoder, can_refill
 from trimtab.sampling.sampler import Samples
 from trimtab.sampling.stopping import StopStrings
 
 TOKENS_BETWEEN_END_CHECKS = 32  # with fixed shapes; each check synchronises the CPU with the GPU
 
 
-class BuiltinSampler:
-    def load(self, policy: Policy) -> None:
-        self.policy, self.stops = policy, StopStrings(policy)
+class Drafts:
+    """Responses in the making. Each token is a function of its own random number, however the rows are batched."""
 
-    @torch.no_grad()
-    def sample(self, prompts: Sequence[Prompt], settings: Generation, rng: torch.Generator) -> Samples:
-        policy, self.settings = self.policy, settings
-        # Draw all random numbers first, so that a response does not depend on how the rows are batched.
-        uniform = (1 - torch.rand(len(prompts), settings.max_new_tokens, generator=rng)).to(policy.device)
-        head = policy.head()
-        check_cache(policy, [prompt.ids for prompt in prompts], settings.max_new_tokens)
+    def __init__(self, policy: Policy, head: Head, settings: Generation, uniform: Tensor) -> None:
+        self.policy, self.head, self.settings, self.uniform = policy, head, settings, uniform
+        self.stops = StopStrings(policy)
+        self.is_end, self.is_stop = (self._vocabulary_mask(ids) for ids in (policy.end_tokens, policy.stop_tokens))
+        self.tokens = torch.zeros_like(uniform, dtype=torch.long)
+        self.logp, self.values = (torch.zeros_like(uniform, dtype=policy.value_head.weight.dtype) for _ in range(2))
+        self.lengths = self.tokens.new_zeros(len(uniform))
+        self.ended, self.finished = (torch.zeros_like(self.lengths, dtype=torch.bool) for _ in range(2))
 
-        def decode(rows: range) -> tuple[Tensor, ...]:
-            with policy.autocast():
-                return self._decode(head, prompts[rows.start : rows.stop], uniform[rows.start : rows.stop])
+    def extend(self, rows: Tensor, states: Tensor) -> Tensor:
+        """Draw and return the next token of these rows. For a row that has ended, the token does not count."""
+        settings, states, active = self.settings, at_least_fp32(states), ~self.ended[rows]
+        columns = self.lengths[rows]
+        probabilities = self._next_token_probabilities(states)
+        drawn = draw(probabilities, self.uniform[rows, columns])
+        self.tokens[rows, columns] = drawn
+        self.logp[rows, columns] = probabilities.gather(1, drawn[:, None]).squeeze(1).log().to(self.logp)
+        self.values[rows, columns] = self.policy.values(states)
 
-        tokens, mask, finished, logp, values = ranks.gathered(decode, [1] * len(prompts), settings.batch_size)
-        if logp.isnan().any():
-            raise TrimtabError("The model's probabilities are not finite. Lower learning_rate.")
-        samples = Samples(list(prompts), tokens, mask, [], finished, logp, values)
-        return replace(samples, texts=list(map(self.stops.text, prompts, samples.ids(), finished.tolist())))
+        stopped = self.is_stop[drawn]
+        if self.policy.stop_texts:
+            stopped |= self.stops.completed_at(self.tokens[rows], columns)
+        stopped &= columns >= settings.stop_after
+        self.lengths[rows] += active
+        self.finished[rows] |= active & (stopped if settings.stop else self.is_end[drawn])
+        self.ended[rows] |= self.is_end[drawn] | stopped | (columns == settings.max_new_tokens - 1)
+        return drawn
 
-    def _decode(self, head: Head, prompts: Sequence[Prompt], uniform: Tensor) -> tuple[Tensor, ...]:
-        count, longest = uniform.shape
-        decoder = start_decoding(self.policy, [prompt.ids for prompt in prompts], longest, self._static)
-        tokens, mask = (torch.zeros_like(uniform, dtype=dtype) for dtype in (torch.long, torch.bool))
-        logp, values = (torch.zeros_like(uniform, dtype=self.policy.value_head.weight.dtype) for _ in range(2))
-        is_end, is_stop = (self._vocabulary_mask(ids) for ids in (self.policy.end_tokens, self.policy.stop_tokens))
-        rows = torch.arange(count, device=self.policy.device)
-        finished, active = torch.zeros_like(rows, dtype=torch.bool), torch.ones_like(rows, dtype=torch.bool)
-
-        for step in range(longest):
-            states = at_least_fp32(decoder.states)
-            probabilities = self._next_token_probabilities(head(states), states)
-            drawn = draw(probabilities, uniform[rows, step])
-            tokens[rows, step], mask[rows, step] = drawn, active
-            logp[rows, step] = probabilities.gather(1, drawn[:, None]).squeeze(1).log()
-            values[rows, step] = self.policy.values(states)
-
-            ended, stopped = is_end[drawn], is_stop[drawn] & (step >= self.settings.stop_after)
-            if self.policy.stop_texts and step >= self.settings.stop_after:
-                stopped |= self.stops.completed_by_last(tokens[rows, : step + 1])
-            finished[rows] |= active & (stopped if self.settings.stop else ended)
-            active = active & ~(ended | stopped)
-            if step == longest - 1 or self._all_ended(active, step):
-                break
-            if not self._static and not active.all():  # dropping rows changes shapes, and forces a sync
-                kept = active.nonzero().squeeze(1)
-                decoder.keep(kept)
-                rows, drawn, active = rows[kept], drawn[kept], active[kept]
-            decoder.append(drawn)
-        return tokens * mask, mask, finished, logp.where(mask, 0), values.where(mask, 0)
-
-    @property
-    def _static(self) -> bool:
-        return self.settings.static and not self.policy.sharded
-
-    def _all_ended(self, active: Tensor, step: int) -> bool:
-        if self._static and (step + 1) % TOKENS_BETWEEN_END_CHECKS:
-            return False
-        return not active.any()
+    def columns(self) -> tuple[Tensor, ...]:
+        """Return the tokens, the mask, which rows finished, the log-probabilities and the values."""
+        mask = torch.arange(self.settings.max_new_tokens, device=self.lengths.device) < self.lengths[:, None]
+        return self.tokens * mask, mask, self.finished, self.logp.where(mask, 0), self.values.where(mask, 0)
 
     def _vocabulary_mask(self, tokens: list[int]) -> Tensor:
         return torch.isin(torch.arange(self.policy.vocabulary), torch.tensor(tokens)).to(self.policy.device)
 
-    def _next_token_probabilities(self, logits: Tensor, states: Tensor) -> Tensor:
-        scores = self.policy.next_token_scores(logits, states)
+    def _next_token_probabilities(self, states: Tensor) -> Tensor:
+        scores = self.policy.next_token_scores(self.head(states), states)
         temperature = self.settings.temperature
         if temperature == 0:
             return torch.zeros_like(scores).scatter(1, scores.argmax(1, keepdim=True), 1.0)
         return (scores if temperature == 1 else scores / temperature).softmax(-1)
+
+
+class BuiltinSampler:
+    def load(self, policy: Policy) -> None:
+        self.policy = policy
+
+    @torch.no_grad()
+    def sample(self, prompts: Sequence[Prompt], settings: Generation, rng: torch.Generator) -> Samples:
+        policy, ids = self.policy, [prompt.ids for prompt in prompts]
+        uniform = (1 - torch.rand(len(prompts), settings.max_new_tokens, generator=rng)).to(policy.device)
+        head = policy.head()
+        check_cache(policy, ids, settings.max_new_tokens)
+        refills = settings.refill and can_refill(policy)
+
+        def decode(rows: range) -> tuple[Tensor, ...]:
+            drafts = Drafts(policy, head, settings, uniform[rows.start : rows.stop])
+            with policy.autocast():
+                (self._decode_refilling if refills else self._decode)(drafts, ids[rows.start : rows.stop], settings)
+            return drafts.columns()
+
+        together = len(prompts) if refills else settings.batch_size
+        tokens, mask, finished, logp, values = ranks.gathered(decode, [1] * len(prompts), together)
+        if logp.isnan().any():
+            raise TrimtabError("The model's probabilities are not finite. Lower learning_rate.")
+        samples = Samples(list(prompts), tokens, mask, [], finished, logp, values)
+        return replace(samples, texts=list(map(StopStrings(policy).text, prompts, samples.ids(), finished.tolist())))
+
+    def _decode(self, drafts: Drafts, prompts: list[list[int]], settings: Generation) -> None:
+        """Decode one batch until its last row ends."""
+        static, longest = settings.static and not self.policy.sharded, settings.max_new_tokens
+        decoder = start_decoding(self.policy, prompts, longest, static)
+        rows = torch.arange(len(prompts), device=self.policy.device)
+        for step in range(1, longest + 1):
+            drawn = drafts.extend(rows, decoder.states)
+            ended, may_wait = drafts.ended[rows], not static or step % TOKENS_BETWEEN_END_CHECKS == 0
+            if step == longest or (may_wait and ended.all()):
+                return
+            if not static and ended.any():  # dropping rows saves work, but changes shapes
+                kept = (~ended).nonzero().squeeze(1)
+                decoder.keep(kept)
+                rows, drawn = rows[kept], drawn[kept]
+            decoder.append(drawn)
+
+    def _decode_refilling(self, drafts: Drafts, prompts: list[list[int]], settings: Generation) -> None:
+        """Decode any number of prompts in one batch, which stays full until none is waiting."""
+        decoder = RefillingDecoder(self.policy.backbone, prompts, settings.max_new_tokens, settings.batch_size)
+        while decoder.rows:
+            rows = torch.tensor(decoder.rows, device=self.policy.device)
+            drawn = drafts.extend(rows, decoder.states)
+            decoder.advance(drawn, drafts.ended[rows].tolist())

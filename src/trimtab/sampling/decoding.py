@@ -43,7 +43,7 @@ def check_cache(policy: Policy, prompts: list[list[int]], new_tokens: int) -> No
                 decoder.append(torch.full([len(rows)], token, device=policy.device))
         return decoder.states
 
-    policy.fast_paths.cache = bool(_cache_argument(policy.backbone))
+    policy.fast_paths.cache = bool(cache_argument(policy.backbone))
     if policy.fast_paths.cache and (fault := policy.shared_fault(disagreement(decode, whole, policy.tolerance))):
         warn_of_fallback(f"Cached decoding for {type(policy.lm).__name__}", fault, "a whole pass for each token")
         policy.fast_paths.cache = False
@@ -77,7 +77,7 @@ def _can_capture(backbone: PreTrainedModel) -> bool:
     return can_pack(backbone) and rope.get("rope_type") != "dynamic"
 
 
-def _cache_argument(backbone: PreTrainedModel) -> str | None:
+def cache_argument(backbone: PreTrainedModel) -> str | None:
     """Return the name of the model's cache argument, or None if it cannot use a cache with left padding."""
     arguments = inspect.signature(backbone.forward).parameters
     takes_padding = "position_ids" in arguments or backbone.config.model_type in ("bloom", "mpt")
@@ -91,7 +91,7 @@ class CachedDecoder:
 
     def __init__(self, backbone: PreTrainedModel, prompts: list[list[int]], new_tokens: int) -> None:
         self.backbone = backbone
-        self.argument = str(_cache_argument(backbone))
+        self.argument = str(cache_argument(backbone))
         self.boundary = long_rope.boundary(backbone)
         self.ids, self.mask = pad(prompts, backbone.device, left=True)
         self.cache: Any = None  # given None, the model creates its own kind of cache

@@ -20,14 +20,14 @@ class StopStrings:
         self.tokens = set(policy.stop_tokens)
         self.window = max((len(text.encode()) for text in self.in_text), default=0)  # a token holds at least a byte
 
-    def completed_by_last(self, tokens: Tensor) -> Tensor:
-        """Return whether each row's last token completes a stop string. `tokens` is [rows, length so far]."""
-        latest = tokens[:, -self.window :].tolist()
-        return torch.tensor([self._completes_text(ids) for ids in latest], device=tokens.device)
+    def completed_at(self, tokens: Tensor, columns: Tensor) -> Tensor:
+        """Return whether the token at each row's column completes a stop string. `tokens` is [rows, longest]."""
+        pairs = zip(tokens.tolist(), columns.tolist(), strict=True)
+        return torch.tensor([self._completes_text(ids[: column + 1]) for ids, column in pairs], device=tokens.device)
 
     def stop_at_last(self, ids: list[int]) -> bool:
         """Return whether one response meets a stop of either kind at its last token."""
-        return ids[-1] in self.tokens or (bool(self.in_text) and self._completes_text(ids[-self.window :]))
+        return ids[-1] in self.tokens or (bool(self.in_text) and self._completes_text(ids))
 
     def text(self, prompt: Prompt, ids: list[int], finished: bool) -> str:
         """Return a response's text, which ends with its stop string if it has one."""
@@ -35,7 +35,8 @@ class StopStrings:
         return self._trimmed(decode(ids), decode(ids[:-1])) if finished and self.in_text else decode(ids)
 
     def _completes_text(self, ids: list[int]) -> bool:
-        return self._count(ids) > self._count(ids[:-1])
+        latest = ids[-self.window :]
+        return self._count(latest) > self._count(latest[:-1])
 
     def _trimmed(self, text: str, before: str) -> str:
         """Cut what the last token holds beyond the stop string. `before` is the text without that token."""

@@ -4,6 +4,7 @@ import random
 from dataclasses import replace
 from importlib.util import find_spec
 from statistics import fmean
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -70,6 +71,12 @@ def test_samples_follow_the_softmax(folder):
     assert (counts / 2000 - wanted).abs().sum() / 2 < 0.1
 
 
+def test_each_token_of_a_response_has_random_numbers_of_its_own(folder):
+    """Noise that was used again would make a response repeat its first token."""
+    tokens = sample(policy_of(folder, max_new_tokens=2, temperature=5), [Prompt("", [5])] * 300, generator(0)).tokens
+    assert (tokens[:, 0] == tokens[:, 1]).sum() < 8
+
+
 def test_a_response_depends_on_the_seed_and_its_row_alone(folder):
     policy = policy_of(folder)
     texts = sample(policy, PROMPTS, generator(0)).texts
@@ -92,21 +99,21 @@ def test_responses_end_as_the_built_in_samplers_do(folder, rules):
     assert found.finished.tolist() == wanted.finished.tolist()
 
 
-@pytest.mark.parametrize("lora_rank", [None, 8])
-def test_rloo_raises_the_reward_as_it_does_with_the_built_in_sampler(folder, lora_rank):
-    def metrics(name):
-        settings = RLOOSettings(steps=20, learning_rate=0.01 if lora_rank else 0.002, kl_coef=0.01, lora_rank=lora_rank)
-        policy, events = base_policy(folder, "{prompt}", replace(VLLM, engine=name), "fp32", settings), []
-        prompts = [policy.codec.prompt(word) for word in PLAIN]
-        train(learner_of(policy, prompts, share_of_vowels, settings), 0, events.append)
-        return [event.values for event in events if isinstance(event, Metrics)]
-
-    def gain(steps):
+@pytest.mark.parametrize(("lora_rank", "rate"), [(None, 0.002), (16, 0.005)])
+def test_rloo_raises_the_reward_as_it_does_with_the_built_in_sampler(folder, lora_rank, rate):
+    def gain(name, seed):
+        settings = RLOOSettings(steps=30, learning_rate=rate, schedule="constant", kl_coef=0.001, lora_rank=lora_rank)
+        generation = replace(VLLM, engine=name, max_new_tokens=4)
+        policy, events = base_policy(folder, "{prompt}", generation, "fp32", settings), []
+        prompts = [policy.codec.prompt(word) for word in PLAIN[:3]]
+        train(learner_of(policy, prompts, share_of_vowels, settings), seed, events.append)
+        steps = [event.values for event in events if isinstance(event, Metrics)]
+        assert name == "builtin" or all(0 < step["sampler_gap"] < 2e-3 for step in steps)
         return fmean(step["reward"] for step in steps[-5:]) - fmean(step["reward"] for step in steps[:2])
 
-    found, wanted = metrics("vllm"), metrics("builtin")
-    assert gain(found) > 0.7 * gain(wanted) > 0.05
-    assert all(0 < step["sampler_gap"] < 2e-3 for step in found)
+    # A run settles on whichever word it finds first, so two seeds of one engine can differ twofold.
+    found, wanted = (fmean(gain(name, seed) for seed in range(3)) for name in ("vllm", "builtin"))
+    assert found > wanted / 2 > 0.15
 
 
 def test_an_engine_that_disagrees_with_the_policy_is_refused(folder, monkeypatch):
@@ -117,6 +124,22 @@ def test_an_engine_that_disagrees_with_the_policy_is_refused(folder, monkeypatch
     monkeypatch.setattr(sampler, "checkpoint_weights", without_the_head)
     with pytest.raises(InputError, match="vLLM and transformers disagree"):
         sample(policy_of(folder), PROMPTS, generator(0))
+
+
+def test_a_prompt_that_the_cache_cannot_hold_is_refused(models):
+    policy = policy_of(models("llama", **WIDE, max_position_embeddings=20_000), batch_size=1)
+    with pytest.raises(InputError, match=r"Raise generation\.batch_size"):
+        sample(policy, [Prompt("", [5] * 10_000)], generator(0))
+    assert gap(policy) < 2e-3
+
+
+def test_an_interrupted_batch_leaves_nothing_behind(folder, monkeypatch):
+    policy = policy_of(folder)
+    wanted = sample(policy, PROMPTS, generator(0)).texts
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(sampler.VllmSampler, "_has_ended", Mock(side_effect=KeyboardInterrupt))
+        sample(policy, PROMPTS, generator(1))
+    assert sample(policy, PROMPTS, generator(0)).texts == wanted
 
 
 def test_in_bf16_the_gap_is_that_of_rounding(folder):

@@ -6,7 +6,7 @@ The KL is a term of the loss, not of the reward, so GRPO does not converge to th
 from torch import Tensor
 
 from trimtab.methods.masked import masked_mean
-from trimtab.methods.online.learner import Experience, OnlineLearner, clipped_loss
+from trimtab.methods.online.learner import Experience, GroupLearner, clipped_loss
 from trimtab.methods.rollouts import Rollouts
 
 
@@ -22,10 +22,9 @@ def k3(logp: Tensor, base_logp: Tensor) -> Tensor:
     return bounded.exp() * (1 + u - bounded) - u - 1
 
 
-class GRPO(OnlineLearner):
-    def experience(self, rollouts: Rollouts) -> Experience:
-        advantages = group_advantages(rollouts.rewards.view(-1, self.settings.samples_per_prompt))
-        return Experience(**vars(rollouts), advantages=advantages.flatten())
+class GRPO(GroupLearner):
+    def advantages(self, rollouts: Rollouts) -> Tensor:
+        return group_advantages(rollouts.rewards.view(-1, self.settings.samples_per_prompt))
 
     def loss(self, batch: Experience) -> dict[str, Tensor]:
         logp = self.policy(batch).logp

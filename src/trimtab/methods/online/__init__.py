@@ -31,9 +31,12 @@ class OnlineSettings(SamplingMethod):
 class GroupSettings(OnlineSettings):
     learning_rate: float = setting(7e-5, "The rate at the end of the warm-up.", gt=0)
     kl_coef: float = setting(0.125, "The price of one nat of KL from the base model.", ge=0)
+    skip_tied_groups: bool = setting(False, "Leave groups of equal rewards out of the update. Needs `kl_coef: 0`.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.skip_tied_groups and self.kl_coef:
+            raise ValueError("skip_tied_groups needs kl_coef: 0, because a tied group still has a KL term")
         if self.samples_per_prompt < 2:
             raise ValueError("this method compares responses, so samples_per_prompt must be at least 2")
         if self.batch_size % self.samples_per_prompt:

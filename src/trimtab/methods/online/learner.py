@@ -2,14 +2,14 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from trimtab.methods.base import Task
-from trimtab.methods.online import OnlineSettings
+from trimtab.methods.online import GroupSettings, OnlineSettings
 from trimtab.methods.rollouts import Environment, Rollouts, prompt_rows, sample_table
 from trimtab.tracking.events import FreshSamples
 from trimtab.training.loop import Learner, Step
@@ -17,6 +17,7 @@ from trimtab.training.loop import Learner, Step
 log = logging.getLogger(__name__)
 
 NEGATIVE_KL_STEPS = 8
+STEPS_BETWEEN_KL_READINGS = 10  # when the KL has no price, and is read only to be logged and checked
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,11 @@ def clipped_loss(log_ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
 
 def adapted_kl_coef(kl_coef: Tensor, kl: Tensor, target: float, share_of_horizon: float) -> Tensor:
     return kl_coef * (1 + (kl / target - 1).clamp(-0.2, 0.2) * share_of_horizon)
+
+
+def tied_groups(rewards: Tensor, size: int) -> Tensor:
+    """Return whether each group's rewards are all equal, in which case they teach nothing."""
+    return torch.stack([group.min() == group.max() for group in rewards.split(size)])
 
 
 class OnlineLearner(Learner[Experience]):
@@ -57,14 +63,19 @@ class OnlineLearner(Learner[Experience]):
     def batches(self, step: Step) -> Iterator[Experience]:
         settings = self.settings
         rows = prompt_rows(len(self.prompts), step, settings.batch_size, settings.samples_per_prompt)
-        rollouts = self.environment.roll_out(self.policy, [self.prompts[row] for row in rows], step.rng)
+        reads_kl = settings.kl_coef or (step.number - 1) % STEPS_BETWEEN_KL_READINGS == 0 or step.number == self.steps
+        # A policy that is its own base model needs no second pass.
+        environment = self.environment if reads_kl else replace(self.environment, base=self.policy)
+        rollouts = environment.roll_out(self.policy, [self.prompts[row] for row in rows], step.rng)
         rollouts.check_kl(settings.max_token_kl)
-        kl = rollouts.kl.sum(1)
-        step.emit(FreshSamples(step.number, sample_table(rollouts, reward=rollouts.rewards, kl=kl)))
-        step.log(**rollouts.summary(), reward=rollouts.rewards.mean(), kl_coef=self.kl_coef)
-        if settings.samples_per_prompt > 1:  # a group whose rewards are all equal teaches nothing
-            groups = rollouts.rewards.split(settings.samples_per_prompt)
-            step.log(tied_groups=torch.stack([group.min() == group.max() for group in groups]).double().mean())
+        kl, summary = rollouts.kl.sum(1), rollouts.summary()
+        columns = {"reward": rollouts.rewards, "kl": kl}
+        if not reads_kl:
+            del columns["kl"], summary["kl"]
+        step.emit(FreshSamples(step.number, sample_table(rollouts, **columns)))
+        step.log(**summary, reward=rollouts.rewards.mean(), kl_coef=self.kl_coef)
+        if settings.samples_per_prompt > 1:
+            step.log(tied_groups=tied_groups(rollouts.rewards, settings.samples_per_prompt).double().mean())
 
         experience = self.experience(rollouts)
         for _ in range(settings.epochs):
@@ -86,3 +97,26 @@ class OnlineLearner(Learner[Experience]):
                 "Try precision: fp32.",
                 NEGATIVE_KL_STEPS,
             )
+
+
+class GroupLearner(OnlineLearner):
+    """A method that compares the responses to one prompt, and gives each of them one advantage."""
+
+    settings: GroupSettings
+
+    def advantages(self, rollouts: Rollouts) -> Tensor:
+        """Return each response's advantage: [groups, samples per prompt]."""
+        raise NotImplementedError
+
+    def experience(self, rollouts: Rollouts) -> Experience:
+        advantages = self.advantages(rollouts)
+        if self.settings.skip_tied_groups:  # rounding can leave theirs just off zero
+            advantages[tied_groups(rollouts.rewards, self.settings.samples_per_prompt)] = 0
+        return Experience(**vars(rollouts), advantages=advantages.flatten())
+
+    def prepared(self, minibatch: Experience) -> Experience:
+        if not self.settings.skip_tied_groups:
+            return minibatch
+        # If all are tied, one row stays, so that the optimiser still takes its step with a gradient of zero.
+        kept = minibatch.take(minibatch.advantages.nonzero().flatten().tolist() or [0])
+        return replace(kept, advantages=kept.advantages * self.count(kept) / self.count(minibatch))

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from trimtab.methods.online.learner import Experience, OnlineLearner, clipped_loss
+from trimtab.methods.online.learner import Experience, GroupLearner, clipped_loss
 from trimtab.methods.rollouts import Rollouts
 
 
@@ -12,11 +12,10 @@ def leave_one_out(returns: Tensor) -> Tensor:
     return returns - others
 
 
-class RLOO(OnlineLearner):
-    def experience(self, rollouts: Rollouts) -> Experience:
+class RLOO(GroupLearner):
+    def advantages(self, rollouts: Rollouts) -> Tensor:
         returns = rollouts.rewards - float(self.kl_coef) * rollouts.kl.sum(1)
-        advantages = leave_one_out(returns.view(-1, self.settings.samples_per_prompt))
-        return Experience(**vars(rollouts), advantages=advantages.flatten())
+        return leave_one_out(returns.view(-1, self.settings.samples_per_prompt))
 
     def loss(self, batch: Experience) -> dict[str, Tensor]:
         # On fresh samples the ratio is 1, and this has the gradient of -advantage * log pi.

@@ -82,11 +82,14 @@ class Engine:
                 distributed_executor_backend="external_launcher" if ranks.world_size > 1 else "uni",
                 enable_sleep_mode=torch.cuda.is_available(),
                 enforce_eager=not blueprint.cuda_graphs,
+                async_scheduling=False,  # each token is looked at before the next is drawn
                 max_num_seqs=blueprint.rows,
                 max_model_len=-1,  # as long as the model and the cache allow
                 kv_cache_memory_bytes=blueprint.cache_bytes,
                 gpu_memory_utilization=0.01,  # with the cache's size given, it is only the share that must be free
             ).llm_engine
+        if ranks.world_size > 1:  # at exit, it would destroy its process groups, which have gone with ours by then
+            self.llm.engine_core._finalizer.detach()
         self.llm.sleep(DISCARD_WEIGHTS)
 
     @property
@@ -104,8 +107,10 @@ class Engine:
             torch.cuda.empty_cache()
             self.llm.wake_up(["kv_cache"])
             yield
-        finally:
-            self.llm.sleep(DISCARD_WEIGHTS)
+        except BaseException:
+            shut_down()  # it may hold half of the weights, or unfinished requests
+            raise
+        self.llm.sleep(DISCARD_WEIGHTS)
 
     def generate(
         self,

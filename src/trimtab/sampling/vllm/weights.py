@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 from torch import Tensor, nn
@@ -28,9 +29,9 @@ def checkpoint_weights(lm: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
         yield from revert_weight_conversion(lm, {name: merged(each) for name, each in tensors.items()}).items()
 
 
-def _active_adapters(lm: nn.Module) -> dict[Tensor, list[LoraLayer]]:
+def _active_adapters(lm: nn.Module) -> dict[Tensor, list[Any]]:
     """Return the adapters that add to each weight. Those of a reference model are switched off."""
-    adapters = defaultdict(list)
+    adapters: dict[Any, list[Any]] = defaultdict(list)
     for layer in lm.modules():
         if isinstance(layer, LoraLayer) and not layer.disable_adapters:
             weight = layer.get_param() if isinstance(layer, ParamWrapper) else layer.get_base_layer().weight
