@@ -1,7 +1,7 @@
 """Read, check, split and tokenise graded responses: comparisons, or single responses marked good or bad."""
 
 import logging
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -80,7 +80,7 @@ class ComparisonWriter:
         return tally.close(self.data.max_dropped_share)
 
     def _comparisons(
-        self, files: list[DataFile], tally: Tally, trained_on: Container[int] = ()
+        self, files: list[DataFile], tally: Tally, trained_on: Seen | None = None
     ) -> Iterator[tuple[Content, list[dict[str, Any]]]]:
         repeats, is_feedback = Repeats(), self.policy_data == "feedback"
         for row, preference in (self.reader.feedback if is_feedback else self.reader.preferences)(files, tally):
@@ -104,7 +104,7 @@ class ComparisonWriter:
                 tally.drop(row, "responses that differ only past max_length")
             else:
                 cut = (shorter != prompt or any(each.truncated for each, _ in fitted)) and "truncated"
-                leaks = bool(trained_on) and prompt_id(prompt) in trained_on and "overlap"
+                leaks = trained_on is not None and prompt_id(prompt) in trained_on and "overlap"
                 repeat = repeats.note(prompt, list(map(str, responses)), grades)
                 bare = is_feedback and not prompt and "no_prompt"
                 remarks = (cut, leaks, bare, unrendered, reasoning and "reasoning", repeat)

@@ -159,16 +159,17 @@ class Reader(Columns):
         """With `may_trail`, a dialogue may go on after its last answer."""
         row, form = fields.row, fields.layout.form
         prompt = "" if form == "text" and "prompt" not in self.renamed else self._given_prompt(fields)
-        is_answered = isinstance(prompt, list) and prompt[-1]["role"] == "assistant"
-        if form == "dialogue" and isinstance(prompt, list) and (is_answered or not fields.has("response")):
-            last = max((n for n, turn in enumerate(prompt) if turn["role"] == "assistant"), default=0)
+        turns = prompt if form == "dialogue" and isinstance(prompt, list) else []
+        answer: Content
+        if turns and (turns[-1]["role"] == "assistant" or not fields.has("response")):
+            last = max((n for n, turn in enumerate(turns) if turn["role"] == "assistant"), default=0)
             if may_trail and not last:
-                return prompt, ""  # it is dropped, and counted
-            prompt, answers = None, [prompt[: last + 1] if may_trail else prompt]
+                return turns, ""  # it is dropped, and counted
+            prompt, answer = None, turns[: last + 1] if may_trail else turns
         else:
             role = "text" if form == "text" or not (fields.has("prompt") or fields.has("response")) else "response"
-            answers = [self._content(fields, fields.column(role), fields.need(role))]
-        prompt, [response] = self._completed(fields, *_split_dialogues(row, prompt, answers))
+            answer = self._content(fields, fields.column(role), fields.need(role))
+        prompt, [response] = self._completed(fields, *_split_dialogues(row, prompt, [answer]))
         is_new_line = fields.layout.is_instruction and isinstance(prompt, str) and isinstance(response, str)
         return prompt, f"\n{response}" if is_new_line else response
 
