@@ -1,4 +1,4 @@
-"""Run a function on several ranks over loopback. They are forks of one process, so that torch is imported once."""
+"""Run a function on several ranks over loopback. By default they are forks of one process, to import torch once."""
 
 import multiprocessing
 import os
@@ -12,9 +12,9 @@ from trimtab.distributed import ranks
 PRELOADED = ["peft", "pytest", "torch.distributed.checkpoint", "transformers.models.gpt2.modeling_gpt2"]
 
 
-def on_ranks(count, function, *arguments):
+def on_ranks(count, function, *arguments, forked=True):
     multiprocessing.set_forkserver_preload(PRELOADED)
-    method = "spawn" if torch.cuda.is_available() else "forkserver"  # CUDA cannot be used in a fork
+    method = "forkserver" if forked and not torch.cuda.is_available() else "spawn"  # CUDA cannot be used in a fork
     torch.multiprocessing.start_processes(_rank, (count, free_port(), function, arguments), count, start_method=method)
 
 
