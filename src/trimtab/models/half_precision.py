@@ -67,7 +67,7 @@ def autocast_experts(model: nn.Module) -> None:
     for owner in {name.rpartition(".")[0] for name in expert_weights(model)}:
         experts: Any = model.get_submodule(owner)
         names = tuple(name for name, _ in experts.named_parameters(recurse=False))
-        experts.__class__ = _autocasting(type(experts), names)
+        experts.__class__ = _autocasting(experts.__class__, names)
 
 
 @torch.no_grad()

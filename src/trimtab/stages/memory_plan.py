@@ -42,11 +42,10 @@ def plan_memory(config: Config, sources: Sources, report: Report) -> dict[str, A
         needed[stage] = _gigabytes(peak({}))
         if available and peak({}) > available:
             settings = _settings_that_fit(peak, available, _remedies(config, stage))
-            shortfalls[stage] = {"available_gb": _gigabytes(available), "settings": settings}
-            shortfalls[stage]["memory_gb"] = settings and _gigabytes(peak(settings))
-            _warn(
-                stage, needed[stage], "each GPU" if hardware_of(config, stage).gpu else "its host", **shortfalls[stage]
-            )
+            available_gb, memory_gb = _gigabytes(available), _gigabytes(peak(settings)) if settings else None
+            shortfalls[stage] = {"available_gb": available_gb, "settings": settings, "memory_gb": memory_gb}
+            where = "each GPU" if hardware_of(config, stage).gpu else "its host"
+            _warn(stage, needed[stage], where, available_gb, settings, memory_gb)
     return {"memory_gb": needed, "does_not_fit": shortfalls}
 
 
