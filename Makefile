@@ -4,7 +4,8 @@ BIN := $(CURDIR)/.venv/bin
 ENV := .venv/installed
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test lint tools pipeline kills gpu-check bench bench-agreement bench-memory bench-data image container-check cluster-check
+.PHONY: demo test lint tools pipeline kills gpu-check image container-check cluster-check
+.PHONY: bench bench-agreement bench-memory bench-data
 
 demo: $(ENV)
 	test -f demo/trimtab.yaml || $(BIN)/trimtab init demo
@@ -45,10 +46,15 @@ bench-agreement: $(ENV) .peers/trl/installed
 
 bench-memory: $(ENV)
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.training_memory
+	$(BIN)/python -m benchmarks.sharding
 
 bench-data: $(ENV)
 	$(BIN)/python -m benchmarks.caching
 	$(BIN)/python -m benchmarks.scaling
+
+bench-families bench-gate bench-limits bench-startup: bench-%: $(ENV)
+	$(BIN)/python -m benchmarks.$*
 
 image:
 	docker build -f images/Dockerfile --target cpu -t $(IMAGE) $(BUILD_FLAGS) .
