@@ -237,6 +237,7 @@ def test_the_report_says_that_a_reward_model_reads_no_reasoning(prepare, chat_co
     answers = [("<think>hm</think>good", "<think>so</think>bad"), ("<think>hm</think>good", "<think>so</think>good")]
     rows = [{"prompt": [user("we")], "chosen": chosen, "rejected": rejected} for chosen, rejected in answers]
     report = prepare("preferences", rows, codec=chat_codec)
+    assert "⟦" not in report["rendered"], "no single token earns a reward model its loss"
     assert "hm" not in report["rendered"] and (report["removed"], report["reasoning"]) == ("<think>hm</think>", 1)
     assert ["only in their reasoning" in reason for reason in report["dropped"]] == [True]
     assert prepare("preferences", rows, codec=chat_codec, policy_data="preferences")["rows"] == 2
@@ -247,3 +248,9 @@ def test_a_gap_in_the_prompts_and_an_unknown_role_are_counted(prepare, chat_code
     assert prepare("preferences", [{"prompt": prompt} | PAIR for prompt in ("we", "", None)])["no_prompt"] == 1
     turns = [{"role": "customer", "content": "we"}] * 2
     assert prepare("prompts", [{"prompt": turns}], codec=chat_codec)["odd_role"] == 1
+
+
+def test_words_that_are_parted_by_non_breaking_spaces_are_counted(prepare):
+    rows = [{"prompt": "we\xa0had\xa0the\xa0soup"}, {"prompt": "we had 2\xa0kg of soup"}]
+    report = prepare("prompts", rows)
+    assert (report["rows"], report["odd_spaces"]) == (2, 1) and "non-breaking" in report["warnings"]

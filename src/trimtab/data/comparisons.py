@@ -135,7 +135,7 @@ class ComparisonWriter:
     def _rendered(self, fitted: Fitted, prompt_length: int) -> str:
         """Return the first response after its prompt, as the model reads them once they are cut."""
         ids = fitted.shared + fitted.tails[0]
-        first = prompt_length - fitted.lost if self.policy_data else len(ids) - 1
+        first = prompt_length - fitted.lost if self.policy_data else len(ids)  # a reward model has no loss by token
         return marked(self.codec, Demonstration(ids, [place >= first for place in range(len(ids))]))
 
 

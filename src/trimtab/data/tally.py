@@ -1,5 +1,6 @@
 """Count the rows that are kept, cut and dropped, and remember where the first of them lie."""
 
+import json
 import logging
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ REMARKS = {
     "no_prompt": "have no prompt; if it is in a column of another name, set data.columns: {prompt: NAME}",
     "unrendered": "hold tools, reasoning or a system turn that the chat template leaves out; see data.chat_template",
     "odd_role": "have a message whose role is not system, user, assistant or tool; it reaches the template as it is",
+    "odd_spaces": "part most words with non-breaking spaces, which give other tokens than spaces do; they are kept",
     "reasoning": "hold reasoning, which is removed before a reward model reads them",
     "plain": "are plain text, so the model's chat template is not applied; "
     "set data.as_chat to true to make them turns, or to false to keep them plain",
@@ -49,6 +51,7 @@ class Tally:
         self.lengths[length] += 1
         if self.survey:
             self.survey.note(row)
+            remarks = (*remarks, _has_odd_spaces(parsed) and "odd_spaces")
         for remark in filter(None, dict.fromkeys([*remarks, *(row.remarks if self.survey else ())])):
             self._count(self.remarked, str(remark), row)
 
@@ -98,6 +101,12 @@ class Tally:
         lengths, wanted = sorted(self.lengths), share * self.lengths.total() / 100
         reached = accumulate(self.lengths[length] for length in lengths)
         return next(length for length, count in zip(lengths, reached, strict=True) if count >= wanted)
+
+
+def _has_odd_spaces(parsed: Any) -> bool:
+    """Text from the web often holds a few non-breaking spaces, so only a majority of them counts."""
+    text = json.dumps(parsed, ensure_ascii=False, separators=(",", ":"))
+    return text.count("\N{NO-BREAK SPACE}") > text.count(" ")
 
 
 Report = dict[str, dict[str, Any]]  # what `Tally.close` returns, by the data's role
