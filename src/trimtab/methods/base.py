@@ -38,7 +38,6 @@ class Task:
     seed: int
     constraints: Sequence[Constraint] = ()
     features: Sequence[Feature] = ()  # measured, but not tuned to
-    held_out_prompts: Sequence[Prompt] = ()
     rows: Records[Any] | None = None  # the table that the method learns from, if it samples nothing
     emit: Subscriber = lambda event: None
     held_out_rows: Records[Any] | None = None

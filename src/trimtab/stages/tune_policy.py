@@ -62,9 +62,7 @@ def _publish(job: Job, policy: Policy) -> None:
 
 def _task(job: Job, policy: Policy) -> Task:
     settings = job.config.policy
-    task = Task(
-        policy, job.prompts.tuning, job.reward, job.config.seed, held_out_prompts=job.prompts.evaluation, emit=job.emit
-    )
+    task = Task(policy, job.prompts.tuning, job.reward, job.config.seed, emit=job.emit)
     if settings.learns_from == "texts":
         table = pq.read_table(job.input("cache-rewards"), filters=[("held_out", "=", False)])
         task = replace(task, rows=Records(table.rename_columns({"opening_id": "prompt_id"}), dict))
