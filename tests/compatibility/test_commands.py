@@ -12,6 +12,9 @@ from tests.project import pairs, texts, trimtab
 
 pytestmark = pytest.mark.slow
 
+# These gave wrong results: DPG left out all prompts but 16, and stalled short of a moment. See docs/methods.md.
+CORRECTED_DEFAULTS = {(".policy<dpg>.max_prompts", "default", "16"), (".policy<dpg>.divergence", "default", '"js"')}
+
 
 def schema_facts(schema, node, path="", visiting=()):
     """Yield each key's path with each type, choice and plain default. `policy<ppo>.clip` is a key of that method."""
@@ -52,7 +55,7 @@ def flags_in_help(run, *command):
 def test_every_config_key_keeps_its_types_choices_and_default(old):
     old_facts, facts = (set(schema_facts(s, s)) for s in (old.trimtab("schema").json, trimtab("schema").json))
     assert {(".policy<ppo>.clip", "default", "0.2"), (".label.scorer.contains[]", "type", "string")} <= old_facts
-    assert old_facts - facts == set()
+    assert old_facts - facts <= CORRECTED_DEFAULTS
 
 
 def test_every_command_and_flag_is_accepted(old):
