@@ -46,7 +46,8 @@ CASES = {
         **MONITORED,
         "monitor.stop_early": True,
     },
-    "ilql": {"data.texts": "texts.jsonl", "policy": ILQL | {"sweep_every": 2}, **MONITORED},
+    # Its beta is given, because the first release would choose one on the prompts that then gate it.
+    "ilql": {"data.texts": "texts.jsonl", "policy": ILQL | {"sweep_every": 2, "beta": 4}, **MONITORED},
     "ilql-low-memory": {
         "data": {"texts": "texts.jsonl"},
         "label": {"scorer": {"similarity": "classifier", "review": "good food"}, "comparisons": 16},

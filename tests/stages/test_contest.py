@@ -127,7 +127,7 @@ def test_tuning_evaluate_and_the_gate_each_have_their_own_prompts(gated):
 def test_few_prompts_and_cut_responses_are_pointed_out(gated):
     gated.write("prompts.jsonl", [{"prompt": row["prompt"], "topic": "food"} for row in pairs(200)])
     figures, reasons, result = verdict(gated, "data.validation_share=0.02", "policy.steps=2")
-    assert not figures["promoted"] and "too few prompts to tell" in reasons[1] and "share prompts" in reasons[-1]
+    assert not figures["promoted"] and "too few prompts to tell" in reasons[1] and "share prompts" in reasons[-2]
     assert any("cut off" in warning for warning in result["stages"]["evaluate"]["warnings"])
     page = Path(result["report"]).read_text()
     assert "come from few prompts" in page and "were cut off at 6 tokens" in page

@@ -18,7 +18,7 @@ from trimtab.stages.keys import Keys
 from trimtab.training import loop
 
 TRAINING_MEMORY = ("micro_batch_tokens", "gradient_checkpointing", "checkpoint_every", "fsdp")
-MEMORY_ONLY = {"generation.batch_size", "generation.static"}
+MEMORY_ONLY = {"generation.batch_size", "generation.static", "generation.refill"}
 MEMORY_ONLY |= {f"{section}.{name}" for section in ("reward", "policy") for name in TRAINING_MEMORY}
 CHECKED_AFTERWARDS = {"reward.min_accuracy"}  # it is compared with the stored result
 
@@ -57,6 +57,8 @@ def with_each_number_or_flag_changed(project, sections):
 def test_every_setting_changes_a_key_unless_it_only_bounds_memory(project, method):
     project.set(policy={"method": method}, evaluate__judge=VOWELS, promote={})
     project.set(data__texts=project.write("texts.jsonl", texts(20)))
+    if hasattr(resolve_name(METHODS[method]), "skip_tied_groups"):
+        project.set(policy__kl_coef=0)  # without which it is refused
     learns_from = resolve_name(METHODS[method]).learns_from
     if learns_from == "feedback":
         project.set(data={"feedback": "pairs.jsonl"})

@@ -126,7 +126,7 @@ class Policy(Network):
         if self.fast_paths.linear_head is not None:
             return
         name = type(self.lm).__name__
-        states, with_another_end = self._states([Branch([], [1, end], 2) for end in (2, 3)], plain_states).split(2)
+        states, with_another_end = self._states([Branch([], [1, end], 2) for end in (2, 1)], plain_states).split(2)
         if not states.isfinite().all():
             raise InputError(f"{name} has weights that are not finite. Choose another model.")
         if disagreement(lambda: with_another_end[0], states[0], self.tolerance):

@@ -4,6 +4,7 @@ p is the normalised target, pi the policy, and q the proposal that is sampled: p
 `offline: true`. JS has its usual factor of 1/2. The baseline is the previous step's mean pseudo-reward.
 """
 
+import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ from trimtab.models.policy import Responses
 from trimtab.tracking.events import FreshSamples, ProposalUpdated
 from trimtab.training.loop import Learner, Step
 from trimtab.training.randomness import shuffled
+
+log = logging.getLogger(__name__)
 
 MIN_SAMPLES_FOR_Z = 64
 CALIBRATION_PROMPTS = 16
@@ -59,6 +62,8 @@ class DPG(Learner[WeightedResponses]):
         self.policy, self.settings, self.steps, self.features = task.policy, settings, settings.steps, task.features
         rows = shuffled(len(task.prompts), task.seed, 0, len(task.prompts))
         self.prompts = [task.prompts[row] for row in rows[: settings.max_prompts]]
+        if len(self.prompts) < len(rows):
+            log.warning("DPG tunes on %d of the %d prompts: policy.max_prompts.", len(self.prompts), len(rows))
         if len(self.prompts) > CALIBRATION_PROMPTS and settings.samples_per_prompt < 2:
             raise InputError("One response cannot estimate its prompt's Z. Set policy.samples_per_prompt to 2 or more.")
         self.divergence = settings.divergence_for([constraint.moment for constraint in task.constraints])
