@@ -16,6 +16,7 @@ from trimtab.models.hardware import at_least_fp32, autocast
 
 CHUNK_LOGITS = 2**25  # 128 MB in fp32
 FEW_ROWS = 64
+OFFSET_STRIDE = 16
 SOFT_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")  # as families name it
 
 Head = Callable[[Tensor], Tensor]
@@ -30,7 +31,9 @@ def output_head(lm: PreTrainedModel, bf16: bool) -> Head:
     weight = layer.weight
     if bf16 and not cap:
         # GPT-2's logits share a large offset that would waste bf16's precision. Softmax ignores it, so remove it.
-        weight = (weight - weight.detach().mean(0)).bfloat16()
+        # A CPU would copy all half-precision rows to fp32 for their mean, and some rows show the offset as well.
+        rows = weight[::OFFSET_STRIDE] if weight.itemsize == 2 else weight
+        weight = (weight - rows.detach().mean(0)).bfloat16()
 
     def project(states: Tensor) -> Tensor:
         if weight is layer.weight and weight.itemsize == 2:  # the layer upcasts a few rows at a time
