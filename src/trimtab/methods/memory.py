@@ -14,14 +14,15 @@ VLLM_PROMPT_TOKENS, VLLM_LEAST_TOKENS = 512, 8192  # its key-value cache is size
 def reward_peak(size: Size, settings: RewardSettings, row_tokens: int, hardware: Hardware) -> float:
     memory, rows = Memory(size, hardware, settings), settings.batch_size
     tokens = _tokens_per_pass(settings, rows, row_tokens, hardware)
-    return LIBRARIES + rows_bytes(rows, row_tokens) + memory.trained() + memory.activations(tokens)
+    training = rows_bytes(rows, row_tokens) + memory.trained() + memory.activations(tokens)
+    return LIBRARIES + max(training, memory.publishing())
 
 
 def sft_peak(size: Size, settings: SFTSettings, row_tokens: int, hardware: Hardware) -> float:
     memory, rows = Memory(size, hardware, settings), settings.batch_size
     tokens = _tokens_per_pass(settings, rows, row_tokens, hardware)
     update = memory.activations(tokens) + memory.logits(tokens, trains_head=not settings.lora_rank)
-    return LIBRARIES + rows_bytes(rows, row_tokens) + memory.trained() + update
+    return LIBRARIES + max(rows_bytes(rows, row_tokens) + memory.trained() + update, memory.publishing())
 
 
 def policy_peak(
@@ -33,15 +34,16 @@ def policy_peak(
     scorers: Sequence[Size] = (),
 ) -> float:
     memory, rows = Memory(size, hardware, settings), settings.batch_size
-    held = LIBRARIES + rows_bytes(rows, row_tokens) + memory.trained() + settings.extra_bytes(memory)
+    held = rows_bytes(rows, row_tokens) + memory.trained() + settings.extra_bytes(memory)
     held += sum(Memory(scorer, hardware).frozen() for scorer in scorers)
     tokens, samples = _tokens_per_pass(settings, rows, row_tokens, hardware), settings.learns_from == "prompts"
     predicted = min(tokens, rows * generation.max_new_tokens) if samples else tokens
     update = memory.activations(tokens) + memory.logits(predicted, trains_head=not settings.lora_rank)
-    if not samples:
-        return held + update
-    decoding = _decoding(memory, generation, -(-rows // hardware.ranks), row_tokens) - memory.gradients()
-    return held + _idle_engine(memory, generation) + max(decoding + memory.gathered(size.blocks), update)
+    training = held + update
+    if samples:
+        decoding = _decoding(memory, generation, -(-rows // hardware.ranks), row_tokens) - memory.gradients()
+        training = held + _idle_engine(memory, generation) + max(decoding + memory.gathered(size.blocks), update)
+    return LIBRARIES + max(training, memory.publishing())
 
 
 def sampling_peak(

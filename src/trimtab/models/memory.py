@@ -116,6 +116,14 @@ class Memory:
         share = min(1, blocks / self.size.blocks) if self.shards > 1 else 0
         return share * self.bytes_per_value * self.size.in_blocks
 
+    def publishing(self) -> float:
+        """Under FSDP, rank 0's shard, the weights that it gathers and their rounded copy. A GPU holds none of them."""
+        if self.shards == 1 or self.hardware.gpu:
+            return 0
+        if self.settings.lora_rank:
+            return self.frozen() + (2 if self.size.in_half else 4) * self.size.in_blocks
+        return self._weights(in_half=0) + 4 * self.size.in_blocks + 2 * self.size.in_half
+
     def activations(self, tokens: int) -> float:
         """What a forward pass keeps for its backward pass."""
         size, kept = self.size, self.bytes_per_value * self.size.active_features
