@@ -25,6 +25,7 @@ EXAMPLES = [*(ROOT / "pipelines").glob("*.yaml"), *ROOT.glob("src/trimtab/starte
         ("policy={method: grpo, samples_per_prompt: 1}", "at least 2"),
         ("policy.method=ilql", "Set data.texts"),
         ("generation.top_k=5", "generation.top_k is not a known key"),
+        ("generation={engine: vllm, temperature: 3}", "no temperature above 2"),
         ("generation.max_new_tokens=96", "reads only 96"),
         ("data.preferences=null", "nothing to learn from"),
         ("data.preferences=absent.jsonl", "absent.jsonl: no data file"),

@@ -28,6 +28,8 @@ class Generation:
     def __post_init__(self) -> None:
         if self.engine not in SAMPLERS:
             raise ValueError(f"engine must be one of {', '.join(SAMPLERS)}")
+        if self.engine == "vllm" and self.temperature > 2:
+            raise ValueError("vLLM takes no temperature above 2. Lower it, or set engine: builtin")
         if self.static and self.refill:
             raise ValueError("static fixes a batch's shape, which refill changes. Keep one")
         if "" in self.stop:

@@ -73,7 +73,7 @@ def test_samples_follow_the_softmax(folder):
 
 def test_each_token_of_a_response_has_random_numbers_of_its_own(folder):
     """Noise that was used again would make a response repeat its first token."""
-    tokens = sample(policy_of(folder, max_new_tokens=2, temperature=5), [Prompt("", [5])] * 300, generator(0)).tokens
+    tokens = sample(policy_of(folder, max_new_tokens=2, temperature=2), [Prompt("", [5])] * 300, generator(0)).tokens
     assert (tokens[:, 0] == tokens[:, 1]).sum() < 8
 
 

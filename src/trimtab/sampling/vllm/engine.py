@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trimtab.config.core import Generation
 from trimtab.distributed import ranks
@@ -104,6 +104,8 @@ class Engine:
         try:
             self.llm.wake_up(["weights"])
             self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+            if not torch.cuda.is_available():
+                self.llm.apply_model(_repack_tied_head)
             torch.cuda.empty_cache()
             self.llm.wake_up(["kv_cache"])
             yield
@@ -173,6 +175,14 @@ def shut_down() -> None:
     while _engines:
         _engines.popitem()[1].shut_down()
         gc.collect()
+
+
+def _repack_tied_head(model: nn.Module) -> None:
+    """vLLM's CPU backend multiplies by a packed copy of each weight, and renews only those that it was given."""
+    from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+    for head in (layer for layer in model.modules() if isinstance(layer, ParallelLMHead)):
+        head.quant_method.process_weights_after_loading(head)
 
 
 @contextmanager
