@@ -59,6 +59,7 @@ def database(tmp_path_factory):
 
 @pytest.fixture
 def project(tmp_path, models, database):
+    pytest.importorskip("mlflow", reason="it runs the pipeline, and this is a bare GPU image")
     from tests.project import Project
 
     return Project(tmp_path, models(), database)

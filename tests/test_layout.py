@@ -15,11 +15,9 @@ from trimtab.config.registry import METHODS
 SOURCE = ROOT / "src/trimtab"
 LAYERS = """cli operations backends runtime stages evaluation methods scorers sampling training models distributed data
 tracking store config""".split()  # noqa: SIM905
-WITHOUT_PIPELINE_PACKAGES = """
-import importlib, sys
+HIDE_PIPELINE_PACKAGES = """
+import sys
 sys.modules.update(dict.fromkeys(["pydantic", "mlflow", "datasets", "kfp", "boto3", "pyarrow", "typer", "matplotlib"]))
-for name in sys.argv[1:]:
-    importlib.import_module(name)
 """
 
 
@@ -57,8 +55,17 @@ def test_the_training_core_runs_without_the_pipelines_packages():
     folders = ("training", "models", "sampling", "distributed")
     files = [*SOURCE.glob("methods/*/learner.py"), *(path for name in folders for path in SOURCE.glob(f"{name}/*.py"))]
     modules = [".".join(path.relative_to(SOURCE.parent).with_suffix("").parts) for path in files]
-    command = [sys.executable, "-c", WITHOUT_PIPELINE_PACKAGES, *modules, "trimtab.evaluation.alarm", "trimtab.tuned"]
+    code = f"{HIDE_PIPELINE_PACKAGES}\nfor name in sys.argv[1:]: __import__(name)"
+    command = [sys.executable, "-c", code, *modules, "trimtab.evaluation.alarm", "trimtab.tuned"]
     subprocess.run(command, cwd=SOURCE.parent, check=True)
+
+
+@pytest.mark.slow
+def test_gpu_check_collects_its_tests_without_the_pipelines_packages():
+    recipe = (ROOT / "Makefile").read_text().partition("\ngpu-check:")[2].partition("\n\n")[0]
+    code = f"{HIDE_PIPELINE_PACKAGES}\nimport pytest; sys.exit(pytest.main(sys.argv[1:]))"
+    command = [sys.executable, "-c", code, "--collect-only", "-qq", *re.findall(r"tests/\S+", recipe)]
+    subprocess.run(command, cwd=ROOT, check=True)
 
 
 def test_imports_point_down():

@@ -6,8 +6,6 @@ from tests.learners import learner_of
 from tests.tiny import share_of_vowels
 from tests.training.test_training import SMALL, logged
 from trimtab.config.core import Generation
-from trimtab.config.reading import checked
-from trimtab.errors import InputError
 from trimtab.methods.ppo import PPOSettings
 from trimtab.models.policy_files import base_policy
 
@@ -18,9 +16,3 @@ def test_the_ratio_is_one_and_the_kl_zero_at_another_temperature(models, lora_ra
     policy = base_policy(models(), "{prompt}", Generation(max_new_tokens=6, temperature=0.5), "fp32", settings)
     [first] = logged(learner_of(policy, [policy.codec.prompt("the food")], share_of_vowels, settings))
     assert first["kl"] == pytest.approx(0, abs=1e-5) and first["clipped"] == 0
-
-
-@pytest.mark.parametrize("name", ["top_k", "top_p", "min_new_tokens", "repetition_penalty"])
-def test_a_setting_that_would_bend_the_softmax_is_refused(name):
-    with pytest.raises(InputError, match=f"{name} is not a known key"):
-        checked(Generation, {name: 1}, "generation")

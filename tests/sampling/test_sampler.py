@@ -18,9 +18,8 @@ def without_vllm(monkeypatch):
 
 
 @pytest.fixture
-def with_cli(request):
-    pytest.importorskip("mlflow")
-    return request.getfixturevalue("project").set(generation__engine="vllm")
+def with_cli(project):
+    return project.set(generation__engine="vllm")
 
 
 def test_validate_refuses_an_engine_that_is_not_installed(with_cli):
