@@ -13,7 +13,7 @@ import pytest
 from huggingface_hub import constants
 
 import trimtab
-from tests.models.test_adapters import logits, made_by_peft
+from tests.stages.test_adapters import logits, made_by_peft
 from trimtab.config.locations import HubId
 from trimtab.data.adapter_folders import Base
 from trimtab.data.sources import DataFile, temporary_sources
