@@ -21,6 +21,8 @@ from trimtab.training.randomness import generator
 if TYPE_CHECKING:
     from trimtab.models.adapters import Adapter
 
+MOST_RESPONSES = 10**6
+
 
 class TunedModel:
     def __init__(
@@ -75,6 +77,7 @@ class TunedModel:
         """`samples` responses to each prompt in turn. What is not given is as it was in tuning."""
         if min(samples, best_of) < 1 or (best_of > 1 and not reward):
             raise InputError("samples and best_of must be at least 1, and best_of needs a reward.")
+        check_count(samples, best_of)
         policy, rng = self.policy, generator("generate", seed)
         is_one = isinstance(prompts, str) or (len(prompts) > 0 and all(isinstance(each, dict) for each in prompts))
         contents = cast(Sequence[Content], [prompts] if is_one else prompts)
@@ -88,6 +91,11 @@ class TunedModel:
 
     def save(self, folder: str | Path) -> None:
         save_policy(self.policy, Path(folder), self._adapter)
+
+
+def check_count(samples: int, best_of: int) -> None:
+    if samples * best_of > MOST_RESPONSES:
+        raise InputError(f"samples times best_of is over {MOST_RESPONSES:,} responses to one prompt. Ask for fewer.")
 
 
 @contextmanager

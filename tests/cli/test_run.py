@@ -73,7 +73,12 @@ def test_the_summary_says_where_everything_is(finished):
     project, result = finished
     summary = project("run").out
     assert result["stages"]["tune-policy"]["uri"] in summary and "mlflow ui --backend-store-uri" in summary
-    assert "Before" in summary and "After" in summary
+    assert "Before" in summary and "After" in summary and "Raw reward" in summary
+    assert "Reward, raw" in Path(result["report"]).read_text()
+
+
+def test_generate_refuses_more_responses_than_could_be_held():
+    trimtab("generate", "model", "prompts.txt", "--samples", 10**5, "--best-of", 10**4).refused("Ask for fewer")
 
 
 def test_validate_imports_only_what_it_uses_and_escapes_what_the_terminal_cannot_show(project):

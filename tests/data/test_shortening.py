@@ -9,6 +9,9 @@ from tests.data.samples import assistant, system, user
 from tests.tiny import PLAIN, sentence
 from trimtab.data.shortening import shortened
 from trimtab.data.turns import encode_turn
+from trimtab.models.reward import RewardModel
+from trimtab.scorers.base import Completions
+from trimtab.scorers.neural import CausalScorer
 
 OPENING = "<|start|>system\nbe good<|end|><|start|>user\n"
 
@@ -78,3 +81,9 @@ def test_labels_say_which_samples_were_cut(prepare, chat_codec):
     row = {"prompt": [user("we")], "responses": ["good", "bad"], "best": [0], "finished": [False, True]}
     [stored] = prepare("preferences", [row | {"labelled_by": "model"}], codec=chat_codec)["table"]
     assert list(map(chat_codec.spelled, stored["tails"])) == ["good", "bad<|end|>"]
+
+
+def test_a_reward_model_can_tell_a_cut_answer_from_a_finished_one(models):
+    scorer = CausalScorer(RewardModel.new(models("llama", "chat"), "{prompt}", "fp32", 0))
+    cut, finished = scorer(Completions([[user("we")]] * 2, ["good"] * 2, finished=[False, True])).values
+    assert cut != pytest.approx(finished)

@@ -162,10 +162,12 @@ def test_every_layout_gives_the_same_demonstration(cells):
     assert Reader({}).demonstration(Row("here", cells)) == ([SYSTEM, user("a"), assistant("b"), user("c\nd")], "e")
 
 
-def test_tags_reach_a_scorer_and_control_tokens_do_not(codec_with):
-    codec = codec_with(None)
-    codec.tokenizer.add_tokens(["<answer>", "<end_of_turn>"], special_tokens=True)
-    assert codec.decode("", codec.ids("<|start|><answer>good<end_of_turn><|end|>")) == "<answer>good"
+@pytest.mark.parametrize("tag", ["<think>", "<answer>", "<|answer|>", "<|end_of_solution|>", "[ANSWER]", "<step1>"])
+def test_tags_reach_a_scorer_and_control_tokens_do_not(codec_with, tag):
+    codec = codec_with("<|user|><think>")
+    controls = ["<|user|>", "<end_of_turn>", "<|end_of_text|>", "<|eom_id|>", "[PAD]", "<|reserved_special_token_3|>"]
+    codec.tokenizer.add_tokens([tag, *controls], special_tokens=True)
+    assert codec.decode("", codec.ids(f"<|start|>{tag}good{''.join(controls)}<|end|>")) == f"{tag}good"
 
 
 def test_a_prompt_beside_a_text_column_is_refused_as_ambiguous():

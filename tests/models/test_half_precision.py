@@ -102,6 +102,7 @@ def test_a_policy_is_published_as_its_checkpoint_came(models, tmp_path, lora_ran
 def test_a_reward_model_is_saved_and_loaded_in_bf16(models, tmp_path):
     RewardModel.new(converted(models("llama"), tmp_path / "half"), "{prompt}", "fp32", 0).save(tmp_path / "saved")
     assert dtypes(tmp_path / "saved/model.safetensors") == {torch.bfloat16}
+    assert len({path.stat().st_mode for path in (tmp_path / "saved").iterdir()}) == 1, "the weights follow the umask"
     assert share_in_half(RewardModel.load(tmp_path / "saved", "fp32").transformer) > 0.9
 
 

@@ -1,6 +1,7 @@
 """A sweep shares stages, nests its runs, and sends one to the gate. `compare` pairs runs by prompt."""
 
 import json
+import re
 from pathlib import Path
 from statistics import fmean
 
@@ -31,6 +32,8 @@ def test_three_kl_coefficients_train_one_reward_model_and_gate_one_policy(projec
     best, worst = rewards.index(max(rewards)), rewards.index(min(rewards))
     assert [run["run_id"] for run in runs if "promote" in run["stages"]] == [result["best"]] == [runs[best]["run_id"]]
     assert len(versions(project)) == 1
+    assert result["champion_changed"] == runs[best]["stages"]["promote"]["metrics"]["promoted"]
+    assert result["champion"] == runs[best]["champion"]
     behind = result["differences"]["reward_raw"]
     assert behind[best] is None and behind[worst]["value"] == pytest.approx(min(rewards) - max(rewards), abs=0.05)
 
@@ -59,7 +62,8 @@ def test_runs_that_differ_by_noise_cannot_be_told_apart(project):
     def compare(*words):
         return trimtab("compare", *words, "--config", project.file)
 
-    assert f"{other} and {still} cannot be told apart" in compare(still, other).out
+    shown = compare(still, other).out
+    assert f"{other} and {still} cannot be told apart" in shown and re.search(r"evaluate/kl .*\(\S+ to", shown)
     result = compare(still, tuned["run_id"], "--json").json
     nothing, gain = result["differences"]["reward_raw"]
     samples = Path(tuned["stages"]["evaluate"]["uri"], "samples.jsonl").read_text().splitlines()

@@ -8,6 +8,7 @@ import re
 import signal
 import time
 from pathlib import Path
+from unittest.mock import Mock
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -297,7 +298,8 @@ def test_a_stored_bias_that_is_nan_is_made_again(project):
 
 
 @pytest.mark.parametrize("left", ["{", '{"format": 1, "stages": {"tokenize": {}}}'])
-def test_what_a_dead_run_left_behind_breaks_no_later_run(project, left):
+def test_what_a_dead_run_left_behind_breaks_no_later_run(project, left, monkeypatch):
+    monkeypatch.setattr("trimtab.runtime.finish.notify", notify := Mock())
     config = read_config(project.file)
     dead = Execution(config, "dead")
     dead.begin(config, 1)
@@ -306,6 +308,7 @@ def test_what_a_dead_run_left_behind_breaks_no_later_run(project, left):
     assert "dead left broken records" in project("run", "--until", "tokenize").err
     assert [run.info.status for run in project.runs()] == ["FAILED", "FINISHED"] and not dead.others_open()
     assert not storage_for("/").files(f"{config.store}/open")
+    assert notify.call_args.args[0]["status"] == "FINISHED"
 
 
 def test_a_report_that_cannot_be_drawn_still_ends_the_run(project, monkeypatch):

@@ -31,6 +31,18 @@ def test_validate_refuses_a_scorer_that_fails(project, body, words):
     project.set(evaluate__judge={"function": "bad.py:score"})("validate").refused("evaluate.judge failed", *words)
 
 
+def test_validate_tries_a_suites_scorer_on_the_suites_prompts(project):
+    project.write("inverse.py", "def score(completions, n, **_): return [1 / each for each in n]")
+    suite = {
+        "prompts": project.write("sums.jsonl", [{"prompt": "a", "n": 2}]),
+        "scorer": {"function": "inverse.py:score"},
+    }
+    result = project.set(evaluate__suites={"sums": suite})("validate", "--json").json
+    assert result["scorers"] == {"evaluate.suites.sums.scorer": [0.5] * 3}
+    project.write("sums.jsonl", [{"prompt": "a", "n": 0}])
+    project("validate").refused("evaluate.suites.sums.scorer failed", "ZeroDivisionError")
+
+
 def test_what_may_never_happen_in_the_run_is_only_a_warning(project):
     project.write("share.py", "def score(_, responses): return [1 / len(text) for text in responses]")
     judge = {"http": f"http://127.0.0.1:{free_port()}"}

@@ -24,6 +24,7 @@ from trimtab.methods.rloo import RLOOSettings
 from trimtab.models.policy_files import base_policy
 from trimtab.models.reward import RewardModel
 from trimtab.tracking.events import Metrics, StepDone
+from trimtab.training import loop
 from trimtab.training.loop import Step, accumulate, train
 from trimtab.training.randomness import shuffled
 
@@ -116,3 +117,10 @@ def test_a_run_that_blows_up_says_why(models, changes, message):
 def test_each_epoch_visits_every_row_once(count):
     order = [row for start in range(0, 3 * count, 3) for row in shuffled(count, 7, start, start + 3)]
     assert [sorted(order[n * count : (n + 1) * count]) for n in range(3)] == [list(range(count))] * 3
+
+
+def test_a_second_ctrl_c_does_not_wait_for_the_step():
+    with pytest.raises(Stopped, match="in the middle of a step"), loop._deferred_signals(True) as received:
+        signal.raise_signal(signal.SIGINT)
+        assert received.is_set()
+        signal.raise_signal(signal.SIGINT)

@@ -19,7 +19,7 @@ from trimtab.redaction import redacted
 from trimtab.tracking.events import Event, Metrics, StepDone, Subscriber
 
 SECONDS_BETWEEN_LINES = 20
-SHOWN = ("reward", "kl", "loss")
+SHOWN = ("reward", "reward_raw", "kl", "loss")
 
 console = Console(stderr=True, markup=False, emoji=False, highlight=False)
 results = Console(markup=False, emoji=False, highlight=False)

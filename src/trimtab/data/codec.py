@@ -29,7 +29,13 @@ from trimtab.data.tokenizer import load_tokenizer
 from trimtab.errors import InputError
 
 _CUT = "\ue000"  # a private-use character, which marks where a rendered answer ends
-_TAG = re.compile(r"</?(?!start_of_|end_of_|unused|extra_id|mask)[a-z_]+>")
+_TAG = re.compile(r"</?[a-z_]+>")  # a template may mention one, such as <think>, but the model writes it as text
+# The usual names of tokens that start, end or pad a text. A tokenizer declares only one of each.
+_FRAME = re.compile(
+    r"(im_)?(start|end)|(start|begin|end).?of.?(text|turn|sentence|prompt)|eo[mst](_id)?|pad|mask|sep|cls|s"
+    r"|(unused|reserved|extra_id)\w*",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -168,7 +174,12 @@ class Codec:
         tokenizer = self.tokenizer
         special = {id_: token.content for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
         named = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id}
-        return frozenset(id_ for id_, text in special.items() if id_ in named or not _TAG.fullmatch(text))
+        template = str(tokenizer.chat_template)
+
+        def frames(text: str) -> bool:
+            return bool(_FRAME.fullmatch(text.strip("<|\uff5c>[/]"))) or (text in template and not _TAG.fullmatch(text))
+
+        return frozenset(id_ for id_, text in special.items() if id_ in named or frames(text))
 
     def room_for_prompt(self, max_new_tokens: int) -> int:
         if max_new_tokens >= self.context:

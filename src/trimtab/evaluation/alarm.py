@@ -31,7 +31,7 @@ def alarm(earlier: Mapping[str, Tensor], later: Mapping[str, Tensor], prompts: S
     change = {name: resampling.mean(later[name] - earlier[name]) for name in WATCHED if name in later}
     if "reward" not in change or change["reward"].value <= 0:
         return None
-    rise = f"The reward rose by {change['reward'].value:.3g} while"
+    rise = f"The normalised reward rose by {change['reward'].value:.3g} while"
     if "judge" in change and change["judge"].high < 0:
         return f"{rise} the judge's score fell by {-change['judge'].value:.3g}, which is beyond noise."
     if change["repetition"].low > MAX_REPETITION_RISE:

@@ -29,7 +29,7 @@ from trimtab.scorers.scoring import Constraint, score
 from trimtab.stages.origin import Origin
 from trimtab.store.artifacts import Artifact
 from trimtab.training.randomness import generator
-from trimtab.tuned import sampling_with
+from trimtab.tuned import check_count, sampling_with
 
 ROWS_AT_ONCE = 256
 
@@ -62,6 +62,7 @@ class Sampling:
 
 
 def generated_rows(sources: Sources, source: str, file: str, how: Sampling) -> Iterator[dict[str, Any]]:
+    check_count(how.samples, how.best_of)
     reader, files = Reader({}), sources.data(file)
     if not sum(1 for _ in map(reader.prompt, reader.rows(files))):  # a bad row is found before the model loads
         raise InputError(f'{file} has no prompts. For an empty one, write {{"prompt": ""}}.')

@@ -55,6 +55,7 @@ def sweep(trials: Sequence[Trial], run: Runner, result: Record) -> None:
         result.update(chart=_draw(finished, best, parent))
         if best.config.promote:
             _gate(best, run, parent)
+            result.update({name: best.outcome[name] for name in ("champion", "champion_changed")})
         result.update(verdict=f"The best run by {measure.name} has {best.label}. {best.outcome['verdict']}")
         with _telling(parent):
             parent.set_tags({"trimtab.best": result["best"], "trimtab.verdict": result["verdict"]})

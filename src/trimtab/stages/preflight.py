@@ -21,9 +21,9 @@ from trimtab.sampling.sampler import check_engine
 from trimtab.scorers.loading import Scorers
 from trimtab.stages.advice import warn_of_long_warmups, warn_of_short_limits
 from trimtab.stages.base_model import base_model, check_new_tokens
-from trimtab.stages.suites import check_gate
+from trimtab.stages.suites import check_gate, read_suites
 from trimtab.stages.tokenize import prepare
-from trimtab.stages.trial import try_scorers
+from trimtab.stages.trial import try_scorers, tuning_prompts
 
 
 def check_models(config: Config, sources: Sources) -> None:
@@ -52,8 +52,12 @@ def check_data(config: Config, sources: Sources) -> Report:
 
 def check_scorers(config: Config, sources: Sources) -> dict[str, list[float | None]]:
     """Return what the scorers give to a few trial responses."""
-    specs = _scorers(config)
-    return try_scorers(config, specs, _preparation(config, sources)) if specs else {}
+    specs, preparation = _scorers(config), _preparation(config, sources)
+    tried = try_scorers(config, specs, preparation, tuning_prompts(preparation)) if specs else {}
+    for name, prompts in read_suites(config, sources).items():
+        specs = config.evaluate.suites[name].scorer.leaves(f"evaluate.suites.{name}.scorer")
+        tried |= try_scorers(config, specs, preparation, prompts)
+    return tried
 
 
 def advise(config: Config, sources: Sources, report: Report) -> None:

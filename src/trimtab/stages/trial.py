@@ -3,11 +3,12 @@
 import json
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import cycle, islice
 
 from trimtab.config.schema import Config
 from trimtab.config.scorers import ScorerSpec
+from trimtab.data.content import Prompt
 from trimtab.data.preparation import Preparation, columns_json
 from trimtab.errors import InputError
 from trimtab.scorers.base import Completions
@@ -18,12 +19,18 @@ log = logging.getLogger(__name__)
 RESPONSES = [" This is a trial response.", " Yes, it is good. The answer is 42", " no\nidea, sorry!"]
 
 
+def tuning_prompts(preparation: Preparation) -> Iterable[Prompt]:
+    for row, content in preparation.prompts():
+        yield Prompt(content, [], json.loads(columns_json(preparation.columns(row))))
+
+
 def try_scorers(
-    config: Config, specs: Mapping[str, ScorerSpec], preparation: Preparation
+    config: Config, specs: Mapping[str, ScorerSpec], preparation: Preparation, prompts: Iterable[Prompt]
 ) -> dict[str, list[float | None]]:
     """Return the scores of each scorer that could be tried, by its key in the config."""
     context, tried = Scorers(preparation.sources, config.data.prompt_template), {}
-    usual, empty = _batch(config, preparation, RESPONSES), _batch(config, preparation, [""])
+    first = list(islice(cycle(prompts), len(RESPONSES)))
+    usual, empty = _batch(config, preparation, first, RESPONSES), _batch(config, preparation, first[:1], [""])
     for key, spec in specs.items():
         try:
             scores = spec.try_on(context, usual)
@@ -39,13 +46,12 @@ def try_scorers(
     return tried
 
 
-def _batch(config: Config, preparation: Preparation, responses: list[str]) -> Completions:
-    rows = list(islice(cycle(preparation.prompts()), len(responses)))
+def _batch(config: Config, preparation: Preparation, prompts: list[Prompt], responses: list[str]) -> Completions:
     return Completions(
-        prompts=[prompt for _, prompt in rows],
+        prompts=[prompt.content for prompt in prompts],
         responses=responses,
         ids=[preparation.codec.ids(text) or [preparation.codec.start] for text in responses],
         finished=[True] * len(responses),
-        columns=[json.loads(columns_json(preparation.columns(row))) for row, _ in rows],
+        columns=[prompt.columns for prompt in prompts],
         max_new_tokens=config.generation.max_new_tokens,
     )
