@@ -85,5 +85,6 @@ def test_labels_say_which_samples_were_cut(prepare, chat_codec):
 
 def test_a_reward_model_can_tell_a_cut_answer_from_a_finished_one(models):
     scorer = CausalScorer(RewardModel.new(models("llama", "chat"), "{prompt}", "fp32", 0))
+    scorer.model.codec.tokenizer.pad_token = "<|start|>"  # an end token that also pads is never read
     cut, finished = scorer(Completions([[user("we")]] * 2, ["good"] * 2, finished=[False, True])).values
     assert cut != pytest.approx(finished)

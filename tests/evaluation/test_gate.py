@@ -44,6 +44,20 @@ def test_equal_challengers_with_skewed_scores_are_rarely_promoted(shape):
     assert promoted(150, 0, SHAPES[shape]) <= 0.03 * 150
 
 
+@dataclass(frozen=True)
+class MostlyUnscored(Night):
+    def respond(self, model, draw):
+        scored = super().respond(model, draw)
+        return replace(scored, scores=scored.scores.where(draw.rows % 5 == 0, torch.nan))
+
+
+def test_only_pairs_with_two_scores_are_evidence():
+    assert promoted(40, 0, kind=MostlyUnscored) <= 1 and promoted(10, 0.5, kind=MostlyUnscored) == 10
+    assert MostlyUnscored(0, 0).finding().figures["prompts"] <= 200
+    nothing = Night(0, 0, lambda quality, *_: quality * torch.nan).finding()
+    assert nothing.passed is False and "Too few responses got a score" in nothing.reason
+
+
 def test_the_looks_double_and_spend_the_error_once():
     looks = plan_looks(100, 500)
     assert [(look.start, look.stop) for look in looks] == [(0, 100), (100, 200), (200, 400), (400, 500)]

@@ -105,6 +105,15 @@ def test_rollback_only_adds_to_history_and_can_withdraw_the_first_champion(night
     assert moves == [("rolled back", 0), ("rolled back", 1), ("promoted", 2), ("promoted", 1)]
 
 
+@pytest.mark.parametrize("flags", [(), ("--to", 2)])
+def test_a_version_that_was_restored_by_hand_can_be_rolled_back_to(nights, flags):
+    nights.run(1), nights.run(2)
+    nights.project("rollback")
+    nights.project.mlflow.set_registered_model_alias(nights.registry.name, "champion", "2")
+    assert nights.gate(3)["promoted"]
+    assert nights.project("rollback", "--json", *flags).json["champion"] == nights.champion == 2
+
+
 @pytest.mark.parametrize("is_from_first_release", [False, True])
 def test_settings_that_were_rolled_back_need_approval_on_new_data(nights, is_from_first_release):
     nights.run(1), nights.run(2)

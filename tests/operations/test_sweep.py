@@ -63,7 +63,7 @@ def test_runs_that_differ_by_noise_cannot_be_told_apart(project):
         return trimtab("compare", *words, "--config", project.file)
 
     shown = compare(still, other).out
-    assert f"{other} and {still} cannot be told apart" in shown and re.search(r"evaluate/kl .*\(\S+ to", shown)
+    assert f"{other} and {still} cannot be told apart" in shown and re.search(r"\nreward +\S+ \(\S+ to", shown)
     result = compare(still, tuned["run_id"], "--json").json
     nothing, gain = result["differences"]["reward_raw"]
     samples = Path(tuned["stages"]["evaluate"]["uri"], "samples.jsonl").read_text().splitlines()
@@ -87,6 +87,11 @@ def test_runs_that_differ_by_noise_cannot_be_told_apart(project):
 def test_a_bad_grid_is_refused_before_any_run(project, grid, message):
     project("sweep", *(word for axis in grid for word in ("--grid", axis))).refused(message)
     assert not (project.folder / "trimtab-store").exists()
+
+
+def test_a_sweep_with_nothing_to_rank_by_is_refused(project):
+    project.set(data={"texts": project.write("t.jsonl", [{"text": "we ate", "reward": 1}])}, reward={})
+    project.set(policy={"method": "ilql"})("sweep", "--grid", "seed=[0, 1]").refused("Set evaluate.judge")
 
 
 def test_a_grid_holds_any_yaml_values_and_gives_them_back():

@@ -101,6 +101,27 @@ def test_a_run_that_starts_during_gc_keeps_its_artifacts(request, nights, monkey
     assert nights.run(1)["stages"]["tune-policy"]["cached"]
 
 
+def test_retention_keeps_a_version_that_is_used_under_another_name(nights):
+    project, name = nights.project.set(seed=105), nights.registry.name
+    for strength in (9, 1, 2, 3):
+        nights.run(strength)
+    nights.run(50, f"name={name}-monthly", "promote=null", f"model=models:/{name}/2")
+    project.mlflow.create_registered_model(f"{name}-copy")
+    project.mlflow.create_model_version(f"{name}-copy", f"models:/{name}/3")
+
+    nights.days_passed = 30
+    nights.run(5, "retention={champions: 0, days: 1}")
+    assert with_files(nights) == [1, 2, 3, 5]
+
+
+def test_a_copy_of_the_database_does_not_delete_the_originals_files(nights):
+    for strength in (3, 2, 1):
+        nights.run(strength, "seed=106")
+    copy = copy_of(nights.project.config["tracking_uri"], nights.project.folder / "copy")
+    ended = nights.project.set(retention={})("gc", *EVERYTHING, f"--set=tracking_uri={copy}")
+    assert ended.json["versions"] == [2] and "was not deleted" in ended.err and with_files(nights) == [1, 2, 3]
+
+
 def test_retention_keeps_what_people_adapters_and_other_configs_rely_on(nights, monkeypatch):
     project, name = nights.project.set(seed=104), nights.registry.name
     foreign = policy_of(nights.run(50, "name=another", "promote=null"))

@@ -308,7 +308,7 @@ def test_what_a_dead_run_left_behind_breaks_no_later_run(project, left, monkeypa
     assert "dead left broken records" in project("run", "--until", "tokenize").err
     assert [run.info.status for run in project.runs()] == ["FAILED", "FINISHED"] and not dead.others_open()
     assert not storage_for("/").files(f"{config.store}/open")
-    assert notify.call_args.args[0]["status"] == "FINISHED"
+    assert notify.call_args.args[1]["status"] == "FINISHED"
 
 
 def test_a_report_that_cannot_be_drawn_still_ends_the_run(project, monkeypatch):

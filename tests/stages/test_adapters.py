@@ -16,7 +16,7 @@ import trimtab
 from tests.models.test_half_precision import EXPERTS, converted
 from tests.tiny import share_of_vowels
 from tests.training.test_training import SETTINGS, build, logged
-from trimtab.data.adapter_folders import Base
+from trimtab.data.adapter_folders import Base, digests_beneath
 from trimtab.data.sources import temporary_sources
 from trimtab.errors import InputError
 from trimtab.models.adapters import Adapter
@@ -121,6 +121,14 @@ def test_an_adapter_can_be_tuned_on_and_published_over_another(models, tmp_path)
     assert not list((tmp_path / "second").glob("model*"))
     loaded = trimtab.load(tmp_path / "second").model
     torch.testing.assert_close(logits(loaded), logits(tuned.model), atol=0.05, rtol=0)  # tuning may be in bf16
+
+
+def test_an_adapter_over_another_names_every_model_beneath_it(models, sources, tmp_path):
+    base = str(models())
+    made_by_peft(models(), tmp_path / "adapter")
+    Base.of(base, sources).save(tmp_path / "adapter")
+    wanted = [sources.digest("model", each) for each in (str(tmp_path / "adapter"), base)]
+    assert digests_beneath(str(tmp_path / "adapter"), sources) == wanted
 
 
 def test_an_adapters_digest_follows_its_base(models, sources, tmp_path):

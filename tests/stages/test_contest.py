@@ -108,6 +108,22 @@ def test_a_policy_that_gained_reward_and_broke_a_suite_is_refused(gated):
     assert "In the suite open, against the champion, version 1" in Path(result["report"]).read_text()
 
 
+def test_prompts_that_the_judge_does_not_score_are_no_evidence(gated):
+    gated.write("some.py", "def score(ps, rs): return [len(r) if len(p) % 2 else None for p, r in zip(ps, rs)]")
+    one_look = "promote.max_samples=64"
+    every, some = (
+        verdict(gated.set(evaluate__judge=judge), one_look)[0] for judge in (NO_VOWELS, {"function": "some.py:score"})
+    )
+    assert every["base/samples"] == 64 > some["base/samples"] > 0
+
+
+def test_a_champion_that_cannot_read_chat_gives_a_verdict_and_no_error(gated, models):
+    assert verdict(gated)[0]["promoted"]
+    gated.write("prompts.jsonl", [{"prompt": [{"role": "user", "content": row["prompt"]}]} for row in pairs(200, 3)])
+    figures, reasons, _ = verdict(gated.set(model=str(models("llama", "chat"))), "policy.steps=1")
+    assert not figures["promoted"] and "The champion cannot answer this run's prompts" in reasons[0]
+
+
 def test_tuning_evaluate_and_the_gate_each_have_their_own_prompts(gated):
     corpus = gated.write("texts.jsonl", texts(40))
     gated.set(data__texts=corpus, data__validation_share=0.4, reward={"scorer": SPY}, promote__max_samples=64)

@@ -116,6 +116,17 @@ def test_a_policy_learns_from_graded_responses_and_the_gate_uses_held_out_ones(p
         assert project.rerun("--until", "tune-policy") == ["tokenize"]
 
 
+def test_on_held_out_rows_the_champion_keeps_its_own_reference_and_format(project, models):
+    policy = {"method": "dpo"} | QUICKLY
+    first = project.set(data__validation_share=0.25, reward={}, policy=policy, promote={}).stages()
+    second = project.set(model=str(models(seed=1, initializer_range=1.0))).stages()
+    accuracies = [metrics(stages, "tune-policy")["accuracy"] for stages in (first, second)]
+    assert metrics(second, "promote")["champion_version"] == 1
+    assert metrics(second, "promote")["lead"] == pytest.approx(accuracies[1] - accuracies[0])
+    reworded = project.set(data__prompt_template="{prompt} and").stages()["promote"]
+    assert not reworded["metrics"]["promoted"] and "different tokenizers or templates" in reworded["reasons"][0]
+
+
 def test_dpo_learns_from_the_best_of_k_that_a_scorer_picks(project):
     project.scored_by(reward={}, label={"scorer": VOWELS, "comparisons": 24}, policy={"method": "dpo"})
     stages = project.set(evaluate__judge=VOWELS, monitor={"checks": 1, "samples": 8}).stages("--until", "tune-policy")

@@ -19,6 +19,10 @@ def nights(request, project, monkeypatch):
     return nights
 
 
+def stop():
+    raise Stopped("Told to stop.")
+
+
 def interrupt(monkeypatch, owner, method, meanwhile):
     """Do something else just before the method's next call."""
     original = getattr(owner, method)
@@ -60,9 +64,6 @@ def test_a_slow_strong_run_must_beat_the_new_champion_too(nights, monkeypatch):
 
 @pytest.mark.parametrize("nights", ["folder"], indirect=True)
 def test_a_promotion_that_was_cut_short_is_completed_by_the_next_run(nights, monkeypatch):
-    def stop():
-        raise Stopped("Told to stop.")
-
     interrupt(monkeypatch, Registry, "apply", stop)
     assert nights.project("run", *nights.flags(STRONG)).status == 143 and nights.champion == 0
     assert not nights.gate(WEAK)["promoted"] and nights.champion == 1
@@ -80,3 +81,12 @@ def test_a_late_write_whose_run_dies_is_corrected_by_the_next_run(nights, monkey
     monkeypatch.setattr(mlflow.MlflowClient, "set_registered_model_alias", overtaken_then_stopped)
     assert nights.project("run", *nights.flags(WEAK)).status == 143 and nights.champion == 1
     assert nights.gate(1)["champion"] == nights.champion == 2 and nights.contests[-1] == (1, STRONG)
+
+
+def test_a_rollback_that_is_tried_again_goes_back_one_step(nights, monkeypatch):
+    for strength in (1, 2, 3):
+        nights.run(strength)
+    interrupt(monkeypatch, Registry, "apply", stop)
+    assert nights.project("rollback").status == 143 and nights.champion == 3
+    assert nights.project("rollback", "--json").json["rolled_back"] == 3 and nights.champion == 2
+    assert nights.project("rollback", "--json").json["rolled_back"] == 2 and nights.champion == 1

@@ -61,6 +61,13 @@ def adapters_in(folder: Path) -> list[Path]:
     return sorted(folder.glob(f"{ADAPTERS}/*"), key=lambda path: int(path.name))
 
 
+def digests_beneath(source: str, sources: "Sources") -> list[str]:
+    """Return a model's digest and, if it is an adapter, those of the models that it needs in turn."""
+    records = (folder / BASE for folder in adapters_in(sources.model(source, weights=False)))
+    bases = (from_json(path.read_bytes(), path)["digest"] for path in records if path.exists())
+    return [sources.digest("model", source), *filter(None, bases)]
+
+
 def digest_with_base(own: str, config: bytes | None, source: str, sources: "Sources") -> str:
     """Return a model's digest. That of an adapter, whose config is given, changes with its base model too."""
     if config is None:

@@ -40,7 +40,7 @@ class Scored:
     rows: Tensor  # which of the trial's prompts each one answers
     texts: list[str]
     lengths: Tensor  # from `lengths_of`
-    scores: Tensor  # [rows], or [rows, constraints]
+    scores: Tensor  # [rows], or [rows, constraints]; NaN where the scorer gave none
     raw: Tensor | None = None  # before a reward's gain and bias
 
     def __add__(self, more: Self) -> "Scored":
@@ -51,6 +51,17 @@ class Scored:
             torch.cat([self.scores, more.scores]),
             None if self.raw is None or more.raw is None else torch.cat([self.raw, more.raw]),
         )
+
+    def take(self, indexes: list[int]) -> "Scored":
+        texts, raw = [self.texts[index] for index in indexes], None if self.raw is None else self.raw[indexes]
+        return Scored(self.rows[indexes], texts, self.lengths[indexes], self.scores[indexes], raw)
+
+
+def scored_pairs(ours: Scored, theirs: Scored) -> tuple[Scored, Scored]:
+    """Keep the pairs in which both responses have a score. A score that was filled in would pass for evidence."""
+    gains = ours.scores[: len(theirs.rows)] - theirs.scores  # ours may have gone on longer, against another rival
+    kept = gains.reshape(len(gains), -1).isfinite().all(1).nonzero().flatten().tolist()
+    return ours.take(kept), theirs.take(kept)
 
 
 class Finding(NamedTuple):
@@ -108,10 +119,17 @@ def hold_contest(trials: Mapping[str, Trial], rivals: Sequence[str], play: Play,
         for entry, new in play(wanted).items():
             responses[entry] = responses[entry] + new if number else new
         for entry in undecided:
-            trial, ours = trials[entry.trial], responses[Entry(entry.trial, CHALLENGER)]
-            findings[entry] = trial.judge(ours, responses[entry], entry.model, trial.looks[number])
+            trial, look = trials[entry.trial], trials[entry.trial].looks[number]
+            ours, theirs = scored_pairs(responses[Entry(entry.trial, CHALLENGER)], responses[entry])
+            has_pairs = len(ours.rows) > 1
+            findings[entry] = trial.judge(ours, theirs, entry.model, look) if has_pairs else _unscored(entry, look)
         undecided = [entry for entry in undecided if findings[entry].passed is None]
     return Contest(findings, responses)
+
+
+def _unscored(entry: Entry, look: Look) -> Finding:
+    reason = f"Too few responses got a score to measure its {entry.trial} against {entry.model}. Check the scorer."
+    return Finding(False if look.is_last else None, reason, {})
 
 
 def _draw(trial: Trial, number: int, seed: object) -> Draw:

@@ -65,6 +65,11 @@ def load_policy(folder: Path, precision: Precision = "auto", generation: Generat
     return policy
 
 
+def saved_codec(folder: Path) -> Codec:
+    """Return a saved policy's tokenizer, with the prompt template that it was tuned with."""
+    return Codec.load(folder, from_json((folder / SETTINGS).read_bytes(), folder / SETTINGS)["prompt_template"])
+
+
 def save_policy(policy: Policy, folder: Path, adapter: "Adapter | None" = None) -> None:
     """Save the whole model or, if it is given, only its adapter."""
     generation, tokenizer = policy.generation, policy.codec.tokenizer

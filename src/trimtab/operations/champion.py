@@ -30,32 +30,35 @@ def roll_back(config: Config, to: int | None = None) -> dict[str, Any]:
     """Give the alias to an earlier champion. A first champion is withdrawn, which leaves none."""
     registry = Registry(config.tracking_uri, config.name)
     succession = Succession(registry, Store(config.store))
+    change = succession.resume_rollback()  # a retry must not go back a second step
+    if not change or to not in (None, change.champion):
+        _commit(succession, change := _rollback(registry, succession, to))
+    return {"name": config.name, "champion": change.champion, "rolled_back": change.previous, "champion_changed": True}
+
+
+def _rollback(registry: Registry, succession: Succession, to: int | None) -> Change:
     champion = succession.champion() or registry.resolve(f"@{CHAMPION}")
     if restored := _rollback_target(registry, champion, to):
         try:
             registry.verify(restored)
         except InputError as fault:
             raise InputError(f"Nothing was rolled back; --to VERSION picks another earlier champion. {fault}") from None
-    _commit(succession, Change("rolled back", number_of(restored), champion.number, time.time()))
-    return {
-        "name": config.name,
-        "champion": number_of(restored),
-        "rolled_back": champion.number,
-        "champion_changed": True,
-    }
+    return Change("rolled back", number_of(restored), champion.number, time.time())
 
 
 def _rollback_target(registry: Registry, champion: Version, to: int | None) -> Version | None:
     if (champion.previous if to is None else to) == NO_VERSION:
         return None
+    earlier = predecessors(champion, registry.versions())
     if to is None:
-        if earlier := predecessors(champion, registry.versions()):
+        if earlier:
             return earlier[0]
         raise InputError(
             f"The registry has no champion from before version {champion.number} of {registry.name}. "
             "Name one with --to VERSION, or leave the model without a champion with --to 0."
         )
-    if (state := state_of(version := registry.version(to), champion.number)) != "former champion":
+    state = state_of(version := registry.version(to), champion.number)
+    if state != "former champion" and version not in earlier:
         raise InputError(f"--to takes a former champion, and version {to} is marked `{state}`. See `trimtab status`.")
     return version
 

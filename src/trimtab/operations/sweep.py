@@ -13,7 +13,7 @@ from pathlib import Path
 
 from trimtab.config.grid import as_overrides, combinations
 from trimtab.config.reading import read_config
-from trimtab.errors import Stopped, TrimtabError
+from trimtab.errors import InputError, Stopped, TrimtabError
 from trimtab.evaluation.frontier import frontier
 from trimtab.evaluation.scores import read_scores
 from trimtab.operations.comparison import differences, shared_scores
@@ -38,6 +38,8 @@ def trials_of(file: Path, sets: Sequence[str], grid: Sequence[str]) -> list[Tria
     trials = [Trial(each, read_config(file, [*sets, *as_overrides(each)])) for each in combinations(grid)]
     for trial in trials:
         stages_of(trial.config)
+        if trial.config.rewards_in_texts and not trial.config.evaluate.judge:
+            raise InputError("A sweep needs a scorer to rank its runs by. Set evaluate.judge.")
     return trials
 
 

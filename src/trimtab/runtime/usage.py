@@ -129,7 +129,8 @@ class Usage:
         last = [run for run in self.runs if run.name == self.config.name][:1]
         runs = last + [run for run in self.runs if self._is_recent(run.days_over)]
         keys = {run.policy_key for run in runs} - {None}
-        digests = {pin["digest"] for run in runs for pin in run.plan.get("pins", {}).values()}
+        others = [run for run in self.runs if run.name != self.config.name]
+        digests = {pin["digest"] for run in runs + others for pin in run.plan.get("pins", {}).values()}
         recent = [
             version
             for version in own
@@ -177,7 +178,8 @@ def _policy_key(version: Version) -> str | None:
 
 
 def _relies_on(user: Version, other: Version) -> bool:
-    return user.run_id == other.run_id or user.tags.get(BASE_DIGEST) == other.digest
+    shares_files = user.run_id == other.run_id or user.source in (other.uri, other.source)
+    return shares_files or other.tags.get(DIGEST) in user.tags.get(BASE_DIGEST, "").split()
 
 
 def _pinned(record: Record) -> list[str]:

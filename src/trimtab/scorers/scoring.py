@@ -26,6 +26,16 @@ def score(scorer: Scorer, samples: Samples) -> Tensor:
     return score_in_detail(scorer, samples)[0]
 
 
+def score_or_nan(scorer: Scorer, samples: Samples) -> Tensor:
+    """Return the scores on the CPU, with NaN where the scorer does not apply."""
+    scores, details = score_in_detail(scorer, samples)
+    return scores.cpu().where(~raw_scores(details).isnan(), math.nan)
+
+
+def raw_scores(details: list[dict[str, float]]) -> Tensor:
+    return torch.tensor([row["reward_raw"] for row in details], dtype=torch.float64)
+
+
 def score_in_detail(scorer: Scorer, samples: Samples) -> tuple[Tensor, list[dict[str, float]]]:
     """Return the scores, and for each sample what they were made of, under the names of the reward's metrics.
 
@@ -90,8 +100,10 @@ class Feature(NamedTuple):
     threshold: float | None = None  # with one, the feature is 1 above it and 0 otherwise
 
     def of(self, samples: Samples) -> Tensor:
-        scores = score(self.scorer, samples).cpu()
-        return scores if self.threshold is None else (scores > self.threshold).double()
+        return self.of_scores(score(self.scorer, samples).cpu())
+
+    def of_scores(self, scores: Tensor) -> Tensor:
+        return scores if self.threshold is None else (scores > self.threshold).double().where(~scores.isnan(), scores)
 
 
 class Constraint(NamedTuple):

@@ -7,7 +7,7 @@ feedback, and held-out demonstrations. One model or scorer is in memory at a tim
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,15 +20,27 @@ from trimtab.data.codec import Codec
 from trimtab.data.content import Prompt
 from trimtab.data.split import divide, prompt_id
 from trimtab.data.token_tables import Records, Split
+from trimtab.errors import InputError
 from trimtab.evaluation.gate import MIN_PROMPTS, LeadTrial, SuiteTrial
 from trimtab.evaluation.length import lengths_of
 from trimtab.evaluation.scores import WORSE, worst_drops
-from trimtab.evaluation.sequential import CHALLENGER, Draw, Entry, Finding, Scored, Trial, hold_contest, plan_looks
+from trimtab.evaluation.sequential import (
+    CHALLENGER,
+    Draw,
+    Entry,
+    Finding,
+    Scored,
+    Trial,
+    hold_contest,
+    plan_looks,
+    scored_pairs,
+)
 from trimtab.methods.rollouts import rewards_of
 from trimtab.methods.sft import as_demonstration, row_losses
 from trimtab.models.policy import Policy
+from trimtab.models.policy_files import saved_codec
 from trimtab.sampling.sampler import Samples
-from trimtab.scorers.scoring import score
+from trimtab.scorers.scoring import Feature, raw_scores, score_or_nan
 from trimtab.stages.catalog import tuned_by
 from trimtab.stages.job import Job
 from trimtab.stages.origin import Origin
@@ -133,51 +145,60 @@ class Challenge:
     def _sample(self, model: str, draws: Mapping[Entry, Draw]) -> dict[Entry, Samples]:
         log.info("Sampling %d responses from %s.", sum(len(draw.rows) for draw in draws.values()), model)
         policy, max_length = self._load(model), self.job.config.data.max_length
-        return {
-            entry: answer(policy, [self.prompts[entry.trial][row] for row in rows.tolist()], max_length, seed)
-            for entry, (rows, seed) in draws.items()
-        }
+        try:
+            return {
+                entry: answer(policy, [self.prompts[entry.trial][row] for row in rows.tolist()], max_length, seed)
+                for entry, (rows, seed) in draws.items()
+            }
+        except InputError as fault:
+            if model not in self.champion:
+                raise
+            raise UnfairContest(
+                f"The champion cannot answer this run's prompts ({fault}) Give this config another `name`, or withdraw "
+                "the champion with `trimtab rollback --to 0`."
+            ) from fault
 
     def _score(self, trial: str, batches: Sequence[Samples]) -> list[tuple[Tensor, Tensor | None]]:
         """Return each batch's scores and, from a reward, its raw scores."""
         config, scorers = self.job.config, self.job.scorers
         if trial == LEAD and self.referee == "constraints":
             specs = config.policy.named_constraints().items()
-            columns = [list(map(scorers.feature(name, spec).of, batches)) for name, spec in specs]
+            columns = [_values(scorers.feature(name, spec), batches) for name, spec in specs]
             return [(torch.stack(features, 1), None) for features in zip(*columns, strict=True)]
         if trial == LEAD and self.referee == "reward":
             reward = scorers.normalized(self.job.inputs["normalize"], config.reward.scorer)
-            earned = [rewards_of(reward, samples, config.generation) for samples in batches]
-            return [(each.cpu(), torch.tensor([row["reward_raw"] for row in rows]).double()) for each, rows in earned]
+            earned = (rewards_of(reward, samples, config.generation) for samples in batches)
+            pairs = [(rewards.cpu(), raw_scores(details)) for rewards, details in earned]
+            return [(rewards.where(~raw.isnan(), raw), raw) for rewards, raw in pairs]
         spec = config.evaluate.judge if trial == LEAD else config.evaluate.suites[trial.removeprefix("suite/")].scorer
         assert spec
         scorer = scorers.load(spec)
-        return [(score(scorer, samples).cpu(), None) for samples in batches]
+        return [(score_or_nan(scorer, samples), None) for samples in batches]
 
     def _show_worst(self, responses: Mapping[Entry, Scored]) -> None:
         """`evaluate` shows the same against the base model."""
-        for (trial, rival), theirs in responses.items():
-            if rival in self.champion and theirs.scores.dim() == 1:
-                ours, drawn = responses[Entry(trial, CHALLENGER)], len(theirs.rows)  # ours may have gone on longer
+        for (trial, rival), drawn in responses.items():
+            if rival in self.champion and drawn.scores.dim() == 1:
+                ours, theirs = scored_pairs(responses[Entry(trial, CHALLENGER)], drawn)
                 prompts = [self.prompts[trial][row] for row in theirs.rows.tolist()]
                 measure = self.referee if trial == LEAD else trial
-                pair = (ours.texts, ours.scores[:drawn]), (theirs.texts, theirs.scores)
+                pair = (ours.texts, ours.scores), (theirs.texts, theirs.scores)
                 self.job.emit(FreshSamples(0, worst_drops(measure, rival, prompts, *pair), WORSE))
 
     def _on_rows(self) -> dict[Entry, Finding]:
         """Compare the models' likelihoods of all held-out rows. There is nothing more to draw, so it looks once."""
         job = self.job
         codec = Codec.load(job.tuned_model(), job.config.data.prompt_template)
-        rivals = (Codec.load(with_base(each, job.sources)) for each in self.champion.values())
-        if any(rival.tokenizer.get_vocab() != codec.tokenizer.get_vocab() for rival in rivals):
-            raise UnfairContest("They have different tokenizers. Set evaluate.judge, which reads text.")
+        rivals = (saved_codec(with_base(each, job.sources)) for each in self.champion.values())
+        if any(_format(rival) != _format(codec) for rival in rivals):
+            raise UnfairContest("They have different tokenizers or templates. Set evaluate.judge, which reads text.")
         split = Split.read(job.input("tokenize")) if "tune-policy" in job.inputs else demonstrations(job, codec)
         ids = split.validation.column("prompt_id")
         if not (rows := split.validation.take([row for row, id_ in enumerate(ids) if id_ not in self._seen])):
             raise UnfairContest(NONE_NEW)
 
         measure, read = self._row_reader(rows)
-        scores = {model: read(self._load(model)).double() for model in (CHALLENGER, *self.rivals)}
+        scores = {model: read(model).double() for model in (CHALLENGER, *self.rivals)}
         prompts, [look] = torch.tensor(rows.column("prompt_id")), plan_looks(len(rows), len(rows))
         measure += " (there is no judge or reward)"
         trial = LeadTrial(measure, prompts, [look], only_these_prompts=self._is_all(prompts))
@@ -186,17 +207,39 @@ class Challenge:
             for rival in self.rivals
         }
 
-    def _row_reader(self, rows: Records[Any]) -> tuple[str, Callable[[Policy], Tensor]]:
-        """Return what is measured, in words, and the function that gives it for each row."""
+    def _row_reader(self, rows: Records[Any]) -> tuple[str, Callable[[str], Tensor]]:
+        """Return what is measured, in words, and the function that gives it for a model's rows."""
         if "tune-policy" not in self.job.inputs:
             examples = rows.map(as_demonstration)
-            return "log-likelihood of held-out demonstrations", lambda policy: -row_losses(policy, examples)
+            return "log-likelihood of held-out demonstrations", lambda model: -row_losses(self._load(model), examples)
         method = self.job.config.policy
-        reference = method.row_logprobs(self.job.base_policy(), rows)
-        return (
-            f"accuracy on held-out {method.learns_from}",
-            lambda policy: method.row_accuracy(method.row_logprobs(policy, rows) - reference, rows),
-        )
+        reference = cache(lambda folder: method.row_logprobs(self.job.base_policy(folder), rows))
+
+        def accuracy(model: str) -> Tensor:
+            log_ratios = method.row_logprobs(self._load(model), rows) - reference(self._reference_of(model))
+            return method.row_accuracy(log_ratios, rows)
+
+        return f"accuracy on held-out {method.learns_from}", accuracy
+
+    def _reference_of(self, model: str) -> Path:
+        """An implicit reward is a ratio to the model that tuning started from. The champion's may be another one."""
+        job, start = self.job, self.job.starting_model()
+        theirs = Origin.read(self.champion[model]) if model in self.champion else None
+        ours = Origin.read(job.input("tune-policy"))
+        if not (theirs and ours) or theirs.base_id == ours.base_id or theirs == Origin.read(start):
+            return start
+        try:
+            return job.sources.model(theirs.base)
+        except InputError as fault:
+            raise UnfairContest(f"The model that it was tuned from is gone, so set evaluate.judge. {fault}") from fault
+
+
+def _format(codec: Codec) -> tuple[object, ...]:
+    return codec.tokenizer.get_vocab(), codec.tokenizer.chat_template, codec.template
+
+
+def _values(feature: Feature, batches: Sequence[Samples]) -> list[Tensor]:
+    return [feature.of_scores(score_or_nan(feature.scorer, samples)) for samples in batches]
 
 
 def _ids(prompts: Sequence[Prompt]) -> Tensor:

@@ -22,6 +22,11 @@ class Origin:
     target: dict[str, Any] | None  # the distribution that tuning aimed at
     scorers: dict[str, Any]  # the input of `Scorers.as_recorded`
 
+    @property
+    def base_id(self) -> str:
+        """What tells the base model from others. An original model is known by its content, since it may move."""
+        return self.original["pin"]["digest"] if self.base == self.original["model"] else self.base
+
     @classmethod
     def read(cls, policy: Path) -> Self | None:
         path = policy / ORIGIN

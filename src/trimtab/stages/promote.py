@@ -4,7 +4,7 @@ import shutil
 import time
 from dataclasses import replace
 
-from trimtab.data.adapter_folders import is_adapter
+from trimtab.data.adapter_folders import digests_beneath, is_adapter
 from trimtab.models.policy_files import save_generation
 from trimtab.serving import package
 from trimtab.stages.catalog import tuned_by
@@ -112,7 +112,7 @@ def _register(job: Job, registry: Registry) -> Version:
     if normalize := job.inputs.get("normalize"):
         tags |= {f"trimtab.{name}": repr(normalize.manifest.metrics[name]) for name in ("gain", "bias")}
     if is_adapter(job.input(tuned)):
-        tags[BASE_DIGEST] = job.sources.digest("model", config.model)
+        tags[BASE_DIGEST] = " ".join(digests_beneath(config.model, job.sources))
     model = job.sources.scratch / "model"
     prompts = job.prompts.evaluation
     package(job.input(tuned), model, tuned_on_chat=any(not isinstance(prompt.content, str) for prompt in prompts))

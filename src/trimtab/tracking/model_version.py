@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, Literal
 
 from trimtab.versions import from_json
 
 DIGEST = "trimtab.policy_digest"  # of the artifact that it was registered from
 FILES_DIGEST = "trimtab.files_digest"  # of its own files, which may have other sampling settings
-BASE_DIGEST = "trimtab.base_digest"  # of the model that it cannot be loaded without
+BASE_DIGEST = "trimtab.base_digest"  # of each model that it cannot be loaded without, parted by spaces
 RECIPE = "trimtab.recipe"  # a digest of the settings that made it, whatever the data
 ARTIFACT_URI = "trimtab.uri."
 PREVIOUS = "trimtab.previous_champion"
@@ -134,7 +135,14 @@ def predecessors(champion: Version, versions: list[Version]) -> list[Version]:
     chain = [champion]
     while earlier := unvisited.pop(chain[-1].previous or NO_VERSION, None):
         chain.append(earlier)
-    return [version for version in chain[1:] if not version.was_rolled_back]
+    return [version for successor, version in pairwise(chain) if not _stays_rolled_back(version, successor)]
+
+
+def _stays_rolled_back(version: Version, successor: Version) -> bool:
+    """A person can restore a rolled-back version by moving the alias. It was then serving when it was replaced."""
+    losses = [change for change in (*version.changes, *successor.changes) if change.previous == version.number]
+    last = max(losses, key=lambda change: change.time, default=None)
+    return version.was_rolled_back and (not last or last.kind == "rolled back")
 
 
 def _number(tag: str | None) -> int | None:

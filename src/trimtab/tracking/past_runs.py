@@ -3,7 +3,7 @@
 from typing import Any
 
 from trimtab.tracking.run import EXECUTION_TAG
-from trimtab.tracking.server import artifacts_at, connect, explained, is_absent, long_transfer
+from trimtab.tracking.server import connect, delete_artifacts, explained, is_absent
 
 
 def find_run(uri: str, experiment: str, execution: str) -> Any | None:
@@ -22,7 +22,7 @@ def find_run(uri: str, experiment: str, execution: str) -> Any | None:
 
 def delete_run(uri: str, run: Any) -> None:
     """Delete the run's files, and mark it as deleted. Only `mlflow gc` can drop its rows from the database."""
-    with explained(uri), long_transfer():
-        artifacts_at(run.artifact_uri, uri).delete_artifacts()
-        if run.lifecycle_stage == "active":
+    delete_artifacts(run.artifact_uri, uri)
+    if run.lifecycle_stage == "active":
+        with explained(uri):
             connect(uri).delete_run(run.run_id)

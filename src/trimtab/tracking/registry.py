@@ -24,7 +24,15 @@ from trimtab.tracking.model_version import (
     Version,
 )
 from trimtab.tracking.run import Run
-from trimtab.tracking.server import artifacts_at, connect, explained, has_code, is_absent, long_transfer
+from trimtab.tracking.server import (
+    artifacts_at,
+    connect,
+    delete_artifacts,
+    explained,
+    has_code,
+    is_absent,
+    long_transfer,
+)
 from trimtab.versions import to_json
 
 CHAMPION = "champion"
@@ -157,8 +165,7 @@ class Registry:
                 self.client.set_model_version_tag(self.name, str(number), name, value)
 
     def _delete_files(self, source: str) -> None:
-        with explained(self.uri), long_transfer():
-            artifacts_at(source, self.uri).delete_artifacts()
+        delete_artifacts(source, self.uri)
 
     def _get(self, reference: str) -> Version | None:
         method = "get_model_version_by_alias" if reference[0] == "@" else "get_model_version"

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from trimtab.errors import InputError
-from trimtab.tracking.server import connect, database_file, has_code, server_lists
+from trimtab.tracking.server import ARTIFACTS, connect, database_file, has_code, server_lists
 
 EXECUTION_TAG = "trimtab.execution"
 _TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}  # else the UI opens on traces, not runs
@@ -103,7 +103,7 @@ class Run:
         if not self.client.get_experiment_by_name(name):
             database = database_file(uri)
             try:
-                location = database and database.with_name("mlflow-artifacts").as_uri()
+                location = database and database.with_name(ARTIFACTS).as_uri()
                 self.client.create_experiment(name, location, _TRAINING_VIEW)
             except Exception as error:
                 if not has_code(error, "RESOURCE_ALREADY_EXISTS"):

@@ -8,11 +8,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from trimtab.errors import InputError, TransientError, TrimtabError
 from trimtab.redaction import redacted
 from trimtab.store.storage import LocalStorage
 
+log = logging.getLogger(__name__)
+
+ARTIFACTS = "mlflow-artifacts"  # the folder beside a SQLite database
 SECONDS_TO_TRANSFER = 3600
 _TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
 # By default the client retries for minutes. trimtab retries where it can afford to.
@@ -57,6 +61,17 @@ def artifacts_at(location: str, uri: str) -> Any:
     from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
     return get_artifact_repository(location, tracking_uri=uri)
+
+
+def delete_artifacts(location: str, uri: str) -> None:
+    """A copy of a SQLite database still names the original's folder, whose files are not the copy's to delete."""
+    database, folder = database_file(uri), Path(unquote(location.removeprefix("file://")))
+    roots = [parent.resolve() for parent in folder.parents if parent.name == ARTIFACTS and folder.is_absolute()]
+    if database and roots and database.with_name(ARTIFACTS).resolve() not in roots:
+        log.warning("%s lies beside another database than %s, so it was not deleted.", folder, database)
+        return
+    with explained(uri), long_transfer():
+        artifacts_at(location, uri).delete_artifacts()
 
 
 @contextmanager

@@ -42,6 +42,15 @@ class Succession:
                 self.storage.write(self._uri(number, "done"), b"")
         return champion
 
+    def resume_rollback(self) -> Change | None:
+        """Complete and return the last change, if it is a rollback whose command was cut short."""
+        if (number := self._last()) not in self._unfinished() or (change := self._read(number)).kind != "rolled back":
+            return None
+        if number_of(self.champion()) != change.champion:
+            return None
+        self.storage.write(self._uri(number, "done"), b"")
+        return change
+
     def commit(self, change: Change) -> bool:
         """Make the change, or return False if the champion is no longer `change.previous`."""
         number, record = self._last() + 1, to_json(asdict(change))
