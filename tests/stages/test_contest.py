@@ -116,6 +116,10 @@ def test_prompts_that_the_judge_does_not_score_are_no_evidence(gated):
     )
     assert every["base/samples"] == 64 > some["base/samples"] > 0
 
+    gated.mlflow.set_registered_model_alias(gated.config["name"], "champion", "1")
+    gated.write("some.py", "def score(ps, rs): return [None] * len(rs)")
+    assert "Too few responses got a score" in verdict(gated, one_look, "policy.steps=1")[1][0]
+
 
 def test_a_champion_that_cannot_read_chat_gives_a_verdict_and_no_error(gated, models):
     assert verdict(gated)[0]["promoted"]

@@ -73,6 +73,7 @@ def test_sft_alone_gives_a_base_model_a_chat_template_and_is_promoted(project):
     assert project.rerun("--set", "generation.max_new_tokens=8") == ["evaluate", "promote"]
     served = Path(project.mlflow.download_artifacts(project.runs()[0].info.run_id, "model/data/policy", project.folder))
     assert api.load(served).policy.generation == Generation(max_new_tokens=9, temperature=0.3)
+    assert "It is worse than the champion" in project.stages("--set", "sft.epochs=0.2")["promote"]["reasons"][0]
 
 
 @pytest.mark.slow

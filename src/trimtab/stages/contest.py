@@ -5,21 +5,18 @@ feedback, and held-out demonstrations. One model or scorer is in memory at a tim
 """
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from trimtab.config.gate import Promote
-from trimtab.data.adapter_folders import with_base
-from trimtab.data.codec import Codec
 from trimtab.data.content import Prompt
 from trimtab.data.split import divide, prompt_id
-from trimtab.data.token_tables import Records, Split
 from trimtab.errors import InputError
 from trimtab.evaluation.gate import MIN_PROMPTS, LeadTrial, SuiteTrial
 from trimtab.evaluation.length import lengths_of
@@ -36,15 +33,12 @@ from trimtab.evaluation.sequential import (
     scored_pairs,
 )
 from trimtab.methods.rollouts import rewards_of
-from trimtab.methods.sft import as_demonstration, row_losses
 from trimtab.models.policy import Policy
-from trimtab.models.policy_files import saved_codec
 from trimtab.sampling.sampler import Samples
 from trimtab.scorers.scoring import Feature, raw_scores, score_or_nan
 from trimtab.stages.catalog import tuned_by
 from trimtab.stages.job import Job
 from trimtab.stages.origin import Origin
-from trimtab.stages.sft import demonstrations
 from trimtab.stages.suites import answer, read_suites
 from trimtab.tracking.events import FreshSamples
 
@@ -87,21 +81,21 @@ class Challenge:
         if self.referee == "rows":
             return prompts
         held_out = divide(self.job.prompts.evaluation).gate
-        if not (unseen := [prompt for prompt in held_out if prompt_id(prompt.content) not in self._seen]):
+        if not (unseen := [prompt for prompt in held_out if prompt_id(prompt.content) not in self.seen]):
             raise UnfairContest(NONE_NEW)
         return {LEAD: unseen} | prompts
 
     def run(self) -> dict[Entry, Finding]:
-        on_rows = self._on_rows() if self.referee == "rows" else {}
+        """Hold the trials that sample. `row_contest.py` has the one that reads held-out rows."""
         findings, responses = hold_contest(dict(self._trials()), self.rivals, self._play, self.seed)
         self._show_worst(responses)
-        return on_rows | findings
+        return findings
 
     def _trials(self) -> Iterator[tuple[str, Trial]]:
         gate, config = self.gate, self.job.config
         if prompts := self.prompts.get(LEAD):
             ids, looks = _ids(prompts), plan_looks(gate.samples, gate.sample_limit)
-            trial = LeadTrial(MEASURES[self.referee], ids, looks, gate.allow_length_lead, None, self._is_all(ids))
+            trial = LeadTrial(MEASURES[self.referee], ids, looks, gate.allow_length_lead, None, self.is_all(ids))
             if self.referee == "constraints":
                 wanted = [constraint.wanted for constraint in config.policy.named_constraints().values()]
                 trial = replace(trial, targets=torch.tensor(wanted, dtype=torch.float64))
@@ -111,20 +105,20 @@ class Challenge:
             looks = plan_looks(max(gate.samples, len(ids)), gate.sample_limit)
             yield f"suite/{name}", SuiteTrial(name, ids, looks, suite.max_drop)
 
-    def _is_all(self, ids: Tensor) -> bool:
+    def is_all(self, ids: Tensor) -> bool:
         """Whether these few prompts are the whole task, and not a sample from it."""
         distinct = set(ids.tolist())
         return distinct == {prompt_id("")} or (self.gate.allow_seen_prompts and len(distinct) < MIN_PROMPTS)
 
     @cached_property
-    def _seen(self) -> set[int]:
+    def seen(self) -> set[int]:
         if self.gate.allow_seen_prompts:
             return set()
         origins = map(Origin.read, [self.job.input(tuned_by(self.job.inputs)), *self.champion.values()])
         # An empty prompt holds nothing to memorise.
         return {id_ for origin in origins if origin for id_ in origin.trained_prompts} - {prompt_id("")}
 
-    def _load(self, model: str) -> Policy:
+    def load(self, model: str) -> Policy:
         if model in self.champion:
             return self.job.load_policy(self.champion[model])
         return self.job.base_policy(folder=self.job.original_model()) if model == BASE else self.job.tuned_policy()
@@ -144,7 +138,7 @@ class Challenge:
 
     def _sample(self, model: str, draws: Mapping[Entry, Draw]) -> dict[Entry, Samples]:
         log.info("Sampling %d responses from %s.", sum(len(draw.rows) for draw in draws.values()), model)
-        policy, max_length = self._load(model), self.job.config.data.max_length
+        policy, max_length = self.load(model), self.job.config.data.max_length
         try:
             return {
                 entry: answer(policy, [self.prompts[entry.trial][row] for row in rows.tolist()], max_length, seed)
@@ -184,58 +178,6 @@ class Challenge:
                 measure = self.referee if trial == LEAD else trial
                 pair = (ours.texts, ours.scores), (theirs.texts, theirs.scores)
                 self.job.emit(FreshSamples(0, worst_drops(measure, rival, prompts, *pair), WORSE))
-
-    def _on_rows(self) -> dict[Entry, Finding]:
-        """Compare the models' likelihoods of all held-out rows. There is nothing more to draw, so it looks once."""
-        job = self.job
-        codec = Codec.load(job.tuned_model(), job.config.data.prompt_template)
-        rivals = (saved_codec(with_base(each, job.sources)) for each in self.champion.values())
-        if any(_format(rival) != _format(codec) for rival in rivals):
-            raise UnfairContest("They have different tokenizers or templates. Set evaluate.judge, which reads text.")
-        split = Split.read(job.input("tokenize")) if "tune-policy" in job.inputs else demonstrations(job, codec)
-        ids = split.validation.column("prompt_id")
-        if not (rows := split.validation.take([row for row, id_ in enumerate(ids) if id_ not in self._seen])):
-            raise UnfairContest(NONE_NEW)
-
-        measure, read = self._row_reader(rows)
-        scores = {model: read(model).double() for model in (CHALLENGER, *self.rivals)}
-        prompts, [look] = torch.tensor(rows.column("prompt_id")), plan_looks(len(rows), len(rows))
-        measure += " (there is no judge or reward)"
-        trial = LeadTrial(measure, prompts, [look], only_these_prompts=self._is_all(prompts))
-        return {
-            Entry(LEAD, rival): trial.weigh(scores[CHALLENGER], scores[rival], torch.arange(len(rows)), rival, look)
-            for rival in self.rivals
-        }
-
-    def _row_reader(self, rows: Records[Any]) -> tuple[str, Callable[[str], Tensor]]:
-        """Return what is measured, in words, and the function that gives it for a model's rows."""
-        if "tune-policy" not in self.job.inputs:
-            examples = rows.map(as_demonstration)
-            return "log-likelihood of held-out demonstrations", lambda model: -row_losses(self._load(model), examples)
-        method = self.job.config.policy
-        reference = cache(lambda folder: method.row_logprobs(self.job.base_policy(folder), rows))
-
-        def accuracy(model: str) -> Tensor:
-            log_ratios = method.row_logprobs(self._load(model), rows) - reference(self._reference_of(model))
-            return method.row_accuracy(log_ratios, rows)
-
-        return f"accuracy on held-out {method.learns_from}", accuracy
-
-    def _reference_of(self, model: str) -> Path:
-        """An implicit reward is a ratio to the model that tuning started from. The champion's may be another one."""
-        job, start = self.job, self.job.starting_model()
-        theirs = Origin.read(self.champion[model]) if model in self.champion else None
-        ours = Origin.read(job.input("tune-policy"))
-        if not (theirs and ours) or theirs.base_id == ours.base_id or theirs == Origin.read(start):
-            return start
-        try:
-            return job.sources.model(theirs.base)
-        except InputError as fault:
-            raise UnfairContest(f"The model that it was tuned from is gone, so set evaluate.judge. {fault}") from fault
-
-
-def _format(codec: Codec) -> tuple[object, ...]:
-    return codec.tokenizer.get_vocab(), codec.tokenizer.chat_template, codec.template
 
 
 def _values(feature: Feature, batches: Sequence[Samples]) -> list[Tensor]:

@@ -14,6 +14,7 @@ from trimtab.stages.catalog import STAGES, tuned_by
 from trimtab.stages.changes import changes_since, made_with
 from trimtab.stages.contest import BASE, LEAD, Challenge, UnfairContest
 from trimtab.stages.job import Job
+from trimtab.stages.row_contest import contest_on_rows
 
 Metrics = Mapping[str, Mapping[str, Any]]  # each stage's, by its name
 
@@ -48,7 +49,8 @@ def decide(job: Job, champion: Champion | None) -> Verdict:
     challenge = Challenge(job, gate, rival, seed)
     changes = [changes_since(champion.tags, made_with(job))] if champion else []
     try:
-        findings = challenge.run()
+        findings = contest_on_rows(challenge) if challenge.referee == "rows" else {}
+        findings |= challenge.run()
     except UnfairContest as why:
         return Verdict(
             False, [*faults, f"It cannot be compared fairly with {challenge.rivals[0]}. {why}", *changes], {}

@@ -1,0 +1,76 @@
+"""The contest of a run with no judge or reward: which model finds the held-out rows more likely."""
+
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trimtab.data.adapter_folders import with_base
+from trimtab.data.codec import Codec
+from trimtab.data.token_tables import Records, Split
+from trimtab.errors import InputError
+from trimtab.evaluation.gate import LeadTrial
+from trimtab.evaluation.sequential import CHALLENGER, Entry, Finding, plan_looks
+from trimtab.methods.sft import as_demonstration, row_losses
+from trimtab.models.policy_files import saved_codec
+from trimtab.stages.contest import LEAD, NONE_NEW, Challenge, UnfairContest
+from trimtab.stages.origin import Origin
+from trimtab.stages.sft import demonstrations
+
+
+def contest_on_rows(challenge: Challenge) -> dict[Entry, Finding]:
+    """Compare the models' likelihoods of all held-out rows. There is nothing more to draw, so it looks once."""
+    job = challenge.job
+    codec = Codec.load(job.tuned_model(), job.config.data.prompt_template)
+    rivals = (saved_codec(with_base(each, job.sources)) for each in challenge.champion.values())
+    if any(_format(rival) != _format(codec) for rival in rivals):
+        raise UnfairContest("They have different tokenizers or templates. Set evaluate.judge, which reads text.")
+    split = Split.read(job.input("tokenize")) if "tune-policy" in job.inputs else demonstrations(job, codec)
+    ids = split.validation.column("prompt_id")
+    if not (rows := split.validation.take([row for row, id_ in enumerate(ids) if id_ not in challenge.seen])):
+        raise UnfairContest(NONE_NEW)
+
+    measure, read = _row_reader(challenge, rows)
+    scores = {model: read(model).double() for model in (CHALLENGER, *challenge.rivals)}
+    prompts, [look] = torch.tensor(rows.column("prompt_id")), plan_looks(len(rows), len(rows))
+    measure += " (there is no judge or reward)"
+    trial = LeadTrial(measure, prompts, [look], only_these_prompts=challenge.is_all(prompts))
+    return {
+        Entry(LEAD, rival): trial.weigh(scores[CHALLENGER], scores[rival], torch.arange(len(rows)), rival, look)
+        for rival in challenge.rivals
+    }
+
+
+def _row_reader(challenge: Challenge, rows: Records[Any]) -> tuple[str, Callable[[str], Tensor]]:
+    """Return what is measured, in words, and the function that gives it for a model's rows."""
+    if "tune-policy" not in challenge.job.inputs:
+        examples = rows.map(as_demonstration)
+        return "log-likelihood of held-out demonstrations", lambda model: -row_losses(challenge.load(model), examples)
+    method = challenge.job.config.policy
+    reference = cache(lambda folder: method.row_logprobs(challenge.job.base_policy(folder), rows))
+
+    def accuracy(model: str) -> Tensor:
+        log_ratios = method.row_logprobs(challenge.load(model), rows) - reference(_reference_of(challenge, model))
+        return method.row_accuracy(log_ratios, rows)
+
+    return f"accuracy on held-out {method.learns_from}", accuracy
+
+
+def _reference_of(challenge: Challenge, model: str) -> Path:
+    """An implicit reward is a ratio to the model that tuning started from. The champion's may be another one."""
+    job, start = challenge.job, challenge.job.starting_model()
+    theirs = Origin.read(challenge.champion[model]) if model in challenge.champion else None
+    ours = Origin.read(job.input("tune-policy"))
+    if not (theirs and ours) or theirs.base_id == ours.base_id or theirs == Origin.read(start):
+        return start
+    try:
+        return job.sources.model(theirs.base)
+    except InputError as fault:
+        raise UnfairContest(f"The model that it was tuned from is gone, so set evaluate.judge. {fault}") from fault
+
+
+def _format(codec: Codec) -> tuple[object, ...]:
+    return codec.tokenizer.get_vocab(), codec.tokenizer.chat_template, codec.template
