@@ -73,7 +73,8 @@ def test_the_next_run_closes_one_that_was_terminated_between_pods(first_runs, li
 def test_a_minute_without_mlflow_and_then_without_s3_loses_nothing(live, held):
     with live.namespace.cut_off("mlflow"):
         time.sleep(60)
-    assert "MLflow is not taking metrics" in held.log("tune-policy(0)")
+        # A request that gets no answer takes two timeouts to fail, which is just over a minute.
+        wait_for(lambda: "MLflow is not taking metrics" in held.log("tune-policy(0)"), 60)
     with live.namespace.cut_off("s3"):
         go_on(held)
         time.sleep(60)
