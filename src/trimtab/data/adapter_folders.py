@@ -63,8 +63,7 @@ def adapters_in(folder: Path) -> list[Path]:
 
 def digests_beneath(source: str, sources: "Sources") -> list[str]:
     """Return a model's digest and, if it is an adapter, those of the models that it needs in turn."""
-    records = (folder / BASE for folder in adapters_in(sources.model(source, weights=False)))
-    bases = (from_json(path.read_bytes(), path)["digest"] for path in records if path.exists())
+    bases = map(_recorded_base_digest, adapters_in(sources.model(source, weights=False)))
     return [sources.digest("model", source), *filter(None, bases)]
 
 
@@ -105,9 +104,14 @@ def _base_source(config: bytes, adapter: str) -> str:
     return str(found) if found else f"{name}@{revision}" if revision else name
 
 
+def _recorded_base_digest(adapter: Path) -> str | None:
+    path = adapter / BASE
+    return from_json(path.read_bytes(), path)["digest"] if path.exists() else None
+
+
 def _fetch_base(folder: Path, sources: "Sources", weights: bool) -> Path:
     base = _base_source((folder / CONFIG).read_bytes(), str(folder))
-    wanted = from_json((folder / BASE).read_bytes(), folder / BASE)["digest"] if (folder / BASE).exists() else None
+    wanted = _recorded_base_digest(folder)
     with _explaining(folder, base):
         if wanted and sources.digest("model", base) != wanted:
             raise InputError("It has changed since the adapter was tuned.")

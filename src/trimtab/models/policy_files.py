@@ -51,7 +51,7 @@ def load_policy(folder: Path, precision: Precision = "auto", generation: Generat
     """Load a saved policy, by default to sample as it was tuned to. Any other model gets the default settings."""
     if not (folder / SETTINGS).exists():
         return frozen_policy(folder, "{prompt}", generation or Generation(), precision)
-    saved = from_json((folder / SETTINGS).read_bytes(), folder / SETTINGS)
+    saved = _saved_settings(folder)
     # Whichever engine sampled in tuning, the model is served without it.
     own = saved["generation"] | {"stop": tuple(saved["generation"]["stop"]), "engine": Generation.engine}
     generation = generation or Generation(**own)
@@ -67,7 +67,7 @@ def load_policy(folder: Path, precision: Precision = "auto", generation: Generat
 
 def saved_codec(folder: Path) -> Codec:
     """Return a saved policy's tokenizer, with the prompt template that it was tuned with."""
-    return Codec.load(folder, from_json((folder / SETTINGS).read_bytes(), folder / SETTINGS)["prompt_template"])
+    return Codec.load(folder, _saved_settings(folder)["prompt_template"])
 
 
 def save_policy(policy: Policy, folder: Path, adapter: "Adapter | None" = None) -> None:
@@ -104,7 +104,7 @@ def save_policy(policy: Policy, folder: Path, adapter: "Adapter | None" = None) 
 
 def save_generation(folder: Path, generation: Generation) -> None:
     """Change how a saved policy samples."""
-    saved = from_json((folder / SETTINGS).read_bytes(), folder / SETTINGS)
+    saved = _saved_settings(folder)
     (folder / SETTINGS).write_bytes(to_json(saved | {"generation": _as_saved(generation)}))
     plain = GenerationConfig.from_pretrained(folder, temperature=generation.temperature)
     plain.max_new_tokens = plain.max_new_tokens and generation.max_new_tokens
@@ -118,3 +118,7 @@ def _as_saved(generation: Generation) -> dict[str, Any]:
 
 def _heads(policy: Policy) -> nn.Module:
     return nn.ModuleDict({name: module for name, module in policy.named_children() if name != "lm"})
+
+
+def _saved_settings(folder: Path) -> dict[str, Any]:
+    return from_json((folder / SETTINGS).read_bytes(), folder / SETTINGS)

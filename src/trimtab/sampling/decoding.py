@@ -73,8 +73,12 @@ def _padding_would_count(backbone: PreTrainedModel, prompts: list[list[int]], ne
 
 def _can_capture(backbone: PreTrainedModel) -> bool:
     """Return whether a CUDA graph can capture the model. Dynamic rotary embeddings sync with the CPU."""
+    return can_pack(backbone) and not has_dynamic_rope(backbone)
+
+
+def has_dynamic_rope(backbone: PreTrainedModel) -> bool:
     rope = getattr(backbone.config, "rope_parameters", None) or {}
-    return can_pack(backbone) and rope.get("rope_type") != "dynamic"
+    return rope.get("rope_type") == "dynamic"
 
 
 def cache_argument(backbone: PreTrainedModel) -> str | None:

@@ -10,15 +10,14 @@ from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, DynamicLayer
 
 from trimtab.models.policy import Policy
-from trimtab.sampling.decoding import CachedDecoder, cache_argument
+from trimtab.sampling.decoding import CachedDecoder, cache_argument, has_dynamic_rope
 
 PREFILLED_AHEAD = 16  # distinct prompts; a pass for each one alone would cost nearly as much as a step
 
 
 def can_refill(policy: Policy) -> bool:
     """Rows of different lengths need a 4-D mask, and rotary embeddings that do not depend on the longest."""
-    rope = getattr(policy.backbone.config, "rope_parameters", None) or {}
-    return bool(policy.fast_paths.cache) and policy.packs and rope.get("rope_type") != "dynamic"
+    return bool(policy.fast_paths.cache) and policy.packs and not has_dynamic_rope(policy.backbone)
 
 
 class Prefilled(NamedTuple):

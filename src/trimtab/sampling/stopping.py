@@ -22,8 +22,9 @@ class StopStrings:
 
     def completed_at(self, tokens: Tensor, columns: Tensor) -> Tensor:
         """Return whether the token at each row's column completes a stop string. `tokens` is [rows, longest]."""
-        pairs = zip(tokens.tolist(), columns.tolist(), strict=True)
-        return torch.tensor([self._completes_text(ids[: column + 1]) for ids, column in pairs], device=tokens.device)
+        window = columns[:, None] + torch.arange(1 - self.window, 1, device=tokens.device)
+        pairs = zip(tokens.gather(1, window.clamp(min=0)).tolist(), (columns + 1).tolist(), strict=True)
+        return torch.tensor([self._completes_text(ids[-length:]) for ids, length in pairs], device=tokens.device)
 
     def stop_at_last(self, ids: list[int]) -> bool:
         """Return whether one response meets a stop of either kind at its last token."""

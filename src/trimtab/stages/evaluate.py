@@ -24,7 +24,7 @@ from trimtab.methods.rollouts import Rollouts, draw_prompts, rewards_of, sample_
 from trimtab.models.policy import Policy
 from trimtab.sampling.cut_off import warn_if_cut_off
 from trimtab.sampling.sampler import Samples, WeightedSamples, sample_for_ratios
-from trimtab.scorers.scoring import Feature, repetition, score_in_detail
+from trimtab.scorers.scoring import Feature, raw_scores, repetition, score_in_detail
 from trimtab.stages.catalog import tuned_by
 from trimtab.stages.contest import BASE
 from trimtab.stages.job import Job, Results
@@ -164,7 +164,7 @@ def _rewarded(job: Job, pair: Sequence[Rollouts], variants: Sequence[Samples]) -
         rewards, details = rewards_of(reward, rollouts, job.config.generation)
         rewarded.append(replace(rollouts, rewards=rewards.to(rollouts.logp), reward_details=details))
     for rewards, details in (score_in_detail(reward, samples) for samples in variants):
-        columns.append({"reward": rewards, "reward_raw": rewards.new_tensor([row["reward_raw"] for row in details])})
+        columns.append({"reward": rewards, "reward_raw": raw_scores(details).to(rewards)})
     return rewarded, columns
 
 

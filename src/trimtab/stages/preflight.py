@@ -52,7 +52,9 @@ def check_data(config: Config, sources: Sources) -> Report:
 
 def check_scorers(config: Config, sources: Sources) -> dict[str, list[float | None]]:
     """Return what the scorers give to a few trial responses."""
-    specs, preparation = _scorers(config), _preparation(config, sources)
+    if not (specs := _scorers(config)) and not config.evaluate.suites:
+        return {}
+    preparation = _preparation(config, sources)
     tried = try_scorers(config, specs, preparation, tuning_prompts(preparation)) if specs else {}
     for name, prompts in read_suites(config, sources).items():
         specs = config.evaluate.suites[name].scorer.leaves(f"evaluate.suites.{name}.scorer")

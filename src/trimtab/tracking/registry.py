@@ -108,7 +108,7 @@ class Registry:
             if first.number != int(new.version):  # a racing run registered it too
                 self.client.delete_model_version(self.name, new.version)
                 if first.source != source:
-                    self._delete_files(source)
+                    delete_artifacts(source, self.uri)
         return first
 
     def download(self, number: int | str, destination: Path) -> Path:
@@ -139,7 +139,7 @@ class Registry:
     def expire(self, version: Version) -> None:
         """Delete the version's files. Its record stays, as history."""
         self.tag(version.number, {EXPIRED: time.strftime("%Y-%m-%d", time.gmtime())})
-        self._delete_files(version.source)
+        delete_artifacts(version.source, self.uri)
 
     def record_verdict(self, version: Version, verdict: Verdict) -> None:
         record = {name: value for name, value in asdict(verdict).items() if name != "name"}
@@ -163,9 +163,6 @@ class Registry:
         with explained(self.uri):
             for name, value in tags.items():
                 self.client.set_model_version_tag(self.name, str(number), name, value)
-
-    def _delete_files(self, source: str) -> None:
-        delete_artifacts(source, self.uri)
 
     def _get(self, reference: str) -> Version | None:
         method = "get_model_version_by_alias" if reference[0] == "@" else "get_model_version"

@@ -8,7 +8,7 @@ from trimtab.methods.base import Task
 from trimtab.methods.rollouts import sample_table
 from trimtab.models.policy import Policy
 from trimtab.sampling.sampler import Samples, sample
-from trimtab.scorers.scoring import repetition, score_in_detail
+from trimtab.scorers.scoring import raw_scores, repetition, score_in_detail
 from trimtab.tracking.events import FreshSamples
 from trimtab.training.randomness import generator
 
@@ -37,7 +37,7 @@ def sweep(task: Task, prompts: Sequence[Prompt], betas: Sequence[float], seed: o
         columns = {}
         if task.reward:
             rewards, details = score_in_detail(task.reward, samples)
-            columns = {"reward": rewards, "reward_raw": rewards.new_tensor([row["reward_raw"] for row in details])}
+            columns = {"reward": rewards, "reward_raw": raw_scores(details).to(rewards)}
         task.emit(FreshSamples(step, sample_table(samples, **columns), table=name_of(beta)))
         results[beta] = {name: column.nanmean().item() for name, column in columns.items()}
         results[beta]["repetition"] = fmean(map(repetition, samples.texts))
