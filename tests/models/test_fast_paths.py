@@ -43,7 +43,9 @@ def crash_when_packing(monkeypatch):
 
 def scale_the_head(monkeypatch):
     plain = policy_module.output_head
-    monkeypatch.setattr(policy_module, "output_head", lambda lm, bf16: lambda states: 1.05 * plain(lm, bf16)(states))
+    monkeypatch.setattr(
+        policy_module, "output_head", lambda lm, bf16, *_: lambda states: 1.05 * plain(lm, bf16)(states)
+    )
 
 
 def count_padding_in_the_cache(monkeypatch):

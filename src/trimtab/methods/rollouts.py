@@ -13,7 +13,7 @@ from trimtab.data.batching import INFERENCE_TOKENS
 from trimtab.data.content import Prompt
 from trimtab.errors import TrimtabError
 from trimtab.models.policy import Policy
-from trimtab.sampling.sampler import Samples, WeightedSamples, sample_for_ratios
+from trimtab.sampling.sampler import Reading, Samples, WeightedSamples, sample_for_ratios
 from trimtab.scorers.base import Scorer
 from trimtab.scorers.scoring import score_in_detail
 from trimtab.training.loop import Step
@@ -67,8 +67,10 @@ class Environment:
     reward: Scorer | None
     budget: int = INFERENCE_TOKENS
 
-    def roll_out(self, policy: Policy, prompts: Sequence[Prompt], rng: torch.Generator) -> Rollouts:
-        samples = sample_for_ratios(policy, prompts, rng, self.budget)
+    def roll_out(
+        self, policy: Policy, prompts: Sequence[Prompt], rng: torch.Generator, read: Reading | None = None
+    ) -> Rollouts:
+        samples = sample_for_ratios(policy, prompts, rng, self.budget, read)
         base_logp = samples.logp if policy is self.base else self.base.read(samples, self.budget).logp
         rewards, details = samples.logp.new_zeros(len(prompts)), [dict[str, float]()] * len(prompts)
         if self.reward:

@@ -18,6 +18,8 @@ from trimtab.models.agreement import BF16_TOLERANCE, FP32_TOLERANCE, disagreemen
 
 DENSE_TOKENS = 1024  # the longest row that is worth a dense mask
 BLOCK = 128
+WIDE_HEAD = 64  # narrower heads have too little work for the kernel to matter
+PRODUCT_TOKENS = 512  # the longest row for plain products, which hold all its scores
 EITHER_MASK = "trimtab"  # the name of `_attend` in transformers' registry
 
 
@@ -90,7 +92,7 @@ def flex_works(device: torch.device, dtype: torch.dtype, head_width: int) -> boo
     return not fault
 
 
-def accept_block_masks(backbone: PreTrainedModel) -> None:
+def choose_kernel_by_mask(backbone: PreTrainedModel) -> None:
     """Let the mask's type choose the kernel. A switch for one pass would be over before its blocks are recomputed."""
     AttentionInterface.register(EITHER_MASK, _attend)
     AttentionMaskInterface.register(EITHER_MASK, AttentionMaskInterface()["sdpa"])
@@ -100,9 +102,29 @@ def accept_block_masks(backbone: PreTrainedModel) -> None:
 def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    if not isinstance(attention_mask, BlockMask):
+    is_short_packed_row = isinstance(attention_mask, Tensor) and attention_mask.is_floating_point()
+    is_short_packed_row &= 1 < query.shape[2] <= PRODUCT_TOKENS
+    if isinstance(attention_mask, BlockMask):
+        attend: Callable[..., Tensor] = flex
+    elif is_short_packed_row and has_slow_kernel(value.device, value.dtype, value.shape[-1]):
+        attend = by_products
+    else:
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
-    return flex(query, key, value, attention_mask, options.get("scaling")).transpose(1, 2).contiguous(), None
+    return attend(query, key, value, attention_mask, options.get("scaling")).transpose(1, 2).contiguous(), None
+
+
+def has_slow_kernel(device: torch.device, dtype: torch.dtype, head_width: int) -> bool:
+    """In bf16 on a CPU without AMX, torch's fused attention takes up to three times as long as plain products."""
+    is_bf16_on_cpu = device.type == "cpu" and dtype == torch.bfloat16
+    return is_bf16_on_cpu and head_width >= WIDE_HEAD and not torch.cpu._is_amx_tile_supported()
+
+
+def by_products(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None = None) -> Tensor:
+    """Return the attention's output under an additive mask. The others are [rows, heads, length, head width]."""
+    key = key - key.detach().mean(2, keepdim=True)  # softmax ignores this shift, which would waste bf16's precision
+    key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
+    scores = query * (scale or query.shape[-1] ** -0.5) @ key.mT
+    return (scores + mask.to(scores.dtype)).softmax(-1) @ value
 
 
 def flex(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float | None = None) -> Tensor:

@@ -77,11 +77,26 @@ def round_into(rounded: Tensor, values: Tensor, rng: torch.Generator) -> Tensor:
     Rounding to nearest would often return the base model's weight, and so erase what was learned.
     """
     spacing = int(torch.finfo(rounded.dtype).eps / torch.finfo(torch.float32).eps)
-    chunks = (_row_chunks(torch.atleast_1d(each), values.device) for each in (rounded, values))
+    chunks = (row_chunks(torch.atleast_1d(each), values.device) for each in (rounded, values))
     for target, rows in zip(*chunks, strict=True):
         noise = torch.randint(spacing, rows.shape, generator=rng, dtype=torch.int32, device=rows.device)
         target.copy_(noise.add_(rows.view(torch.int32)).bitwise_and_(-spacing).view(torch.float32))
     return rounded
+
+
+class Centred(torch.autograd.Function):
+    """`(matrix - row).bfloat16()`, without a second matrix in fp32."""
+
+    @staticmethod
+    def forward(context: Any, matrix: Tensor, row: Tensor) -> Tensor:
+        centred = torch.empty_like(matrix, dtype=torch.bfloat16)
+        for target, rows in zip(row_chunks(centred, matrix.device), row_chunks(matrix, matrix.device), strict=True):
+            target.copy_(rows - row)
+        return centred
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
 
 
 def _large_layers(model: PreTrainedModel) -> list[Any]:
@@ -103,7 +118,7 @@ def _upcast_output(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
     return at_least_fp32(output)
 
 
-def _row_chunks(matrix: Tensor, device: torch.device) -> tuple[Tensor, ...]:
+def row_chunks(matrix: Tensor, device: torch.device) -> tuple[Tensor, ...]:
     values = CPU_CHUNK if device.type == "cpu" else GPU_CHUNK
     return matrix.split(max(1, values // matrix.shape[1:].numel()))
 
@@ -114,11 +129,11 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor) -> Tensor:
         context.save_for_backward(weight)
-        return torch.cat([F.linear(inputs, rows.float()) for rows in _row_chunks(weight, inputs.device)], dim=-1)
+        return torch.cat([F.linear(inputs, rows.float()) for rows in row_chunks(weight, inputs.device)], dim=-1)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Any, None]:
-        chunks = _row_chunks(context.saved_tensors[0], gradient.device)
+        chunks = row_chunks(context.saved_tensors[0], gradient.device)
         parts = gradient.split(len(chunks[0]), dim=-1)
         return sum(part @ rows.float() for part, rows in zip(parts, chunks, strict=True)), None
 

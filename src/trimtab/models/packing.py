@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 from trimtab.data.batching import pad
 from trimtab.distributed import ranks, sharding
 from trimtab.models import attention, long_rope
+from trimtab.models.last_block import last_mlp_only_at
 
 # Tests show that each of these gives the same states packed as padded.
 PACKABLE = ("gpt2", "gpt_neox", "llama", "mistral", "olmo2", "phi", "qwen2", "qwen3")
@@ -142,20 +143,30 @@ def packed_states(backbone: PreTrainedModel, branches: Sequence[Branch]) -> Tens
     fields = zip(*(vars(row).values() for row in rows), strict=True)
     ids, positions, *bounds = (pad(values, device)[0] for values in fields)
     visibility = attention.Visibility(*bounds)
-    if by_blocks:
-        attention.accept_block_masks(backbone)
+    if by_blocks or _prefers_products(backbone):
+        attention.choose_kernel_by_mask(backbone)
     mask = visibility.block_mask() if by_blocks else visibility.dense_mask(activation_dtype(backbone))
     wanted = [row * ids.shape[1] + column for member in sorted(places) for row, column in places[member]]
-    states = _last_layer(backbone, ids, positions, mask).flatten(0, 1)
+    with last_mlp_only_at(wanted, ids.numel(), backbone):
+        states = _last_layer(backbone, ids, positions, mask).flatten(0, 1)
     # Unlike plain indexing, index_select is deterministic in the backward pass when an index repeats.
     return states.index_select(0, torch.tensor(wanted, device=device))
 
 
 def _can_use_block_masks(backbone: PreTrainedModel) -> bool:
+    return attention.has_flex_kernel(backbone) and attention.flex_works(*_attention_inputs(backbone))
+
+
+def _prefers_products(backbone: PreTrainedModel) -> bool:
+    return backbone.config._attn_implementation == "sdpa" and attention.has_slow_kernel(*_attention_inputs(backbone))
+
+
+def _attention_inputs(backbone: PreTrainedModel) -> tuple[torch.device, torch.dtype, int]:
+    """Return their device, their type and the width of a head."""
     config, device = backbone.config, backbone.device
     width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     dtype = torch.bfloat16 if torch.is_autocast_enabled(device.type) else activation_dtype(backbone)
-    return attention.has_flex_kernel(backbone) and attention.flex_works(device, dtype, width)
+    return device, dtype, width
 
 
 def _assign_rows(sizes: list[int], width: int) -> list[int]:

@@ -83,10 +83,12 @@ class Policy(Network):
         self._check_head()
         return self.final_states(branches)
 
-    def head(self) -> Head:
+    def head(self, decoding: bool = False) -> Head:
         """Return the function from states to logits. These may be shifted by a constant at each position."""
         self._check_head()
-        return (output_head if self.fast_paths.linear_head else own_head)(self.lm, self.bf16)
+        return (
+            output_head(self.lm, self.bf16, decoding) if self.fast_paths.linear_head else own_head(self.lm, self.bf16)
+        )
 
     def logprobs(self, states: Tensor, tokens: Tensor, temperature: float) -> Tensor:
         return token_logprobs(self.head(), states, tokens, self.vocabulary, temperature)

@@ -12,17 +12,19 @@ from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
 from trimtab.models.families import backbone_of
+from trimtab.models.half_precision import Centred, row_chunks
 from trimtab.models.hardware import at_least_fp32, autocast
+from trimtab.models.reordering import is_worth_reordering, reordered_linear
 
 CHUNK_LOGITS = 2**25  # 128 MB in fp32
 FEW_ROWS = 64
 OFFSET_STRIDE = 16
 SOFT_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")  # as families name it
 
-Head = Callable[[Tensor], Tensor]
+Head = Callable[[Tensor], Tensor]  # from states to logits, which may be in half precision
 
 
-def output_head(lm: PreTrainedModel, bf16: bool) -> Head:
+def output_head(lm: PreTrainedModel, bf16: bool, decoding: bool = False) -> Head:
     """Return the model's LM head as a function. Its logits may be shifted by a constant at each position."""
     layer, config = lm.get_output_embeddings(), lm.config.get_text_config()
     scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
@@ -33,19 +35,24 @@ def output_head(lm: PreTrainedModel, bf16: bool) -> Head:
         # GPT-2's logits share a large offset that would waste bf16's precision. Softmax ignores it, so remove it.
         # A CPU would copy all half-precision rows to fp32 for their mean, and some rows show the offset as well.
         rows = weight[::OFFSET_STRIDE] if weight.itemsize == 2 else weight
-        weight = (weight - rows.detach().mean(0)).bfloat16()
+        weight = Centred.apply(weight, rows.detach().mean(0))
+        if decoding and is_worth_reordering(layer.weight):
+            return _scaled(reordered_linear(weight, layer.bias), scale, cap)
 
     def project(states: Tensor) -> Tensor:
         if weight is layer.weight and weight.itemsize == 2:  # the layer upcasts a few rows at a time
             return layer(states)
         return _linear(states.to(weight.dtype), weight, None if layer.bias is None else layer.bias.to(weight.dtype))
 
+    return _scaled(project, scale, cap)
+
+
+def _scaled(project: Head, scale: float, cap: float | None) -> Head:
     def head(states: Tensor) -> Tensor:
-        logits = at_least_fp32(project(states))
-        logits = logits if scale == 1 else logits * scale
+        logits = at_least_fp32(project(states)) * scale
         return cap * torch.tanh(logits / cap) if cap else logits
 
-    return head
+    return head if cap or scale != 1 else project
 
 
 def own_head(lm: PreTrainedModel, bf16: bool) -> Head:
@@ -91,9 +98,17 @@ def _linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def token_logprobs(head: Head, states: Tensor, tokens: Tensor, size: int, temperature: float = 1) -> Tensor:
     """Return log softmax(head(states) / temperature) at `tokens`: [tokens]. `size` is the vocabulary's."""
 
-    def chunk_logprobs(states: Tensor, tokens: Tensor) -> Tensor:
-        logits = at_least_fp32(head(states))
+    def logprobs(logits: Tensor, tokens: Tensor) -> Tensor:
+        logits = at_least_fp32(logits)
         return -F.cross_entropy(logits if temperature == 1 else logits / temperature, tokens, reduction="none")
+
+    def chunk_logprobs(states: Tensor, tokens: Tensor) -> Tensor:
+        pieces = row_chunks(head(states), states.device)
+        if len(pieces) == 1:
+            return logprobs(pieces[0], tokens)
+        # A softmax makes several copies in fp32. Those of a few rows stay in a CPU's cache, and are not kept.
+        pairs = zip(pieces, tokens.split(len(pieces[0])), strict=True)
+        return torch.cat([checkpoint(logprobs, *pair, use_reentrant=False) for pair in pairs])
 
     rows = max(1, CHUNK_LOGITS // size)
     starts = list(range(len(tokens) % rows or rows, len(tokens), rows))  # so that the last chunk is a full one

@@ -1,6 +1,7 @@
 """The built-in sampler: a small decoding loop that runs directly on the policy's weights."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
@@ -12,6 +13,7 @@ from trimtab.distributed import ranks
 from trimtab.errors import TrimtabError
 from trimtab.models.hardware import at_least_fp32
 from trimtab.models.policy import Policy
+from trimtab.models.reordering import reordered_layers
 from trimtab.models.vocabulary import Head, draw
 from trimtab.sampling.decoding import check_cache, start_decoding
 from trimtab.sampling.refilling import RefillingDecoder, can_refill
@@ -61,7 +63,7 @@ class Drafts:
         return torch.isin(torch.arange(self.policy.vocabulary), torch.tensor(tokens)).to(self.policy.device)
 
     def _next_token_probabilities(self, states: Tensor) -> Tensor:
-        scores = self.policy.next_token_scores(self.head(states), states)
+        scores = self.policy.next_token_scores(at_least_fp32(self.head(states)), states)
         temperature = self.settings.temperature
         if temperature == 0:
             return torch.zeros_like(scores).scatter(1, scores.argmax(1, keepdim=True), 1.0)
@@ -76,7 +78,7 @@ class BuiltinSampler:
     def sample(self, prompts: Sequence[Prompt], settings: Generation, rng: torch.Generator) -> Samples:
         policy, ids = self.policy, [prompt.ids for prompt in prompts]
         uniform = (1 - torch.rand(len(prompts), settings.max_new_tokens, generator=rng)).to(policy.device)
-        head = policy.head()
+        head = policy.head(decoding=True)
         check_cache(policy, ids, settings.max_new_tokens)
         refills = settings.refill and can_refill(policy)
 
@@ -87,7 +89,8 @@ class BuiltinSampler:
             return drafts.columns()
 
         together = len(prompts) if refills else settings.batch_size
-        tokens, mask, finished, logp, values = ranks.gathered(decode, [1] * len(prompts), together)
+        with reordered_layers(policy.backbone) if policy.bf16 and not policy.sharded else nullcontext():
+            tokens, mask, finished, logp, values = ranks.gathered(decode, [1] * len(prompts), together)
         if logp.isnan().any():
             raise TrimtabError("The model's probabilities are not finite. Lower learning_rate.")
         samples = Samples(list(prompts), tokens, mask, [], finished, logp, values)

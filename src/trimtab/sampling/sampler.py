@@ -1,7 +1,7 @@
 """The interface of a sampler, and the functions that the rest of the code samples through."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pkgutil import resolve_name
@@ -16,12 +16,14 @@ from trimtab.data.batching import INFERENCE_TOKENS
 from trimtab.data.content import Prompt
 from trimtab.distributed.sharding import gathered_weights
 from trimtab.errors import InputError
-from trimtab.models.policy import Policy, Responses
+from trimtab.models.policy import Policy, PolicyOutput, Responses
 
 log = logging.getLogger(__name__)
 
 BUILTIN = "builtin"
 MAX_IMPORTANCE = 3.0
+
+Reading = Callable[[Responses, int], PolicyOutput]  # takes the place of `Policy.read`
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,11 @@ def sample(policy: Policy, prompts: Sequence[Prompt], rng: torch.Generator) -> S
 
 
 def sample_for_ratios(
-    policy: Policy, prompts: Sequence[Prompt], rng: torch.Generator, budget: int = INFERENCE_TOKENS
+    policy: Policy,
+    prompts: Sequence[Prompt],
+    rng: torch.Generator,
+    budget: int = INFERENCE_TOKENS,
+    read: Reading | None = None,
 ) -> WeightedSamples:
     """Return samples whose log-probabilities can be compared with those of a forward pass."""
     other_engine = _engine_of(policy) != BUILTIN
@@ -67,7 +73,7 @@ def sample_for_ratios(
         drawn = samples = sample(policy, prompts, rng)
         # In bf16, even cached decoding and a full forward pass round differently, enough to bias a ratio or a KL.
         if other_engine or (policy.bf16 and policy.samples_own_softmax):
-            logp, values = policy.read(drawn, budget)
+            logp, values = (read or policy.read)(drawn, budget)
             samples = replace(drawn, logp=logp, values=values)
     gaps = samples.logp - drawn.logp if other_engine else torch.zeros_like(samples.logp)
     importance = gaps.sum(1).exp().clamp(max=MAX_IMPORTANCE)

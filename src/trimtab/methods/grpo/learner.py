@@ -27,7 +27,7 @@ class GRPO(GroupLearner):
         return group_advantages(rollouts.rewards.view(-1, self.settings.samples_per_prompt))
 
     def loss(self, batch: Experience) -> dict[str, Tensor]:
-        logp = self.policy(batch).logp
+        logp = self.forward(batch).logp
         actor = clipped_loss(logp - batch.logp, batch.advantages[:, None], self.settings.clip)
         penalty = float(self.kl_coef) * k3(logp, batch.base_logp)
         return {"loss": masked_mean(batch.importance[:, None] * (actor + penalty), batch.mask)}

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trimtab.distributed import ranks
 from trimtab.methods.base import Task
 from trimtab.methods.online import GroupSettings, OnlineSettings
 from trimtab.methods.rollouts import Environment, Rollouts, prompt_rows, sample_table
+from trimtab.models.policy import PolicyOutput, Responses
 from trimtab.tracking.events import FreshSamples
 from trimtab.training.loop import Learner, Step
 
@@ -51,6 +53,7 @@ class OnlineLearner(Learner[Experience]):
         self.environment = Environment(self.reference, task.reward, settings.micro_batch_tokens)
         self.register_buffer("kl_coef", torch.tensor(settings.kl_coef, dtype=torch.float64))
         self.register_buffer("negative_kl_steps", torch.tensor(0))
+        self.kept_pass: PolicyOutput | None = None
 
     def experience(self, rollouts: Rollouts) -> Experience:
         """Give the rollouts their advantages."""
@@ -60,13 +63,23 @@ class OnlineLearner(Learner[Experience]):
         """What must be computed over a whole minibatch, before it is split."""
         return minibatch
 
+    @property
+    def updates_on_all_rows(self) -> bool:
+        """Whether a step's first update takes all of its responses."""
+        return self.settings.minibatches == 1
+
+    def forward(self, batch: Experience) -> PolicyOutput:
+        """The policy's forward pass, for a loss."""
+        kept, self.kept_pass = self.kept_pass, None
+        return kept or self.policy(batch)
+
     def batches(self, step: Step) -> Iterator[Experience]:
         settings = self.settings
         rows = prompt_rows(len(self.prompts), step, settings.batch_size, settings.samples_per_prompt)
         reads_kl = settings.kl_coef or (step.number - 1) % STEPS_BETWEEN_KL_READINGS == 0 or step.number == self.steps
         # A policy that is its own base model needs no second pass.
         environment = self.environment if reads_kl else replace(self.environment, base=self.policy)
-        rollouts = environment.roll_out(self.policy, [self.prompts[row] for row in rows], step.rng)
+        rollouts = environment.roll_out(self.policy, [self.prompts[row] for row in rows], step.rng, self._read)
         rollouts.check_kl(settings.max_token_kl)
         kl, summary = rollouts.kl.sum(1), rollouts.summary()
         columns = {"reward": rollouts.rewards, "kl": kl}
@@ -86,6 +99,14 @@ class OnlineLearner(Learner[Experience]):
     def describe_target(self) -> dict[str, Any] | None:
         return {"beta": float(self.kl_coef), "coefficients": [], "pointwise": []} if self.kl_coef else None
 
+    def _read(self, samples: Responses, budget: int) -> PolicyOutput:
+        """Read fresh samples. Where the first update would make the very same pass, it is made once and kept."""
+        passes = ranks.world_size * len(ranks.micro_batches(self.policy.sizes(samples), budget))
+        if passes > 1 or not self.updates_on_all_rows:
+            return self.policy.read(samples, budget)
+        self.kept_pass = self.policy(samples)
+        return PolicyOutput(self.kept_pass.logp.detach(), self.kept_pass.values.detach())
+
     def _track_kl(self, kl: Tensor) -> None:
         if target := self.settings.kl_target:
             share = self.settings.batch_size / self.settings.kl_horizon
@@ -103,6 +124,10 @@ class GroupLearner(OnlineLearner):
     """A method that compares the responses to one prompt, and gives each of them one advantage."""
 
     settings: GroupSettings
+
+    @property
+    def updates_on_all_rows(self) -> bool:
+        return super().updates_on_all_rows and not self.settings.skip_tied_groups
 
     def advantages(self, rollouts: Rollouts) -> Tensor:
         """Return each response's advantage: [groups, samples per prompt]."""

@@ -53,7 +53,7 @@ class PPO(OnlineLearner):
     def loss(self, batch: Experience) -> dict[str, Tensor]:
         assert isinstance(batch, WithReturns)
         settings, mask, importance = self.settings, batch.mask, batch.importance[:, None]
-        logp, values = self.policy(batch)
+        logp, values = self.forward(batch)
         log_ratio = logp - batch.logp
         actor = masked_mean(importance * clipped_loss(log_ratio, batch.advantages, settings.clip), mask)
         critic = masked_mean(importance * value_loss(values, batch.values, batch.returns, settings.value_clip), mask)

@@ -19,5 +19,5 @@ class RLOO(GroupLearner):
 
     def loss(self, batch: Experience) -> dict[str, Tensor]:
         # On fresh samples the ratio is 1, and this has the gradient of -advantage * log pi.
-        log_ratio = (self.policy(batch).logp - batch.logp).sum(1)
+        log_ratio = (self.forward(batch).logp - batch.logp).sum(1)
         return {"loss": (batch.importance * clipped_loss(log_ratio, batch.advantages, self.settings.clip)).mean()}

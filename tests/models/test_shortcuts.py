@@ -1,0 +1,127 @@
+"""Each shortcut that only a large model takes, forced on a tiny one, against the plain way."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.models.test_models import policy_of, random_ids
+from tests.training.test_training import SETTINGS, build, logged
+from trimtab.config.core import MemorySettings
+from trimtab.data.content import Prompt
+from trimtab.methods.online.learner import OnlineLearner
+from trimtab.models import attention, half_precision, last_block, reordering
+from trimtab.models.half_precision import Centred
+from trimtab.models.packing import PACKABLE, Branch, packed_states, unpacked_states
+from trimtab.models.policy import Policy
+from trimtab.models.vocabulary import token_logprobs
+from trimtab.sampling.sampler import sample
+from trimtab.training.randomness import generator
+
+
+@pytest.fixture
+def branches():
+    rng = random.Random(0)
+    prefixes = [random_ids(rng, 5, 30) for _ in range(3)]
+    return [Branch(prefix, random_ids(rng, 2, 9), wanted) for prefix in prefixes for wanted in (1, 3, 3)]
+
+
+def assert_packed_as_padded(backbone, branches):
+    def outcome(layout):
+        states = layout(backbone, branches)
+        return states, torch.autograd.grad(states.sin().mean(), list(backbone.parameters()))
+
+    padded = outcome(unpacked_states)
+    torch.testing.assert_close(outcome(packed_states), padded, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", PACKABLE)
+def test_the_last_mlp_runs_only_on_wanted_tokens(models, monkeypatch, branches, family):
+    monkeypatch.setattr(last_block, "LEAST_SAVING", 0)
+    backbone, shapes = policy_of(models(family)).backbone, []
+    first_layer = next(last_block.blocks_of(backbone)[-1].mlp.children())
+    first_layer.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
+    assert_packed_as_padded(backbone, branches)
+    assert shapes[-1][:-1].numel() <= sum(branch.wanted for branch in branches) < shapes[0][:-1].numel()
+
+
+def test_gradient_checkpointing_recomputes_the_same_last_block(models, monkeypatch, branches):
+    monkeypatch.setattr(last_block, "LEAST_SAVING", 0)
+    policy = policy_of(models()).prepare(MemorySettings(gradient_checkpointing=True), 0)
+    assert_packed_as_padded(policy.backbone, branches)
+
+
+@pytest.mark.parametrize("family", PACKABLE)
+def test_attention_by_plain_products_is_the_fused_kernels(models, monkeypatch, branches, family):
+    plain, calls = attention.by_products, []
+    monkeypatch.setattr(attention, "has_slow_kernel", lambda *_: True)
+    monkeypatch.setattr(attention, "by_products", lambda *inputs: calls.append(1) or plain(*inputs))
+    assert_packed_as_padded(policy_of(models(family)).backbone, branches)
+    assert len(calls) == 2, "each block of the packed pass"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_softmax_in_pieces_changes_no_bit(monkeypatch, dtype):
+    logits = torch.randn(23, 50, generator=generator(0)).to(dtype).requires_grad_()
+    tokens, weights = torch.randint(50, (23,), generator=generator(1)), torch.randn(23, generator=generator(2))
+    monkeypatch.setattr(half_precision, "CPU_CHUNK", 200)
+    both = (
+        token_logprobs(lambda states: states, logits, tokens, 50, 0.7),
+        -F.cross_entropy(logits.float() / 0.7, tokens, reduction="none"),
+    )
+    assert torch.equal(*both)
+    assert torch.equal(*(torch.autograd.grad(each @ weights, logits)[0] for each in both))
+
+
+def test_centring_in_pieces_changes_no_bit(monkeypatch):
+    monkeypatch.setattr(half_precision, "CPU_CHUNK", 32)
+    matrix = torch.randn(23, 8, generator=generator(0), requires_grad=True)
+    row = matrix.detach().mean(0)
+    both = Centred.apply(matrix, row), (matrix - row).bfloat16()
+    assert torch.equal(*both)
+    assert torch.equal(*(torch.autograd.grad(each.square().sum(), matrix)[0] for each in both))
+
+
+@pytest.mark.skipif(not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="oneDNN has no bf16 on this processor")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="only a CPU reorders weights")
+@pytest.mark.parametrize("family", ["gpt2", "llama", "phi"])
+def test_decoding_with_reordered_weights_follows_the_current_ones(models, monkeypatch, family):
+    monkeypatch.setattr(reordering, "LEAST_VALUES", 0)
+    policy, prompts = policy_of(models(family), "bf16"), [Prompt("", [5, 6, 7]), Prompt("", [8])] * 8
+    for _ in range(2):
+        with torch.profiler.profile() as profile:
+            samples = sample(policy, prompts, generator(0))
+        assert any("_linear_pointwise" in event.key for event in profile.key_averages())
+        torch.testing.assert_close(samples.logp, policy.read(samples).logp, atol=0.05, rtol=0)
+        assert not any("forward" in vars(module) for module in policy.modules())
+        for weight in policy.parameters():
+            weight.data += 0.05 * torch.randn(weight.shape, generator=generator(1))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "saved"),
+    [
+        ("rloo", {}, 1),
+        ("grpo", {"epochs": 2}, 1),
+        ("ppo", {"minibatches": 1}, 1),
+        ("ppo", {}, 0),
+        ("rloo", {"micro_batch_tokens": 16}, 0),
+        ("grpo", {"kl_coef": 0, "skip_tied_groups": True}, 0),
+    ],
+)
+def test_the_update_takes_over_the_pass_that_read_its_samples(models, monkeypatch, name, changes, saved):
+    settings, forward, passes = replace(SETTINGS[name], **changes), Policy.forward, []
+    monkeypatch.setattr(Policy, "forward", lambda *inputs: passes.append(1) or forward(*inputs))
+
+    def outcome():
+        passes.clear()
+        logged(learner := build(models(), settings, "bf16"))
+        return learner.policy.state_dict(), len(passes)
+
+    weights, count = outcome()
+    monkeypatch.setattr(OnlineLearner, "_read", lambda self, *inputs: self.policy.read(*inputs))
+    plain_weights, plain_count = outcome()
+    torch.testing.assert_close(weights, plain_weights, atol=0, rtol=0)
+    assert plain_count - count == saved * settings.steps
