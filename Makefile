@@ -1,5 +1,6 @@
 PYTHON ?= python3
 IMAGE ?= trimtab:local
+TRL ?= 1.12.0
 BIN := $(CURDIR)/.venv/bin
 ENV := .venv/installed
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
@@ -37,12 +38,12 @@ gpu-check:
 	    tests/evaluation/test_alarm.py -m "not slow"
 	PYTHONPATH=src $(PYTHON) -m benchmarks.throughput
 
-# TRL 1.12 is the last release with PPO.
-bench: $(ENV) .peers/1.20.0/installed .peers/1.12.0/installed
-	$(BIN)/python -m benchmarks.versus .peers/1.20.0/bin/python .peers/1.12.0/bin/python $(BENCH_FLAGS)
+# REVIEWS is the folder of the data. See docs/performance.md.
+bench: $(ENV) .peers/$(TRL)/installed
+	$(BIN)/python -m benchmarks.versus .peers/$(TRL) $(or $(REVIEWS),$(error Set REVIEWS to the folder of the data)) $(BENCH_FLAGS)
 
-bench-agreement: $(ENV) .peers/trl/installed
-	PYTHONPATH=.peers/trl $(BIN)/python -m benchmarks.agreement
+bench-agreement: $(ENV) .peers/1.20.0/installed
+	PYTHONPATH=.peers/1.20.0 $(BIN)/python -m benchmarks.agreement
 
 bench-memory: $(ENV)
 	$(BIN)/python -m benchmarks.memory
@@ -73,11 +74,6 @@ $(ENV): pyproject.toml images/requirements.txt
 	touch $@
 
 # TRL alone, to be imported beside trimtab.
-.peers/trl/installed: $(ENV)
-	$(BIN)/pip install -q --no-deps --upgrade --target .peers/trl trl==1.20.0
-	touch $@
-
-.peers/%/installed: images/requirements.txt
-	$(PYTHON) -m venv .peers/$*
-	.peers/$*/bin/pip install -q -c images/requirements.txt trl==$*
+.peers/%/installed: $(ENV)
+	$(BIN)/pip install -q --no-deps --upgrade --target .peers/$* trl==$*
 	touch $@

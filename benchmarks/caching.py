@@ -7,19 +7,18 @@ from importlib.resources import files
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from benchmarks.models import POLICY, SENTIMENT, download
 from benchmarks.timing import side_by_side
 from trimtab.models.reward import RewardModel
 from trimtab.scorers.base import Scorer
 from trimtab.scorers.neural import CausalScorer, load_classifier
 from trimtab.scorers.prefixes import PrefixScorer, Text
-from trimtab.store import hub
 
-POLICY, CLASSIFIER = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 TEXTS, TOKENS = 16, 48
 
 
 def main() -> None:
-    policy, sentiment = (hub.download_model(n, hub.model_revision(n), "*.safetensors") for n in (POLICY, CLASSIFIER))
+    policy, sentiment = download(POLICY), download(SENTIMENT)
     reward = RewardModel.new(policy, "{prompt}", "auto", seed=0)
     codec, rng = reward.codec, random.Random(0)
     lines = files("trimtab").joinpath("starter/sentiment/prompts.txt").read_text().splitlines()

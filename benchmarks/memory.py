@@ -16,8 +16,8 @@ import yaml
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, LlamaConfig, PreTrainedTokenizerFast
 
+from benchmarks.timing import peak_bytes
 from benchmarks.training_memory import alone
-from benchmarks.versus.stopwatch import peak_bytes
 from tests.project import trimtab
 from trimtab.config.core import Generation, MemorySettings
 from trimtab.models.policy_files import base_policy, save_policy

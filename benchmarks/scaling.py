@@ -4,8 +4,8 @@ import json
 import tempfile
 from pathlib import Path
 
+from benchmarks.timing import peak_bytes
 from benchmarks.training_memory import alone
-from benchmarks.versus.stopwatch import peak_bytes
 from tests.project import Project, pairs, texts
 from tests.tiny import save_model
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.timing import peak_bytes
 from benchmarks.training_memory import alone, noise, save_llama
-from benchmarks.versus.stopwatch import peak_bytes
 from tests.distributed.group import on_ranks
 from tests.learners import learner_of
 from trimtab.config.core import Generation, SFTSettings

@@ -1,16 +1,29 @@
+import re
 import time
 from collections.abc import Callable
+from pathlib import Path
 from statistics import median
 
 import torch
 
 
-def seconds(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()
+def now() -> float:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
-    return time.perf_counter() - started
+    return time.perf_counter()
+
+
+def seconds(work: Callable[[], object]) -> float:
+    started = now()
+    work()
+    return now() - started
+
+
+def peak_bytes() -> int:
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated()
+    # Not ru_maxrss, which starts at the parent's peak.
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def side_by_side(title: str, ours: Callable[[], object], peer: Callable[[], object], rounds: int = 3) -> None:

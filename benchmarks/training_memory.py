@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.versus.stopwatch import peak_bytes
+from benchmarks.timing import peak_bytes
 from tests.learners import learner_of
 from tests.tiny import make_config, make_tokenizer
 from trimtab.config.core import Generation, RewardSettings
@@ -23,6 +23,7 @@ from trimtab.models.hardware import best_device, uses_bf16
 from trimtab.models.memory import Hardware, Size
 from trimtab.models.policy_files import base_policy
 from trimtab.models.reward import RewardModel
+from trimtab.sampling.sampler import WeightedSamples
 from trimtab.training.loop import accumulate, train
 
 ROWS, PROMPT_TOKENS, GENERATION = 8, 120, Generation(max_new_tokens=8)
@@ -72,7 +73,10 @@ def long_update(folder, plain):
     policy, tokens = base_policy(folder, "{prompt}", GENERATION, "fp32"), ids[:, 16:]
     zeros, ones = torch.zeros_like(tokens).float(), tokens.new_ones(8).float()
     prompts = [Prompt("", row) for row in ids[:, :16].tolist()]
-    batch = Experience(prompts, tokens, tokens >= 0, [""] * 8, ones, zeros, zeros, zeros, ones, [{}] * 8, ones)
+    samples = WeightedSamples(
+        prompts, tokens, tokens >= 0, [""] * 8, ones, zeros, zeros, importance=ones, gaps=0 * ones
+    )
+    batch = Experience(**vars(samples), base_logp=zeros, rewards=ones, reward_details=[{}] * 8, advantages=ones)
     accumulate(learner_of(policy, prompts, noise, RLOOSettings(micro_batch_tokens=ids.numel())), batch)
     return peak_bytes()
 

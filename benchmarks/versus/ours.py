@@ -1,51 +1,73 @@
-"""trimtab's side."""
+"""trimtab's side, with its default settings but for those that both sides share."""
 
-from pathlib import Path
-
-from benchmarks.versus.stopwatch import Stopwatch
-from benchmarks.versus.task import KL_COEF, LEARNING_RATE, NEW_TOKENS, PAIRS, PROMPTS, SAMPLES, Task
-from trimtab.config.core import Generation, RewardSettings
-from trimtab.methods import base
+from benchmarks.versus.workloads import DPO_BETA, KL_COEF, NEW_TOKENS, PAIRS, PROMPTS, SAMPLES, TEXTS
+from trimtab.config.core import Generation, RewardSettings, SFTSettings
+from trimtab.data.content import Prompt
+from trimtab.data.turns import Demonstration
+from trimtab.methods.base import Task
+from trimtab.methods.dpo import DPOSettings
 from trimtab.methods.grpo import GRPOSettings
 from trimtab.methods.ppo import PPOSettings
 from trimtab.methods.reward_modelling import Comparison, RewardModelling
 from trimtab.methods.rloo import RLOOSettings
-from trimtab.models.policy_files import base_policy, save_policy
+from trimtab.methods.sft import SFT
+from trimtab.models.policy_files import base_policy
 from trimtab.models.reward import RewardModel
-from trimtab.sampling.builtin import BuiltinSampler
-from trimtab.sampling.sampler import sample
 from trimtab.scorers.neural import CausalScorer
-from trimtab.scorers.scoring import Normalization, score
 from trimtab.tracking.events import StepDone
-from trimtab.training.loop import train
-from trimtab.training.randomness import generator
+from trimtab.training import loop
 
-COMMON = {"learning_rate": LEARNING_RATE, "schedule": "constant", "warmup_steps": 0}
-METHODS = {"ppo": PPOSettings, "rloo": RLOOSettings, "grpo": GRPOSettings}
+ONLINE = {"rloo": RLOOSettings, "grpo": GRPOSettings, "ppo": PPOSettings}
 
 
-def main():
-    task, stopwatch = Task.given(), Stopwatch()
-    precision = "bf16" if task.bf16 else "fp32"
-    if task.workload == "reward":
-        network = RewardModel.new(task.model, "{prompt}", precision, seed=0)
-        data = [Comparison(prompt, responses, [0]) for prompt, *responses in task.rows]
-        method, save = RewardModelling(network, data, RewardSettings(batch_size=PAIRS, **COMMON)), RewardModel.save
+class Table(list):
+    """Stands in for a table of rows that the pipeline would read from disk."""
+
+    def map(self, _):
+        return self
+
+
+def comparisons(rows):
+    return Table(Comparison(prompt, responses, [0]) for prompt, *responses in rows)
+
+
+def demonstration(prompt, response):
+    return Demonstration(prompt + response, [False] * len(prompt) + [True] * len(response))
+
+
+def as_prompts(policy, rows):
+    return [Prompt(policy.codec.tokenizer.decode(ids), ids) for ids in rows]
+
+
+def new_policy(folder, precision):
+    return base_policy(folder, "{prompt}", Generation(max_new_tokens=NEW_TOKENS), precision)
+
+
+def learner_of(run, network, reward):
+    name = run.workload.name
+    shared = {"learning_rate": run.rate, "schedule": "constant", "warmup_steps": run.workload.warmup_steps}
+    if name == "reward":
+        return RewardModelling(network, comparisons(run.rows), RewardSettings(batch_size=PAIRS, **shared))
+    # A learner also measures held-out rows, which is the referee's work here. So it gets only one.
+    if name == "sft":
+        rows = [demonstration(ids[:1], ids[1:]) for ids in run.rows]
+        return SFT(network, rows, rows[:1], SFTSettings(batch_size=TEXTS, **shared), run.seed)
+    if name == "dpo":
+        settings = DPOSettings(batch_size=PAIRS, beta=DPO_BETA, epochs=run.steps * PAIRS / len(run.rows), **shared)
+        rows, held_out = comparisons(run.rows), comparisons(run.rows[:1])
+        return settings.build(Task(network, [], None, run.seed, rows=rows, held_out_rows=held_out))
+    sizes = {"steps": run.steps, "batch_size": PROMPTS * SAMPLES, "samples_per_prompt": SAMPLES}
+    settings = ONLINE[name](kl_coef=KL_COEF, **sizes, **shared)
+    return settings.build(Task(network, as_prompts(network, run.rows), CausalScorer(reward), run.seed))
+
+
+def train(run, stopwatch):
+    precision = "bf16" if run.bf16 else "fp32"
+    if run.workload.name == "reward":
+        network = RewardModel.new(run.model, "{prompt}", precision, run.seed)
     else:
-        network = base_policy(task.model, "{prompt}", Generation(max_new_tokens=NEW_TOKENS), precision)
-        prompts = [network.codec.prompt(text) for text in task.rows]
-        reward = CausalScorer(RewardModel.load(Path(task.reward_model), precision))
-        if task.workload == "ppo":  # TRL's value model starts as the reward model, so it knows the reward's mean
-            reward = Normalization(bias=-score(reward, sample(network, prompts[:16], generator(0))).mean().item()).of(
-                reward
-            )
-        settings = METHODS[task.workload](steps=task.steps, batch_size=PROMPTS * SAMPLES, kl_coef=KL_COEF, **COMMON)
-        method, save = settings.build(base.Task(network, prompts, reward, seed=0)), save_policy
-    stopwatch.watch(network.transformer, BuiltinSampler, "sample")
-    stopwatch.start()
-    train(method, 0, lambda event: isinstance(event, StepDone) and stopwatch.lap())
-    save(network, Path(task.output))
-
-
-if __name__ == "__main__":
-    main()
+        network = new_policy(run.model, precision)
+    reward = run.reward_model and RewardModel.load(run.reward_model, precision)
+    stopwatch.start(network.transformer)
+    learner = learner_of(run, network, reward)
+    loop.train(learner, run.seed, lambda event: isinstance(event, StepDone) and stopwatch.count_step())

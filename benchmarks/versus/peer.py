@@ -1,64 +1,92 @@
-"""TRL's side, with its fastest settings. It runs in an environment of its own."""
+"""TRL's side, with the fastest settings that it has on this hardware."""
+
+from statistics import fmean
 
 import torch
 import trl
 from accelerate.utils import convert_outputs_to_fp32
 from datasets import Dataset
-from transformers import (
-    AutoModelForCausalLM,
-    AutoModelForSequenceClassification,
-    AutoTokenizer,
-    GenerationMixin,
-    TrainerCallback,
-)
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
+from trl.trainer.utils import disable_dropout_in_model
 
-from benchmarks.versus.stopwatch import Stopwatch
-from benchmarks.versus.task import KL_COEF, LEARNING_RATE, NEW_TOKENS, PAIRS, PROMPTS, SAMPLES, Task
+from benchmarks.versus.workloads import DPO_BETA, KL_COEF, NEW_TOKENS, PAIRS, PROMPTS, SAMPLES, TEXTS
+
+ATTENTION = "sdpa" if torch.cuda.is_available() else "eager"
+BY_LENGTH = {"train_sampling_strategy": "group_by_length", "remove_unused_columns": False}
 
 
 def classifier(folder, dtype=torch.float32):
-    return AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1, dtype=dtype)
+    return AutoModelForSequenceClassification.from_pretrained(
+        folder, num_labels=1, dtype=dtype, attn_implementation=ATTENTION
+    )
 
 
 def language_model(folder, dtype=torch.float32):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation=ATTENTION)
 
 
-def frozen_dtype(task):
-    return torch.bfloat16 if task.bf16 else torch.float32
+def frozen_dtype(run):
+    return torch.bfloat16 if run.bf16 else torch.float32
 
 
-def reward_trainer(task, model, tokenizer, **settings):
-    rows = [{"chosen_ids": prompt + good, "rejected_ids": prompt + bad} for prompt, good, bad in task.rows]
-    config = trl.RewardConfig(per_device_train_batch_size=PAIRS, max_steps=task.steps, **settings)
+def reward_trainer(run, model, tokenizer, **settings):
+    rows = [
+        {"chosen_ids": prompt + good, "rejected_ids": prompt + bad, "length": len(prompt) + max(len(good), len(bad))}
+        for prompt, good, bad in run.rows
+    ]
+    config = trl.RewardConfig(per_device_train_batch_size=PAIRS, max_steps=run.steps, **BY_LENGTH, **settings)
     return trl.RewardTrainer(model, config, train_dataset=Dataset.from_list(rows), processing_class=tokenizer)
 
 
-def group_trainer(task, model, tokenizer, **settings):
-    name = task.workload.upper()
+def sft_trainer(run, model, tokenizer, **settings):
+    step_tokens = round(TEXTS * fmean(map(len, run.rows)))  # as many as in the other side's step
+    config = trl.SFTConfig(
+        per_device_train_batch_size=1,
+        packing=True,
+        max_length=step_tokens,
+        loss_type="nll",
+        max_steps=run.steps,
+        **settings,
+    )
+    return trl.SFTTrainer(
+        model, config, train_dataset=Dataset.from_dict({"input_ids": run.rows}), processing_class=tokenizer
+    )
+
+
+def dpo_trainer(run, model, tokenizer, **settings):
+    rows = [dict(zip(("prompt", "chosen", "rejected"), map(tokenizer.decode, row), strict=True)) for row in run.rows]
+    for row, (prompt, *responses) in zip(rows, run.rows, strict=True):
+        row["length"] = len(prompt) + max(map(len, responses))
+    config = trl.DPOConfig(
+        per_device_train_batch_size=PAIRS, beta=DPO_BETA, max_steps=run.steps, **BY_LENGTH, **settings
+    )
+    reference = language_model(run.model, frozen_dtype(run))
+    return trl.DPOTrainer(model, reference, config, train_dataset=Dataset.from_list(rows), processing_class=tokenizer)
+
+
+def group_trainer(run, model, tokenizer, **settings):
+    name = run.workload.name.upper()
     config = getattr(trl, f"{name}Config")(
         per_device_train_batch_size=PROMPTS * SAMPLES,
         num_generations=SAMPLES,
         max_completion_length=NEW_TOKENS,
-        max_steps=task.steps,
+        max_steps=run.steps,
         beta=KL_COEF,
-        disable_dropout=True,
-        model_init_kwargs={"dtype": frozen_dtype(task)},  # for its reference model
+        model_init_kwargs={"dtype": frozen_dtype(run), "attn_implementation": ATTENTION},  # for its reference model
         **settings,
     )
-    prompts = Dataset.from_dict({"prompt": task.rows})
-    return getattr(trl, f"{name}Trainer")(
-        model, classifier(task.reward_model, frozen_dtype(task)), config, prompts, processing_class=tokenizer
-    )
+    prompts = Dataset.from_dict({"prompt": [tokenizer.decode(ids) for ids in run.rows]})
+    reward = classifier(run.reward_model, frozen_dtype(run))
+    return getattr(trl, f"{name}Trainer")(model, reward, config, prompts, processing_class=tokenizer)
 
 
-def ppo_trainer(task, model, tokenizer, **settings):
+def ppo_trainer(run, model, tokenizer, **settings):
     from trl.experimental.ppo import PPOConfig, PPOTrainer
 
     size = PROMPTS * SAMPLES
     config = PPOConfig(
         per_device_train_batch_size=size,
-        total_episodes=size * task.steps,
+        total_episodes=size * run.steps,
         num_ppo_epochs=1,
         response_length=NEW_TOKENS,
         stop_token="eos",
@@ -68,53 +96,52 @@ def ppo_trainer(task, model, tokenizer, **settings):
         **settings,
     )
     tokenizer.pad_token = tokenizer.convert_ids_to_tokens(len(tokenizer) - 2)  # it must differ from the end token
-    prompts = Dataset.from_dict({"input_ids": [tokenizer.encode(text) for text in task.rows] * SAMPLES})
-    reference, reward = (
-        language_model(task.model, frozen_dtype(task)),
-        classifier(task.reward_model, frozen_dtype(task)),
-    )
-    value = classifier(task.reward_model)
-    if task.bf16:  # by itself, it would run only the update in bf16
+    prompts = Dataset.from_dict({"input_ids": run.rows})
+    reference, reward = language_model(run.model, frozen_dtype(run)), classifier(run.reward_model, frozen_dtype(run))
+    value = classifier(run.reward_model)
+    if run.bf16:  # by itself, it would run only the update in bf16
         for module in (model, value.base_model):
             module.forward = convert_outputs_to_fp32(torch.autocast(config.device.type, torch.bfloat16)(module.forward))
     return PPOTrainer(config, tokenizer, model, reference, reward, prompts, value, eval_dataset=prompts)
 
 
-def main():
-    task, stopwatch = Task.given(), Stopwatch()
+TRAINERS = {
+    "reward": reward_trainer,
+    "sft": sft_trainer,
+    "dpo": dpo_trainer,
+    "rloo": group_trainer,
+    "grpo": group_trainer,
+    "ppo": ppo_trainer,
+}
 
-    class Laps(TrainerCallback):
-        def on_train_begin(self, *_, **__):
-            stopwatch.start()
 
+def train(run, stopwatch):
+    class Steps(TrainerCallback):
         def on_step_end(self, *_, **__):
-            stopwatch.lap()
+            stopwatch.count_step()
 
-    torch.manual_seed(0)
-    tokenizer = AutoTokenizer.from_pretrained(task.model, padding_side="left")
+    torch.manual_seed(run.seed)
+    tokenizer = AutoTokenizer.from_pretrained(run.model, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
-    model = (classifier if task.workload == "reward" else language_model)(task.model)
-    trainer = {"reward": reward_trainer, "ppo": ppo_trainer}.get(task.workload, group_trainer)(
-        task,
+    model = (classifier if run.workload.name == "reward" else language_model)(run.model)
+    disable_dropout_in_model(model)
+    trainer = TRAINERS[run.workload.name](
+        run,
         model,
         tokenizer,
-        output_dir=task.output,
-        learning_rate=LEARNING_RATE,
-        lr_scheduler_type="constant",
+        output_dir=run.weights.parent,
+        seed=run.seed,
+        learning_rate=run.rate,
+        lr_scheduler_type="constant_with_warmup",
+        warmup_steps=run.workload.warmup_steps,
         optim="adamw_torch_fused",
-        bf16=task.bf16,
+        bf16=run.bf16,
         use_cpu=not torch.cuda.is_available(),
         gradient_checkpointing=False,
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
     )
-    trainer.add_callback(Laps())
-    stopwatch.watch(model, GenerationMixin, "generate")
+    trainer.add_callback(Steps())
+    stopwatch.start(model)  # only now, so that TRL's loading and tokenising cost it nothing
     trainer.train()
-    model.save_pretrained(task.output)
-    AutoTokenizer.from_pretrained(task.model).save_pretrained(task.output)
-
-
-if __name__ == "__main__":
-    main()

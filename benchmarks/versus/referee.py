@@ -1,46 +1,80 @@
-"""What each side's model learned, measured by the same code on held-out rows."""
-
-from pathlib import Path
+"""Measures both sides' weights by the same code, on held-out rows."""
 
 import torch
-from transformers import AutoModelForSequenceClassification
+import torch.nn.functional as F
 
-from benchmarks.versus.task import NEW_TOKENS, SAMPLES
-from trimtab.config.core import Generation
-from trimtab.data.codec import Codec
-from trimtab.methods.rollouts import Environment
-from trimtab.models.loading import load_model
-from trimtab.models.packing import Branch
-from trimtab.models.policy_files import base_policy
+from benchmarks.models import SENTIMENT, download
+from benchmarks.versus.ours import as_prompts, comparisons, demonstration, new_policy
+from benchmarks.versus.workloads import DPO_BETA
+from trimtab.methods.preference.learner import read_logprobs
+from trimtab.methods.reward_modelling import Comparisons
+from trimtab.methods.sft import row_losses
+from trimtab.models.network import Network
 from trimtab.models.reward import RewardModel
-from trimtab.scorers.neural import CausalScorer
+from trimtab.sampling.sampler import sample
+from trimtab.scorers.base import Completions
+from trimtab.scorers.neural import load_classifier
 from trimtab.training.randomness import generator
 
-
-def accuracy(folder, pairs):
-    model = RewardModel(load_model(AutoModelForSequenceClassification, folder), Codec.load(folder))
-    branches = [Branch(prompt, tail, 1) for prompt, *tails in pairs for tail in tails]
-    chosen, rejected = CausalScorer(model).model.read(branches).view(-1, 2).T
-    return f"accuracy {(chosen > rejected).float().mean():.2f}"
+POSITIVE = 1  # the judge's label
 
 
 class Referee:
-    """The reward is in standard deviations of the base model's, above its mean."""
+    network: Network
 
-    def __init__(self, model, reward_model, prompts):
-        base = self._policy(model)
-        self.prompts = [base.codec.prompt(text) for text in prompts for _ in range(SAMPLES // 2)]
-        self.environment = Environment(base, CausalScorer(RewardModel.load(Path(reward_model))))
-        self.spread, self.mean = torch.std_mean(self._roll_out(base).rewards)
+    def load(self, weights):
+        self.network.transformer.load_state_dict(torch.load(weights, mmap=True))
 
-    def __call__(self, folder):
-        rollouts = self._roll_out(self._policy(folder))
-        gains = (rollouts.rewards - self.mean) / self.spread
-        error, summary = gains.std() / len(gains) ** 0.5, rollouts.summary()
-        return f"reward {gains.mean():+.2f} ± {error:.2f}, KL {summary['kl']:.1f}, {summary['length']:.0f} tokens"
+    def quality(self):
+        raise NotImplementedError
 
-    def _roll_out(self, policy):
-        return self.environment.roll_out(policy, self.prompts, generator("referee"))
+    def kl(self):
+        """Return the KL from the starting model, for a method that has a budget of it."""
 
-    def _policy(self, folder):
-        return base_policy(folder, "{prompt}", Generation(max_new_tokens=NEW_TOKENS), "auto")
+
+class RewardLoss(Referee):
+    def __init__(self, model, pairs):
+        self.network = RewardModel.new(model, "{prompt}", "auto", seed=0)
+        self.branches = Comparisons(comparisons(pairs)).branches()
+
+    def quality(self):
+        chosen, rejected = self.network.read(self.branches).view(-1, 2).T
+        return -F.logsigmoid(chosen - rejected).mean().item()
+
+
+class TokenLoss(Referee):
+    def __init__(self, model, texts):
+        self.network, self.rows = new_policy(model, "auto"), [demonstration(ids[:1], ids[1:]) for ids in texts]
+
+    def quality(self):
+        return row_losses(self.network, self.rows).mean().item()
+
+
+class DPOLoss(Referee):
+    def __init__(self, model, pairs):
+        self.network, self.rows = new_policy(model, "auto"), comparisons(pairs)
+        self.reference_logp = read_logprobs(self.network, self.rows, 2)
+
+    def quality(self):
+        chosen, rejected = (read_logprobs(self.network, self.rows, 2) - self.reference_logp).T
+        return -F.logsigmoid(DPO_BETA * (chosen - rejected)).mean().item()
+
+
+class PositiveShare(Referee):
+    """The judge had no part in the reward. It reads each new review without those before it."""
+
+    def __init__(self, model, prompts):
+        self.network, self.judge = (
+            new_policy(model, "auto"),
+            load_classifier(download(SENTIMENT), POSITIVE, "{prompt}", "auto"),
+        )
+        self.reference, self.prompts = self.network.reference(), as_prompts(self.network, prompts)
+
+    def quality(self):
+        self.samples = sample(self.network, self.prompts, generator("referee"))
+        openings = [prompt.content.rpartition("Review: ")[2] for prompt in self.prompts]
+        return torch.tensor(self.judge(Completions(openings, self.samples.texts)).values).sigmoid().mean().item()
+
+    def kl(self):
+        logp, base_logp = (network.read(self.samples).logp for network in (self.network, self.reference))
+        return (logp - base_logp).sum(1).mean().item()

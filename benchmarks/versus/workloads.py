@@ -1,49 +1,51 @@
-"""The work that both sides are given: made-up restaurant reviews, cut to set numbers of tokens."""
+"""What each method must reach, and with how much. All of it is fixed before a race, and is the same for both sides."""
 
-import json
-import random
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-PAIRS, PROMPTS, SAMPLES, NEW_TOKENS = 8, 8, 4, 24  # in one step
-LEARNING_RATE, KL_COEF = 5e-5, 0.05
-HELD_OUT = 32
+PAIRS, TEXTS, PROMPTS, SAMPLES = 8, 16, 8, 4  # in one step
+NEW_TOKENS, KL_COEF, DPO_BETA = 32, 0.05, 0.1
+KL_BUDGET = 10  # nats a response
 
-THINGS = ["soup", "bread", "waiter", "room", "music", "coffee", "fish", "menu", "terrace", "wine", "salad", "chef"]
-WORDS = {
-    "plain": ["near the door", "next on the list", "there on Monday", "as in the picture", "from the north"],
-    "pleased": ["wonderful", "great", "lovely", "excellent", "a joy", "perfect", "amazing", "very good"],
-    "displeased": ["awful", "terrible", "a disaster", "horrible", "very bad", "disgusting", "rude", "the worst"],
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    title: str
+    measure: str
+    target: float
+    rates: tuple[float, ...]  # the learning rates that each side tries, in this order
+    most_steps: int
+    steps_between_checks: int
+    warmup_steps: int = 0
+    reads_ahead: bool = False  # trimtab's first step reads the rows of all the steps that are planned
+
+    def is_reached_by(self, quality: float) -> bool:
+        return quality <= self.target if self.measure == "loss" else quality >= self.target
+
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("reward", "Reward model", "loss", 0.15, (1e-4, 2e-4), 64, 8, warmup_steps=10),
+        Workload("sft", "SFT", "loss", 3.8, (1e-4, 2e-4), 64, 8),
+        Workload("dpo", "DPO", "loss", 0.3, (4e-5, 2e-5), 32, 4, reads_ahead=True),
+        *(
+            Workload(name, name.upper(), "positive share", 0.9, (1e-4, 5e-5, 2e-4), 30, 2)
+            for name in ("rloo", "grpo", "ppo")
+        ),
+    )
 }
 
 
 @dataclass(frozen=True)
-class Task:
-    workload: str  # reward, ppo, rloo or grpo
-    model: str
-    reward_model: str
+class Run:
+    workload: Workload
+    model: Path
+    reward_model: Path | None
+    rows: list  # token ids: a prompt, a text, or a prompt with its chosen and rejected responses
+    rate: float
+    seed: int
     steps: int
     bf16: bool
-    rows: list  # for reward: prompt, chosen and rejected ids; otherwise a prompt's text
-    output: str
-
-    @classmethod
-    def given(cls):
-        return cls(**json.loads(Path(sys.argv[1]).read_bytes()))
-
-
-def review(tokenizer, rng, mood, shortest, longest):
-    text = "".join(f" The {rng.choice(THINGS)} was {rng.choice(WORDS[mood])}." for _ in range(longest))
-    return tokenizer.encode(text)[: rng.randint(shortest, longest)]
-
-
-def pairs(tokenizer, count, seed):
-    rng, shapes = random.Random(seed), [("plain", 90, 110), ("pleased", 10, 80), ("displeased", 10, 80)]
-    return [[review(tokenizer, rng, *shape) for shape in shapes] for _ in range(count)]
-
-
-def prompts(tokenizer, count, seed):
-    rng = random.Random(seed)
-    openings = (tokenizer.decode(review(tokenizer, rng, "plain", 14, 26)).rpartition(".")[0] for _ in range(count))
-    return [f"{opening}. All in all, the {rng.choice(THINGS)} was" for opening in openings]
+    weights: Path  # where the runner leaves them for the referee

@@ -1,0 +1,48 @@
+"""What the methods that sample start from: a policy that ends its reviews, and a reward model. Both sides get them."""
+
+from functools import cache
+
+import torch
+
+from benchmarks.versus.ours import comparisons, demonstration, new_policy
+from benchmarks.versus.reviews import POLICY_PROMPT_TOKENS
+from trimtab.config.core import RewardSettings, SFTSettings
+from trimtab.methods.reward_modelling import Comparisons, RewardModelling
+from trimtab.methods.sft import SFT
+from trimtab.models.reward import RewardModel
+from trimtab.training.loop import train
+
+PAIRS, SHORT_REVIEWS, SHORT_TOKENS = 480, 480, 20
+
+
+@cache
+def make_start(model, reviews, folder):
+    """Return the folders of the policy and of the reward model."""
+    pairs = reviews.pairs(POLICY_PROMPT_TOKENS)[0]
+    make_policy(model, pairs, reviews.end, folder / "policy")
+    make_reward_model(model, pairs[:PAIRS], reviews.end, folder / "reward")
+    return folder / "policy", folder / "reward"
+
+
+def make_policy(model, pairs, end, folder):
+    """It learns short reviews, good and bad, so that nearly all its responses end within the limit."""
+    short = [(prompt, ids) for prompt, *responses in pairs for ids in responses if len(ids) <= SHORT_TOKENS]
+    rows = [demonstration(prompt, ids + end) for prompt, ids in short[:SHORT_REVIEWS]]
+    policy = new_policy(model, "auto")
+    train(SFT(policy, rows, rows[:1], SFTSettings(learning_rate=2e-4), seed=0), 0, lambda event: None)
+    policy.lm.save_pretrained(folder)
+    policy.codec.tokenizer.save_pretrained(folder)
+
+
+def make_reward_model(model, pairs, end, folder):
+    """TRL's PPO scores a response at its end token, and all else scores the token before. So it learns both."""
+    rows = [(prompt, good + end * (n % 2), bad + end * (n % 2)) for n, (prompt, good, bad) in enumerate(pairs)]
+    network = RewardModel.new(model, "{prompt}", "auto", seed=0)
+    train(RewardModelling(network, comparisons(rows), RewardSettings(batch_size=8)), 0, lambda event: None)
+    # TRL does not normalise rewards, so the model itself gets a mean of 0 and a deviation of 1.
+    scores = network.read(Comparisons(comparisons(rows[:64])).branches())
+    with torch.no_grad():
+        network.head.weight /= scores.std()
+        direction = network.head.weight[0]
+        network.backbone.ln_f.bias -= direction * scores.mean() / scores.std() / direction.square().sum()
+    network.save(folder)
