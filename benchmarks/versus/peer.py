@@ -25,6 +25,13 @@ def language_model(folder, dtype=torch.float32):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation=ATTENTION)
 
 
+def count_positions_past_padding(model, arguments, keywords):
+    """TRL's RLOO and GRPO pad on the left and pass no positions. GPT-2's are absolute, so it would learn worse."""
+    if "position_ids" not in keywords:
+        keywords["position_ids"] = (keywords["attention_mask"].cumsum(1) - 1).clamp(min=0)
+    return arguments, keywords
+
+
 def frozen_dtype(run):
     return torch.bfloat16 if run.bf16 else torch.float32
 
@@ -77,7 +84,10 @@ def group_trainer(run, model, tokenizer, **settings):
     )
     prompts = Dataset.from_dict({"prompt": [tokenizer.decode(ids) for ids in run.rows]})
     reward = classifier(run.reward_model, frozen_dtype(run))
-    return getattr(trl, f"{name}Trainer")(model, reward, config, prompts, processing_class=tokenizer)
+    trainer = getattr(trl, f"{name}Trainer")(model, reward, config, prompts, processing_class=tokenizer)
+    for each in (model, trainer.ref_model):
+        each.register_forward_pre_hook(count_positions_past_padding, with_kwargs=True)
+    return trainer
 
 
 def ppo_trainer(run, model, tokenizer, **settings):

@@ -84,17 +84,19 @@ def test_centring_in_pieces_changes_no_bit(monkeypatch):
     assert torch.equal(*(torch.autograd.grad(each.square().sum(), matrix)[0] for each in both))
 
 
-@pytest.mark.skipif(not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="oneDNN has no bf16 on this processor")
-@pytest.mark.skipif(torch.cuda.is_available(), reason="only a CPU reorders weights")
+@pytest.mark.skipif(torch.cuda.is_available() or not torch.backends.mkldnn.is_available(), reason="it needs oneDNN")
 @pytest.mark.parametrize("family", ["gpt2", "llama", "phi"])
-def test_decoding_with_reordered_weights_follows_the_current_ones(models, monkeypatch, family):
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.05)])
+def test_decoding_with_reordered_weights_follows_the_current_ones(models, monkeypatch, family, precision, tolerance):
+    if precision == "bf16" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("oneDNN has no bf16 on this processor")
     monkeypatch.setattr(reordering, "LEAST_VALUES", 0)
-    policy, prompts = policy_of(models(family), "bf16"), [Prompt("", [5, 6, 7]), Prompt("", [8])] * 8
+    policy, prompts = policy_of(models(family), precision), [Prompt("", [5, 6, 7]), Prompt("", [8])] * 8
     for _ in range(2):
         with torch.profiler.profile() as profile:
             samples = sample(policy, prompts, generator(0))
         assert any("_linear_pointwise" in event.key for event in profile.key_averages())
-        torch.testing.assert_close(samples.logp, policy.read(samples).logp, atol=0.05, rtol=0)
+        torch.testing.assert_close(samples.logp, policy.read(samples).logp, atol=tolerance, rtol=0)
         assert not any("forward" in vars(module) for module in policy.modules())
         for weight in policy.parameters():
             weight.data += 0.05 * torch.randn(weight.shape, generator=generator(1))

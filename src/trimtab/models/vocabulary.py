@@ -36,8 +36,8 @@ def output_head(lm: PreTrainedModel, bf16: bool, decoding: bool = False) -> Head
         # A CPU would copy all half-precision rows to fp32 for their mean, and some rows show the offset as well.
         rows = weight[::OFFSET_STRIDE] if weight.itemsize == 2 else weight
         weight = Centred.apply(weight, rows.detach().mean(0))
-        if decoding and is_worth_reordering(layer.weight):
-            return _scaled(reordered_linear(weight, layer.bias), scale, cap)
+    if decoding and not (bf16 and cap) and is_worth_reordering(layer.weight, lm, bf16):
+        return _scaled(reordered_linear(weight, layer.bias, bf16), scale, cap)
 
     def project(states: Tensor) -> Tensor:
         if weight is layer.weight and weight.itemsize == 2:  # the layer upcasts a few rows at a time

@@ -89,7 +89,7 @@ class BuiltinSampler:
             return drafts.columns()
 
         together = len(prompts) if refills else settings.batch_size
-        with reordered_layers(policy.backbone) if policy.bf16 and not policy.sharded else nullcontext():
+        with nullcontext() if policy.sharded else reordered_layers(policy.backbone, policy.bf16):
             tokens, mask, finished, logp, values = ranks.gathered(decode, [1] * len(prompts), together)
         if logp.isnan().any():
             raise TrimtabError("The model's probabilities are not finite. Lower learning_rate.")
