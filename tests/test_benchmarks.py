@@ -16,13 +16,13 @@ SIDES = [race.Side("trimtab", "ours"), race.Side("TRL", "peer")]
 SECONDS_A_STEP = {"trimtab": 1, "TRL": 3}
 
 
-def scripted_race(monkeypatch, gain_a_step, kl=lambda rate: 1):
+def scripted_race(monkeypatch, gain_a_step, kl=lambda rate, steps: 1):
     referee = SimpleNamespace(load=lambda weights: None, quality=lambda: 0)
 
     def reports(side, run):
         for steps in range(2, run.steps + 1, 2):
             quality = steps * gain_a_step(side.name, run.rate, run.seed)
-            referee.quality, referee.kl = lambda quality=quality: quality, lambda: kl(run.rate)
+            referee.quality, referee.kl = lambda quality=quality: quality, lambda steps=steps: kl(run.rate, steps)
             yield steps, steps * SECONDS_A_STEP[side.name], 10**9
 
     monkeypatch.setattr(race, "reports", reports)
@@ -42,9 +42,15 @@ def test_each_side_goes_on_with_its_own_best_rate(monkeypatch, tmp_path):
 
 
 def test_a_run_past_the_kl_budget_has_not_reached_the_target(monkeypatch):
-    results = scripted_race(monkeypatch, lambda side, rate, seed: 0.1 * rate, kl=lambda rate: KL_BUDGET * rate)
+    results = scripted_race(monkeypatch, lambda side, rate, seed: 0.1 * rate, lambda rate, steps: KL_BUDGET * rate)
     assert {each.seconds for each in results if each.rate == 2} == {math.inf}
     assert {each.rate for each in results if each.seed} == {1}
+
+
+def test_the_kl_counts_where_the_target_is_met_and_not_at_the_next_check(monkeypatch):
+    results = scripted_race(monkeypatch, lambda side, rate, seed: 0.1, lambda rate, steps: 0.19 * KL_BUDGET * steps)
+    assert results[0].checks[-1].kl > KL_BUDGET
+    assert (results[0].steps, results[0].kl) == pytest.approx((5, 0.95 * KL_BUDGET))
 
 
 @pytest.mark.parametrize("name", WORKLOADS)

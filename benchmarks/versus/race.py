@@ -30,6 +30,7 @@ class Check(NamedTuple):
     steps: float
     seconds: float
     quality: float
+    kl: float = 0
 
 
 @dataclass
@@ -39,9 +40,9 @@ class Result:
     seed: int
     checks: list[Check] = field(default_factory=list)
     peak_bytes: int = 0
-    kl: float | None = None
-    steps: float = math.inf  # to the target, like the seconds
+    steps: float = math.inf  # at the target, like the seconds and the KL
     seconds: float = math.inf
+    kl: float = 0
 
 
 def race(sides, run, referee):
@@ -72,17 +73,17 @@ def attempt(side, run, referee, result, steps_to_beat=None):
     with closing(reports(side, run)) as running:
         for steps, seconds, result.peak_bytes in running:
             referee.load(run.weights)
-            result.checks.append(Check(steps, seconds, referee.quality()))
-            if workload.is_reached_by(result.checks[-1].quality):
-                result.kl = referee.kl()
-                break
-            if steps >= (steps_to_beat or math.inf):
+            result.checks.append(Check(steps, seconds, referee.quality(), referee.kl()))
+            if workload.is_reached_by(result.checks[-1].quality) or steps >= (steps_to_beat or math.inf):
                 break
             yield
-    if workload.is_reached_by(result.checks[-1].quality) and (result.kl or 0) <= KL_BUDGET:
-        if workload.reads_ahead and not side.packages:
-            result.checks[1:] = timed_again(side, run, result.checks[1:])
-        result.steps, result.seconds = crossing(result.checks[-2], result.checks[-1], workload.target)
+    if not workload.is_reached_by(result.checks[-1].quality):
+        return
+    if workload.reads_ahead and not side.packages:
+        result.checks[1:] = timed_again(side, run, result.checks[1:])
+    reached = crossing(*result.checks[-2:], workload.target)
+    if reached.kl <= KL_BUDGET:
+        result.steps, result.seconds, result.kl = reached.steps, reached.seconds, reached.kl
 
 
 def timed_again(side, run, checks):
@@ -92,11 +93,9 @@ def timed_again(side, run, checks):
 
 
 def crossing(before, after, target):
-    """Return the steps and seconds at which the line between two checks meets the target."""
+    """Return the point at which the line between two checks meets the target."""
     share = (target - before.quality) / (after.quality - before.quality)
-    return before.steps + share * (after.steps - before.steps), before.seconds + share * (
-        after.seconds - before.seconds
-    )
+    return Check(*(first + share * (second - first) for first, second in zip(before, after, strict=True)))
 
 
 def reports(side, run):

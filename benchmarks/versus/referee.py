@@ -30,6 +30,7 @@ class Referee:
 
     def kl(self):
         """Return the KL from the starting model, for a method that has a budget of it."""
+        return 0
 
 
 class RewardLoss(Referee):
@@ -76,5 +77,4 @@ class PositiveShare(Referee):
         return torch.tensor(self.judge(Completions(openings, self.samples.texts)).values).sigmoid().mean().item()
 
     def kl(self):
-        logp, base_logp = (network.read(self.samples).logp for network in (self.network, self.reference))
-        return (logp - base_logp).sum(1).mean().item()
+        return (self.samples.logp - self.reference.read(self.samples).logp).sum(1).mean().item()

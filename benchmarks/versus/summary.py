@@ -55,10 +55,10 @@ def _row(workload, ours, theirs):
         f"{workload.measure} {workload.target}",
         "**{:.2f}** ({:.2f} to {:.2f})".format(*times_sooner(ours, theirs)),
         both(lambda result: result.seconds, ".0f"),
-        both(lambda result: result.steps, ".0f"),
+        both(lambda result: result.steps, ".1f"),
         both(lambda result: result.checks[-1].seconds / result.checks[-1].steps, ".1f"),
         both(lambda result: result.rate, ".0e"),
-        both(lambda result: result.kl or 0, ".1f", max) if any(result.kl for result in ours) else "",
+        both(lambda result: result.kl, ".1f", max) if any(result.kl for result in ours) else "",
         both(lambda result: result.peak_bytes / 1e9, ".1f", max),
     ]
 

@@ -30,10 +30,8 @@ WORKLOADS = {
         Workload("reward", "Reward model", "loss", 0.15, (1e-4, 2e-4), 64, 8, warmup_steps=10),
         Workload("sft", "SFT", "loss", 3.8, (1e-4, 2e-4), 64, 8),
         Workload("dpo", "DPO", "loss", 0.3, (4e-5, 2e-5), 32, 4, reads_ahead=True),
-        *(
-            Workload(name, name.upper(), "positive share", 0.9, (1e-4, 5e-5, 2e-4), 30, 2)
-            for name in ("rloo", "grpo", "ppo")
-        ),
+        # At 2e-4, either side can pass the KL budget within four steps.
+        *(Workload(name, name.upper(), "positive share", 0.9, (1e-4, 5e-5), 30, 2) for name in ("rloo", "grpo", "ppo")),
     )
 }
 
