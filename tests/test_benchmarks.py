@@ -47,6 +47,14 @@ def test_a_run_past_the_kl_budget_has_not_reached_the_target(monkeypatch):
     assert {each.rate for each in results if each.seed} == {1}
 
 
+def test_a_missed_target_counts_in_the_median_and_is_shown(monkeypatch, tmp_path):
+    def gain(side, rate, seed):
+        return [0.1, 0, 0.05][seed] if side == "trimtab" else 0.1
+
+    summary.save(scripted_race(monkeypatch, gain), tmp_path / "rloo.json")
+    assert "**1.50** (1.50 to 3.00) | 5, missed, 10 / 15, 15, 15" in summary.table(summary.load(tmp_path))
+
+
 def test_the_kl_counts_where_the_target_is_met_and_not_at_the_next_check(monkeypatch):
     results = scripted_race(monkeypatch, lambda side, rate, seed: 0.1, lambda rate, steps: 0.19 * KL_BUDGET * steps)
     assert results[0].checks[-1].kl > KL_BUDGET

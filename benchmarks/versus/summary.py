@@ -12,7 +12,7 @@ from benchmarks.versus.workloads import WORKLOADS
 from trimtab.evaluation.charts import BLUE, GREY, ORANGE
 
 COLOURS = {"trimtab": BLUE, "TRL": ORANGE}
-COLUMNS = ("Method", "Target", "Times sooner", "Seconds", "Steps", "Seconds a step", "Rate", "KL", "Peak GB")
+COLUMNS = ("Method", "Target", "Times sooner", "Seconds, by seed", "Steps", "Seconds a step", "Rate", "Peak GB")
 
 
 def save(results, file):
@@ -36,9 +36,8 @@ def at_best_rate(results):
 
 
 def times_sooner(ours, theirs):
-    """Return the ratio of the median times, and the least and the greatest ratio on one seed."""
-    ratios = [other.seconds / own.seconds for own, other in zip(ours, theirs, strict=True)]
-    return median(each.seconds for each in theirs) / median(each.seconds for each in ours), min(ratios), max(ratios)
+    """Return the ratio of the median times. A run that missed the target counts as the slowest."""
+    return median(each.seconds for each in theirs) / median(each.seconds for each in ours)
 
 
 def table(races):
@@ -50,17 +49,25 @@ def _row(workload, ours, theirs):
     def both(read, form, of=median):
         return " / ".join(format(of(map(read, results)), form) for results in (ours, theirs))
 
+    def seconds(results):
+        return ", ".join("missed" if math.isinf(each.seconds) else f"{each.seconds:.0f}" for each in results)
+
     return [
         workload.title,
         f"{workload.measure} {workload.target}",
-        "**{:.2f}** ({:.2f} to {:.2f})".format(*times_sooner(ours, theirs)),
-        both(lambda result: result.seconds, ".0f"),
+        f"**{times_sooner(ours, theirs):.2f}** ({_range_over_seeds(ours, theirs)})",
+        f"{seconds(ours)} / {seconds(theirs)}",
         both(lambda result: result.steps, ".1f"),
         both(lambda result: result.checks[-1].seconds / result.checks[-1].steps, ".1f"),
         both(lambda result: result.rate, ".0e"),
-        both(lambda result: result.kl, ".1f", max) if any(result.kl for result in ours) else "",
         both(lambda result: result.peak_bytes / 1e9, ".1f", max),
     ]
+
+
+def _range_over_seeds(ours, theirs):
+    pairs = [(own.seconds, other.seconds) for own, other in zip(ours, theirs, strict=True)]
+    ratios = sorted(other / own for own, other in pairs if math.isfinite(own + other))
+    return " to ".join(f"{ratio:.2f}" for ratio in ratios[:1] + ratios[1:][-1:]) or "no seed in common"
 
 
 def chart(races):
@@ -68,12 +75,13 @@ def chart(races):
     figure = Figure(figsize=(10, 2.8 * rows), layout="constrained")
     for place, (workload, sides) in enumerate(races.items(), start=1):
         axes = figure.add_subplot(rows, 3, place, xlabel="Seconds", ylabel=f"Held-out {workload.measure}")
-        axes.set_title(f"{workload.title}: {times_sooner(*sides.values())[0]:.1f} times sooner")
+        axes.set_title(f"{workload.title}: {times_sooner(*sides.values()):.1f} times sooner")
         axes.axhline(workload.target, color=GREY, linestyle="--", label="Target")
         for side, results in sides.items():
             for result in results:
                 _, seconds, quality = zip(*result.checks, strict=True)
-                axes.plot(seconds, quality, ".-", color=COLOURS[side], alpha=0.8, label=None if result.seed else side)
+                style, label = ".:" if math.isinf(result.seconds) else ".-", None if result.seed else side
+                axes.plot(seconds, quality, style, color=COLOURS[side], alpha=0.8, label=label)
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].legend(frameon=False)
     return figure
