@@ -1,4 +1,6 @@
-"""trimtab's side, with its default settings but for those that both sides share."""
+"""trimtab's side, with its default settings but for PPO's baseline and those that both sides share."""
+
+from functools import partial
 
 from benchmarks.versus.workloads import DPO_BETA, KL_COEF, NEW_TOKENS, PAIRS, PROMPTS, SAMPLES, TEXTS
 from trimtab.config.core import Generation, RewardSettings, SFTSettings
@@ -17,7 +19,8 @@ from trimtab.scorers.neural import CausalScorer
 from trimtab.tracking.events import StepDone
 from trimtab.training import loop
 
-ONLINE = {"rloo": RLOOSettings, "grpo": GRPOSettings, "ppo": PPOSettings}
+# PPO is set as docs/methods.md advises for short runs. TRL's starts its value model from the reward model instead.
+ONLINE = {"rloo": RLOOSettings, "grpo": GRPOSettings, "ppo": partial(PPOSettings, group_baseline=True, gae_lambda=1)}
 
 
 class Table(list):

@@ -31,15 +31,20 @@ def tuned(settings, reward=tabular.reward, constraints=(), end=None, emit=lambda
 
 @pytest.mark.parametrize(
     "settings",
-    [PPOSettings(kl_coef=BETA, epochs=4, **TRAINING), RLOOSettings(kl_coef=BETA, **TRAINING)],
-    ids=["ppo", "rloo"],
+    [
+        PPOSettings(kl_coef=BETA, epochs=4, **TRAINING),
+        PPOSettings(kl_coef=BETA, group_baseline=True, gae_lambda=1, **TRAINING),
+        RLOOSettings(kl_coef=BETA, **TRAINING),
+    ],
+    ids=["ppo", "ppo with a group baseline", "rloo"],
 )
 def test_the_kl_penalised_optimum_is_reached(settings):
     assert total_variation(LOG_BASE, LOG_TARGET) == pytest.approx(0.5517, abs=1e-4)
     assert total_variation(tuned(settings), LOG_TARGET) <= 0.02
 
 
-def test_ppo_reaches_the_optimum_when_responses_end_early():
+@pytest.mark.parametrize("group_baseline", [False, True])
+def test_ppo_reaches_the_optimum_when_responses_end_early(group_baseline):
     def zeros(prompts, responses):
         return [0.5 * y.partition("4")[0].count("0") for y in responses]
 
@@ -49,7 +54,7 @@ def test_ppo_reaches_the_optimum_when_responses_end_early():
         return torch.zeros_like(log_p).index_add(0, index, log_p.exp()).log()
 
     target = (LOG_BASE + exact(zeros) / BETA).log_softmax(0)
-    result = tuned(PPOSettings(kl_coef=BETA, **TRAINING), zeros, end=4)
+    result = tuned(PPOSettings(kl_coef=BETA, group_baseline=group_baseline, **TRAINING), zeros, end=4)
     assert total_variation(by_response(result), by_response(target)) <= 0.02
 
 

@@ -14,7 +14,7 @@ from trimtab.data.content import Prompt
 from trimtab.errors import InputError
 from trimtab.methods.dpg import DPGSettings, estimators
 from trimtab.methods.dpg.learner import weighted_pseudo_rewards
-from trimtab.methods.rloo.learner import leave_one_out
+from trimtab.methods.online.learner import leave_one_out
 from trimtab.methods.target import fit_moments
 from trimtab.scorers.base import from_function
 from trimtab.scorers.scoring import Constraint, Feature

@@ -88,6 +88,25 @@ def test_ppo():
     assert (4 * output.values.grad[MASK]).tolist() == pytest.approx([0, -1.5, -1, 0.5])
 
 
+@pytest.mark.parametrize("worth_of_prompt", [0, 100])
+def test_ppo_with_a_group_baseline(worth_of_prompt):
+    settings = PPOSettings(kl_coef=0.5, gae_lambda=1, group_baseline=True, samples_per_prompt=3, batch_size=3)
+    columns = {"base_logp": per_token(-3, -1, -1, -1), "values": per_token(0, 2, 1, 1)}
+    learner, rollouts, _ = online(settings, [1] * 4, rewards=torch.tensor([4, 2, 0]) + worth_of_prompt, **columns)
+    batch = learner.experience(rollouts)
+    # The rewards become 3, 0 and -3, and the first token pays 1 for its KL.
+    assert batch.returns[MASK].tolist() == pytest.approx([2, 3, 0, -3])
+    assert batch.advantages[MASK].tolist() == pytest.approx([2, 1, -1, -4])
+
+
+@pytest.mark.parametrize(
+    ("samples", "message"), [(1, "group_baseline compares responses"), (3, "multiple of samples_per_prompt")]
+)
+def test_a_group_baseline_needs_whole_groups(samples, message):
+    with pytest.raises(ValueError, match=message):
+        PPOSettings(group_baseline=True, samples_per_prompt=samples, batch_size=8)
+
+
 def test_rloo():
     settings = RLOOSettings(kl_coef=0.5, samples_per_prompt=3, batch_size=3)
     columns = {"base_logp": per_token(-2, -2, -1, -1), "rewards": torch.tensor([7, 2, 0])}

@@ -26,6 +26,12 @@ class OnlineSettings(SamplingMethod):
         if self.kl_target and self.kl_horizon < self.batch_size:
             raise ValueError("kl_horizon must be at least batch_size")
 
+    def require_groups(self, user: str) -> None:
+        if self.samples_per_prompt < 2:
+            raise ValueError(f"{user} compares responses, so samples_per_prompt must be at least 2")
+        if self.batch_size % self.samples_per_prompt:
+            raise ValueError(f"batch_size must be a multiple of samples_per_prompt ({self.samples_per_prompt})")
+
 
 @dataclass(frozen=True, kw_only=True)
 class GroupSettings(OnlineSettings):
@@ -37,7 +43,4 @@ class GroupSettings(OnlineSettings):
         super().__post_init__()
         if self.skip_tied_groups and self.kl_coef:
             raise ValueError("skip_tied_groups needs kl_coef: 0, because a tied group still has a KL term")
-        if self.samples_per_prompt < 2:
-            raise ValueError("this method compares responses, so samples_per_prompt must be at least 2")
-        if self.batch_size % self.samples_per_prompt:
-            raise ValueError(f"batch_size must be a multiple of samples_per_prompt ({self.samples_per_prompt})")
+        self.require_groups("this method")

@@ -36,6 +36,12 @@ def adapted_kl_coef(kl_coef: Tensor, kl: Tensor, target: float, share_of_horizon
     return kl_coef * (1 + (kl / target - 1).clamp(-0.2, 0.2) * share_of_horizon)
 
 
+def leave_one_out(returns: Tensor) -> Tensor:
+    """Subtract from each return the mean of the others in its group: [groups, k]."""
+    others = (returns.sum(1, keepdim=True) - returns) / (returns.shape[1] - 1)
+    return returns - others
+
+
 def tied_groups(rewards: Tensor, size: int) -> Tensor:
     """Return whether each group's rewards are all equal, in which case they teach nothing."""
     return torch.stack([group.min() == group.max() for group in rewards.split(size)])

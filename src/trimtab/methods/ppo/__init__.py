@@ -15,6 +15,12 @@ class PPOSettings(OnlineSettings):
     gae_lambda: float = setting(0.95, "GAE's trade of variance for bias.", ge=0, le=1)
     value_clip: float = setting(0.2, "How far a value may move from its rollout's and still pay.", gt=0)
     value_coef: float = setting(0.1, "The weight of the value loss.", ge=0)
+    group_baseline: bool = setting(False, "Subtract from each reward the mean of the prompt's other responses.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.group_baseline:
+            self.require_groups("group_baseline")
 
     def build(self, task: Task) -> Any:
         from trimtab.methods.ppo.learner import PPO

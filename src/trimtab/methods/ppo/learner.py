@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from trimtab.methods.masked import masked_mean, next_values, whiten
-from trimtab.methods.online.learner import Experience, OnlineLearner, clipped_loss
+from trimtab.methods.online.learner import Experience, OnlineLearner, clipped_loss, leave_one_out
 from trimtab.methods.ppo import PPOSettings
 from trimtab.methods.rollouts import Rollouts
 
@@ -43,7 +43,10 @@ class PPO(OnlineLearner):
     settings: PPOSettings
 
     def experience(self, rollouts: Rollouts) -> WithReturns:
-        rewards = token_rewards(rollouts.rewards, rollouts.kl, rollouts.mask, float(self.kl_coef))
+        scores = rollouts.rewards
+        if self.settings.group_baseline:  # it knows a prompt's worth from the first step, unlike the value head
+            scores = leave_one_out(scores.view(-1, self.settings.samples_per_prompt)).flatten()
+        rewards = token_rewards(scores, rollouts.kl, rollouts.mask, float(self.kl_coef))
         advantages = gae(rewards, rollouts.values, self.settings.gamma, self.settings.gae_lambda)
         return WithReturns(**vars(rollouts), advantages=advantages, returns=advantages + rollouts.values)
 

@@ -2,14 +2,8 @@
 
 from torch import Tensor
 
-from trimtab.methods.online.learner import Experience, GroupLearner, clipped_loss
+from trimtab.methods.online.learner import Experience, GroupLearner, clipped_loss, leave_one_out
 from trimtab.methods.rollouts import Rollouts
-
-
-def leave_one_out(returns: Tensor) -> Tensor:
-    """Subtract from each return the mean of the others in its group: [groups, k]."""
-    others = (returns.sum(1, keepdim=True) - returns) / (returns.shape[1] - 1)
-    return returns - others
 
 
 class RLOO(GroupLearner):
