@@ -75,9 +75,9 @@ class OnlineLearner(Learner[Experience]):
         return self.settings.minibatches == 1
 
     def forward(self, batch: Experience) -> PolicyOutput:
-        """The policy's forward pass, for a loss."""
+        """The policy's forward pass, for a loss. A kept pass serves once, and only for all of the step's rows."""
         kept, self.kept_pass = self.kept_pass, None
-        return kept or self.policy(batch)
+        return kept if kept and len(kept.logp) == len(batch.logp) else self.policy(batch)
 
     def batches(self, step: Step) -> Iterator[Experience]:
         settings = self.settings
