@@ -1,4 +1,4 @@
-"""SIGKILL at seeded random points, then a restart with an empty disk. `make kills` runs a hundred."""
+"""SIGKILL at seeded random points, then a restart with an empty disk. `make kills` runs many more."""
 
 import multiprocessing
 import os
