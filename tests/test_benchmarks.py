@@ -53,6 +53,9 @@ def test_a_missed_target_counts_in_the_median_and_is_shown(monkeypatch, tmp_path
 
     summary.save(scripted_race(monkeypatch, gain), tmp_path / "rloo.json")
     assert "**1.50** (1.50 to 3.00) | 5, missed, 10 / 15, 15, 15" in summary.table(summary.load(tmp_path))
+    _target, reached, missed, *_ = summary.chart(summary.load(tmp_path)).axes[0].lines
+    assert (reached.get_linestyle(), missed.get_linestyle()) == ("-", ":")
+    assert reached.get_xydata().flatten().tolist() == pytest.approx([0, 0, 2, 0.2, 4, 0.4, 6, 0.6])
 
 
 def test_the_kl_counts_where_the_target_is_met_and_not_at_the_next_check(monkeypatch):

@@ -1,4 +1,4 @@
-# Teach distilgpt2 to write happier text. It takes about six minutes on two recent CPU cores.
+# Teach distilgpt2 to write happier text. It takes about four minutes on two recent CPU cores.
 # Every key is in docs/config.md. Relative paths start at this file's folder.
 name: happy-endings # the MLflow experiment
 model: distilbert/distilgpt2 # a hub id, a folder, or an s3:// or models:/ URI
@@ -11,7 +11,7 @@ data:
 # Model-labelled comparisons: the base model answers each prompt four times, and a classifier picks the best.
 label:
   scorer: &sentiment {classifier: distilbert/distilbert-base-uncased-finetuned-sst-2-english, label: POSITIVE}
-  comparisons: 448
+  comparisons: 320
 
 reward: {batch_size: 8} # a reward model learns those comparisons
 
@@ -19,7 +19,10 @@ generation: {max_new_tokens: 16}
 
 policy:
   method: ppo # or rloo, grpo, dpg, ilql
-  steps: 20
+  steps: 14
+  learning_rate: 1.4e-4
+  group_baseline: true # with gae_lambda: 1, it suits a run too short to teach the value head
+  gae_lambda: 1.0
   kl_coef: 0.05 # a higher price keeps the model closer to the base
 
 evaluate:
@@ -29,4 +32,4 @@ evaluate:
 monitor: {checks: 2} # how often tuning pauses to ask the judge whether the reward is being gamed
 
 # To register the model in MLflow, and make it the champion if it beats the last one:
-# promote: {max_kl: 12}
+# promote: {max_kl: 15}
