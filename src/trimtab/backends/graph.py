@@ -25,7 +25,7 @@ _CONDITION = re.compile(r"inputs\.parameter_values\['([\w-]+)'\] == true")
 
 @cache
 def _shipped_ir() -> Json:
-    return yaml.safe_load(files(__package__).joinpath("pipeline.yaml").read_bytes())
+    return yaml.load(files(__package__).joinpath("pipeline.yaml").read_bytes(), yaml.CSafeLoader)
 
 
 class Graph:
