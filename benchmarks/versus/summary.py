@@ -79,7 +79,8 @@ def chart(races):
         axes.axhline(workload.target, color=GREY, linestyle="--", label="Target")
         for side, results in sides.items():
             for result in results:
-                _, seconds, quality, _ = zip(*result.checks, strict=True)
+                seconds = [check.seconds for check in result.checks]
+                quality = [check.quality for check in result.checks]
                 style, label = ".:" if math.isinf(result.seconds) else ".-", None if result.seed else side
                 axes.plot(seconds, quality, style, color=COLOURS[side], alpha=0.8, label=label)
         axes.spines[["top", "right"]].set_visible(False)
