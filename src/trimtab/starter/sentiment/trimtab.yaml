@@ -21,8 +21,6 @@ policy:
   method: ppo # or rloo, grpo, dpg, ilql
   steps: 14
   learning_rate: 1.4e-4
-  group_baseline: true # with gae_lambda: 1, it suits a run too short to teach the value head
-  gae_lambda: 1.0
   kl_coef: 0.05 # a higher price keeps the model closer to the base
 
 evaluate:
