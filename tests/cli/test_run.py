@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from tests.project import VOWELS, Project, ended, pairs, spawn, trimtab
+from trimtab.config.reading import read_config
 
 ALL = ["tokenize", "train-reward", "normalize", "tune-policy", "evaluate"]
 FOR_MODELS = ("torch", "transformers", "peft", "huggingface_hub", "datasets")
@@ -204,6 +205,12 @@ def test_init_writes_a_config_that_runs_and_overwrites_nothing(tmp_path, models,
     sets += [f"{scorer}.classifier={classifier}" for scorer in ("label.scorer", "evaluate.judge")]
     run = trimtab("run", tmp_path / "new/trimtab.yaml", *(word for value in sets for word in ("--set", value)))
     assert run.status == 0 and "Share of positive samples" in run.out, run.err
+
+
+@pytest.mark.parametrize("method", ["rloo", "grpo"])
+def test_the_starter_takes_another_method_with_one_override(tmp_path, method):
+    assert trimtab("init", tmp_path).status == 0
+    assert read_config(tmp_path / "trimtab.yaml", [f"policy.method={method}"]).policy.method == method
 
 
 def test_a_scorer_may_move_between_runs(project):
