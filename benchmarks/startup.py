@@ -10,7 +10,7 @@ from statistics import median
 from tests import tiny
 from tests.project import VOWELS, Project
 
-ROUNDS = 5
+ROUNDS = 15
 
 
 def cpu_seconds(*words: object) -> float:

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from trimtab.config.schema import Config
+from trimtab.config.section import Section
 from trimtab.errors import InputError
 
 MAX_BYTES = 2**20
@@ -41,6 +42,8 @@ def read_config(path: Path, overrides: Iterable[str] = ()) -> Config:
 
 def checked(kind: Any, values: Any, where: object, base: Path | None = None) -> Any:
     """Validate, with relative paths starting at `base`."""
+    if isinstance(kind, type) and issubclass(kind, Section):
+        kind.model_rebuild()  # else each adapter would build the schema for itself, and `model_dump` once more
     adapter: TypeAdapter[Any] = TypeAdapter(kind)
     try:
         return adapter.validate_python(values, context=base)

@@ -42,14 +42,16 @@ def mirror(execution: Execution, outcome: Record, histories: dict[str, History],
         for role in DATA_ROLES:
             if pin := pins.get(f"data {getattr(config.data, role)}"):
                 run.log_dataset(role, getattr(config.data, role), pin["digest"])
+        curves: dict[str, list[Record]] = {}
         tables: dict[str, list[Record]] = {}
         for stage, history in histories.items():
             prefix = STAGES[stage].prefix
             points = history.points
             if stage == "promote" and results[stage]["cached"]:  # its stored results name the champion of that day
                 points = [{"step": 0, "time": results[stage]["ended"], "values": results[stage]["metrics"]}]
-            run.log_points(prefix, points)
+            curves[prefix] = points
             tables |= {f"{prefix}/{name}.json": rows for name, rows in history.tables.items()}
+        run.log_points(curves)
         if execution.is_local or not run.writes_artifacts_locally:  # a pod's disk is read-only, and soon gone
             run.client.log_text(run.id, yaml.safe_dump(execution.begun["config"], sort_keys=False), "config.yaml")
             run.client.log_dict(run.id, pins, "inputs.json")

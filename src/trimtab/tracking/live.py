@@ -42,9 +42,9 @@ def _follow(history: History, prefix: str, open_run: Callable[[], Run], done: th
         try:
             run = run or open_run()
             points = history.points[sent:]
-            run.log_points(prefix, points)
+            run.log_points({prefix: points})
             sent += len(points)
-            run.log_points("system", [_system_point(run.info.start_time / 1000)])
+            run.log_points({"system": [_system_point(run.info.start_time / 1000)]})
         except Exception as error:
             if not warned:
                 log.warning("MLflow is not taking metrics; they will follow. %s", redacted(str(error))[:200])

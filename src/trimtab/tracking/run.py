@@ -62,12 +62,13 @@ class Run:
         entries = [RunTag(name, str(value)[:LONGEST_VALUE]) for name, value in tags.items() if value]
         self.client.log_batch(self.id, tags=entries)
 
-    def log_points(self, prefix: str, points: list[dict[str, Any]]) -> None:
-        """MLflow drops a point that equals one it has in name, step, time and value."""
+    def log_points(self, curves: Mapping[str, list[dict[str, Any]]]) -> None:
+        """Log each prefix's points. MLflow drops a point that equals one it has in name, step, time and value."""
         from mlflow.entities import Metric
 
         metrics = [
             Metric(f"{prefix}/{name}", float(value), _ms(point["time"]), point["step"])
+            for prefix, points in curves.items()
             for point in points
             for name, value in point["values"].items()
             if math.isfinite(value)
