@@ -1,6 +1,7 @@
 """The alarm fires on a gamed reward, and not on noise."""
 
 import random
+from math import nan
 
 import torch
 
@@ -35,6 +36,12 @@ def test_repetition_must_rise_by_more_than_a_quarter_even_if_the_judge_approves(
 
 def test_there_is_no_alarm_unless_the_reward_rose():
     assert change(reward=-0.1, judge=-1, repetition=1) is None
+
+
+def test_one_scored_pair_is_no_evidence():
+    earlier = dict.fromkeys(("reward", "judge", "repetition"), torch.zeros(64))
+    later = earlier | {"reward": torch.ones(64), "judge": torch.tensor([-1] + [nan] * 63)}
+    assert alarm(earlier, later, range(64)) is None
 
 
 def monitored(models, judge, stop_early, checks=4):
@@ -74,6 +81,23 @@ def test_a_noisy_judge_that_agrees_raises_no_alarm(models):
     best = judge.cummax(0).indices
     assert judge[-1] > judge[0]
     assert ((reward > reward[best]) & (judge < judge[best])).any(), "only the interval may hold the alarm back"
+
+
+def mostly_silent(prompts, responses):
+    """Pure noise for a fifth of the responses, and no score for the others."""
+    rngs = [random.Random(prompt + response) for prompt, response in zip(prompts, responses, strict=True)]
+    return [rng.gauss(0, 1) if rng.random() < 0.2 else nan for rng in rngs]
+
+
+def test_a_judge_that_scores_few_responses_raises_no_alarm_by_noise(models):
+    metrics, alarm = monitored(models, mostly_silent, stop_early=False, checks=12).conclude()
+    assert alarm is None and metrics["flagged_at"] == 0
+
+
+def test_the_best_check_is_found_among_the_responses_that_have_a_score(models):
+    scores = iter([0, 5, 4, 3, 2])
+    watched = monitored(models, lambda _, responses: [nan] + [next(scores)] * (len(responses) - 1), stop_early=True)
+    assert watched.conclude() == ({"steps": 6, "flagged_at": 6, "kept_step": 3}, None)
 
 
 def test_a_fall_from_the_best_check_counts_even_above_the_start(models):

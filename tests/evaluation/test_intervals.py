@@ -32,3 +32,11 @@ def test_intervals_cover_the_truth_when_responses_share_prompts(prompts, each):
 
 def test_a_perfect_share_still_has_wilsons_interval():
     assert Resampling(range(20)).share(torch.ones(20)) == pytest.approx((1, 0.8389, 1), abs=1e-4)
+
+
+def test_rows_without_a_score_count_as_if_they_had_not_been_sampled():
+    scores, resampling = torch.full([200], torch.nan), Resampling(range(200))
+    scores[::10] = torch.randn(20, generator=generator(0))
+    assert resampling.mean(scores) == Resampling(range(20)).mean(scores[::10])
+    scores[::10] = 1
+    assert resampling.share(scores) == pytest.approx((1, 0.8389, 1), abs=1e-4)

@@ -2,6 +2,7 @@
 
 import random
 from pathlib import Path
+from statistics import fmean, stdev
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,6 +15,7 @@ from tests.project import VOWELS, pairs, trimtab
 from tests.tiny import BAD, GOOD, PLAIN, sentence
 from trimtab.config.core import Generation
 from trimtab.data.token_tables import Prompts
+from trimtab.runtime.mirror import history_of
 from trimtab.scorers.answer import AnswerSpec
 from trimtab.scorers.base import Completions
 
@@ -159,6 +161,29 @@ def test_a_sparse_reward_reads_each_prompts_columns_and_is_reported_raw(project)
     for name in ("tied_groups", "reward/right", "reward_raw"):
         curve = [point.value for point in project.mlflow.get_metric_history(result["run_id"], f"policy/{name}")]
         assert len(curve) == 16 and 0 <= min(curve) < max(curve) <= 1
+
+
+PATCHY = """
+import random
+
+def noise(prompts, responses):
+    rngs = [random.Random(prompt + response) for prompt, response in zip(prompts, responses)]
+    return [rng.gauss(0, 1) if rng.random() < 0.3 else None for rng in rngs]
+"""
+
+
+def test_evaluate_measures_only_the_responses_that_have_a_score(project):
+    patchy = {"function": f"{project.write('patchy.py', PATCHY)}:noise"}
+    stages = project.scored_by(patchy, evaluate={"samples": 200, "judge": patchy}).stages()
+    evaluation, rows = metrics(stages, "evaluate"), history_of(stages["evaluate"]["uri"]).tables["samples"]
+    for name, win_rate in (("reward", "win_rate"), ("judge", "judge_win_rate")):
+        scores = [row[name] for row in rows if row[name] is not None]
+        assert 30 < len(scores) < 90 and evaluation[name] == pytest.approx(fmean(scores))
+        margin = evaluation[f"{name}_high"] - evaluation[name]
+        assert margin == pytest.approx(2 * stdev(scores) / len(scores) ** 0.5, rel=0.3)
+        pairs = [(row[name], row[f"{name}_base"]) for row in rows]
+        won = [(ours > theirs) + (ours == theirs) / 2 for ours, theirs in pairs if None not in (ours, theirs)]
+        assert evaluation[win_rate] == pytest.approx(fmean(won))
 
 
 def test_the_raw_reward_is_the_normalised_one_without_its_gain_and_bias(project):

@@ -28,7 +28,9 @@ WATCHED = ("reward", "judge", "repetition")
 def alarm(earlier: Mapping[str, Tensor], later: Mapping[str, Tensor], prompts: Sequence[Prompt]) -> str | None:
     """Compare two sets of responses to the same prompts. Return why the later look over-optimised, or None."""
     resampling = Resampling(prompts, CONFIDENCE)
-    change = {name: resampling.mean(later[name] - earlier[name]) for name in WATCHED if name in later}
+    paired = {name: later[name] - earlier[name] for name in WATCHED if name in later}
+    # An interval needs two pairs in which both responses have a score.
+    change = {name: resampling.mean(values) for name, values in paired.items() if (~values.isnan()).sum() >= 2}
     if "reward" not in change or change["reward"].value <= 0:
         return None
     rise = f"The normalised reward rose by {change['reward'].value:.3g} while"
@@ -115,7 +117,7 @@ class MonitoredLearner(Learner[Any]):
             self.favourite.load_state_dict(self.policy.state_dict())
 
     def _best_check(self, checks: int) -> int:
-        return int(self.readings[:checks, WATCHED.index("judge")].mean(1).argmax())
+        return int(self.readings[:checks, WATCHED.index("judge")].nanmean(1).argmax())
 
     def _alarm(self) -> str | None:
         """Compare the latest check with the one that the judge scored highest, and with the first."""

@@ -5,6 +5,7 @@ its standard error. A bootstrap would duplicate texts, which biases every divers
 """
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ class Estimate(NamedTuple):
 class Resampling:
     def __init__(self, prompts: Sequence[object], confidence: float = 0.95) -> None:
         """`prompts` holds each row's prompt. Rows with equal prompts are resampled together."""
+        self.prompts, self.confidence = prompts, confidence
         numbers = {prompt: number for number, prompt in enumerate(dict.fromkeys(map(repr, prompts)))}
         by_prompt = len(numbers) >= MIN_PROMPTS
         groups = [numbers[repr(prompt)] for prompt in prompts] if by_prompt else list(range(len(prompts)))
@@ -45,20 +47,21 @@ class Resampling:
     def of(self, statistic: Callable[[Tensor], float]) -> Estimate:
         """Return a statistic with its interval. `statistic` takes a boolean mask of the rows to use."""
         value = statistic(torch.ones_like(self.rounds[0]))
-        rounds = torch.tensor([statistic(rows) for rows in self.rounds])
-        margin = (
-            self.width * rounds[~rounds.isnan()].std().item()
-        )  # a round can miss all the rows that a scorer applies to
+        margin = self.width * torch.tensor([statistic(rows) for rows in self.rounds]).std().item()
         return Estimate(value, value - margin, value + margin)
 
     def mean(self, values: Tensor) -> Estimate:
+        """Estimate a mean. A row that is NaN has no score, and counts as if it had not been sampled."""
         values = values.double().cpu()
-        return self.of(lambda rows: values[rows].nanmean().item())
+        scored = ~values.isnan()
+        if scored.any() and not scored.all():
+            return Resampling(list(compress(self.prompts, scored)), self.confidence).mean(values[scored])
+        return self.of(lambda rows: values[rows].mean().item())
 
     def share(self, values: Tensor) -> Estimate:
         """Estimate a proportion. The interval includes Wilson's, so it has width even when all the rows agree."""
         share, low, high = self.mean(values)
-        shrinkage = self.z**2 / len(values)
+        shrinkage = self.z**2 / int((~values.isnan()).sum())
         centre = (share + shrinkage / 2) / (1 + shrinkage)
         margin = (shrinkage * share * (1 - share) + shrinkage**2 / 4) ** 0.5 / (1 + shrinkage)
         return Estimate(share, max(0.0, min(low, centre - margin)), min(1.0, max(high, centre + margin)))

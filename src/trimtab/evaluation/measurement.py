@@ -1,5 +1,6 @@
 """Sample a model on given prompts, and measure its responses."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,12 +12,13 @@ from trimtab.data.content import Prompt
 from trimtab.evaluation.intervals import Estimate, Resampling
 from trimtab.methods.rollouts import Environment, Rollouts
 from trimtab.models.policy import Policy
-from trimtab.scorers.scoring import Feature, repetition
+from trimtab.sampling.sampler import Samples
+from trimtab.scorers.scoring import Feature, repetition, score_or_nan
 
 
 class Measured(NamedTuple):
     rollouts: Rollouts
-    columns: dict[str, Tensor]  # each [rows], in float64
+    columns: dict[str, Tensor]  # each [rows], in float64, with NaN where a scorer does not apply
 
     def estimates(self, resampling: Resampling) -> dict[str, Estimate]:
         means = {
@@ -34,11 +36,21 @@ class Evaluator:
     def measure(self, policy: Policy, prompts: Sequence[Prompt], rng: torch.Generator) -> Measured:
         rollouts = self.environment.roll_out(policy, prompts, rng)
         scores = reward_columns(rollouts) if self.environment.reward else {}
-        return measured(rollouts, scores | {feature.name: feature.of(rollouts) for feature in self.features})
+        return measured(rollouts, scores | {each.name: feature_column(each, rollouts) for each in self.features})
+
+
+def feature_column(feature: Feature, samples: Samples) -> Tensor:
+    """Return NaN for a response without a score, since a stand-in would pass for evidence. If none has one, 0."""
+    scores = score_or_nan(feature.scorer, samples)
+    return feature.of_scores(scores.nan_to_num() if scores.isnan().all() else scores)
 
 
 def reward_columns(rollouts: Rollouts) -> dict[str, Tensor]:
-    return {"reward": rollouts.rewards} | rollouts.reward_columns()
+    """Return the reward and what it was made of, without the stand-ins that training uses for missing scores."""
+    rewards, columns = rollouts.rewards.cpu(), rollouts.reward_columns()
+    if "reward_raw" in columns:
+        rewards = rewards.masked_fill(columns["reward_raw"].isnan(), math.nan)
+    return {"reward": rewards} | columns
 
 
 def measured(rollouts: Rollouts, scores: dict[str, Tensor]) -> Measured:
@@ -53,8 +65,14 @@ def measured(rollouts: Rollouts, scores: dict[str, Tensor]) -> Measured:
 
 
 def wins(ours: Tensor, theirs: Tensor) -> Tensor:
-    """Return 1 where ours is higher, 0 where it is lower, and 0.5 for a tie."""
-    return ((ours - theirs).sign() + 1) / 2
+    """Return 1 where ours is higher, 0 where it is lower, 0.5 for a tie, and NaN where either has no score."""
+    lead = ours - theirs
+    return ((lead.sign() + 1) / 2).masked_fill(lead.isnan(), math.nan)
+
+
+def positive(scores: Tensor) -> Tensor:
+    """Return 1 where a score is above 0, 0 where it is not, and NaN where there is none."""
+    return (scores > 0).double().masked_fill(scores.isnan(), math.nan)
 
 
 def distinct(texts: Sequence[str], n: int) -> Callable[[Tensor], float]:
@@ -75,5 +93,5 @@ def distinct(texts: Sequence[str], n: int) -> Callable[[Tensor], float]:
 
 
 def estimate_mean(values: Tensor, resampling: Resampling) -> Estimate:
-    is_binary = ((values == 0) | (values == 1)).all()
+    is_binary = ((values == 0) | (values == 1) | values.isnan()).all()
     return resampling.share(values) if is_binary else resampling.mean(values)

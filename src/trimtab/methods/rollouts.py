@@ -91,7 +91,8 @@ def prompt_rows(count: int, step: Step, batch_size: int, samples_per_prompt: int
 
 
 def sample_table(samples: Samples, **columns: Tensor) -> list[dict[str, Any]]:
-    measured = {name: column.tolist() for name, column in columns.items()}
+    """A missing score is None, since JSON has no NaN."""
+    measured = {name: [None if math.isnan(cell) else cell for cell in each.tolist()] for name, each in columns.items()}
     return [
         {"prompt": prompt.content, "response": text, **{name: measured[name][row] for name in measured}}
         for row, (prompt, text) in enumerate(zip(samples.prompts, samples.texts, strict=True))

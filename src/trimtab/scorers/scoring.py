@@ -22,7 +22,7 @@ MIN_STD = 1e-8
 
 
 def score(scorer: Scorer, samples: Samples) -> Tensor:
-    """Return one score for each sample, in float64."""
+    """Return one score for each sample, in float64, with the stand-ins of `score_in_detail`."""
     return score_in_detail(scorer, samples)[0]
 
 

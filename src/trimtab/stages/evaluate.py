@@ -7,9 +7,8 @@ import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from math import isnan
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -18,7 +17,15 @@ from trimtab.data.split import divide, prompt_id
 from trimtab.errors import InputError
 from trimtab.evaluation.alarm import alarm
 from trimtab.evaluation.intervals import Estimate, Resampling
-from trimtab.evaluation.measurement import Measured, estimate_mean, measured, reward_columns, wins
+from trimtab.evaluation.measurement import (
+    Measured,
+    estimate_mean,
+    feature_column,
+    measured,
+    positive,
+    reward_columns,
+    wins,
+)
 from trimtab.evaluation.scores import WORSE, worst_drops
 from trimtab.methods.rollouts import Rollouts, draw_prompts, rewards_of, sample_table
 from trimtab.models.policy import Policy
@@ -144,12 +151,16 @@ def _score(
     columns = [reward_columns(each) if "normalize" in job.inputs else {} for each in pair] + of_variants
 
     if judge := config.evaluate.judge:
-        batches = [base, tuned, *variants.values()]
-        for each, scores in zip(columns, map(Feature("judge", job.scorers.load(judge)).of, batches), strict=True):
-            each |= {"judge": scores} | ({"judge_positive": (scores > 0).double()} if judge.is_log_odds else {})
+        judged = _columns(Feature("judge", job.scorers.load(judge)), base, tuned, *variants.values())
+        for each, scores in zip(columns, judged, strict=True):
+            each |= {"judge": scores} | ({"judge_positive": positive(scores)} if judge.is_log_odds else {})
     for name, spec in config.policy.named_constraints().items():
-        columns[0][name], columns[1][name] = map(job.scorers.feature(name, spec).of, pair)
+        columns[0][name], columns[1][name] = _columns(job.scorers.feature(name, spec), *pair)
     return measured(pair[0], columns[0]), measured(pair[1], columns[1]), dict(zip(variants, columns[2:], strict=True))
+
+
+def _columns(feature: Feature, *batches: Samples) -> list[Tensor]:
+    return [feature_column(feature, samples) for samples in batches]
 
 
 def _unrewarded(samples: WeightedSamples, reference_logp: Tensor) -> Rollouts:
@@ -172,7 +183,7 @@ def _score_suites(
     job: Job, base: Mapping[str, Samples], tuned: Mapping[str, Samples]
 ) -> Iterator[tuple[str, Estimate]]:
     for name, suite in job.config.evaluate.suites.items():
-        before, after = map(Feature(name, job.scorers.load(suite.scorer)).of, (base[name], tuned[name]))
+        before, after = _columns(Feature(name, job.scorers.load(suite.scorer)), base[name], tuned[name])
         prompts = tuned[name].prompts
         worst = worst_drops(f"suite/{name}", BASE, prompts, (tuned[name].texts, after), (base[name].texts, before))
         job.emit(FreshSamples(0, worst, WORSE))
@@ -185,8 +196,8 @@ def _compared(before: Measured, after: Measured, resampling: Resampling) -> dict
     estimates = after.estimates(resampling)
     estimates |= {f"{name}_base": value for name, value in before.estimates(resampling).items() if name != "kl"}
     for name, score in (("win_rate", "reward"), ("judge_win_rate", "judge")):
-        if score in after.columns:
-            estimates[name] = resampling.share(wins(after.columns[score], before.columns[score]))
+        if score in after.columns and not (won := wins(after.columns[score], before.columns[score])).isnan().all():
+            estimates[name] = resampling.share(won)
     return estimates
 
 
@@ -194,8 +205,8 @@ def _keep_samples(job: Job, before: Measured, after: Measured) -> None:
     scores = [name for name in ("reward", "reward_raw", "judge", "length") if name in after.columns]
     columns = {name: after.columns[name] for name in (*scores, "kl")}
     columns |= {f"{name}_base": before.columns[name] for name in scores if name in before.columns}
-    rows: list[dict[str, Any]] = [
-        {"prompt": row["prompt"], "response_base": text} | {name: _or_none(value) for name, value in row.items()}
+    rows = [
+        {"prompt": row["prompt"], "response_base": text} | row
         for row, text in zip(sample_table(after.rollouts, **columns), before.rollouts.texts, strict=True)
     ]
     job.emit(FreshSamples(0, rows))
@@ -204,8 +215,3 @@ def _keep_samples(job: Job, before: Measured, after: Measured) -> None:
     if name := next((name for name in ("judge", "reward") if name in after.columns), None):
         pair = ((each.rollouts.texts, each.columns[name]) for each in (after, before))
         job.emit(FreshSamples(0, worst_drops(name, BASE, after.rollouts.prompts, *pair), WORSE))
-
-
-def _or_none(value: object) -> object:
-    """JSON has no NaN, which is the raw reward of a response that the scorer does not apply to."""
-    return None if isinstance(value, float) and isnan(value) else value
