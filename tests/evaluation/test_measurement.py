@@ -2,7 +2,8 @@
 
 import torch
 
-from trimtab.evaluation.measurement import distinct, positive, wins
+from trimtab.evaluation.measurement import distinct, wins
+from trimtab.scorers.scoring import above
 
 
 def test_distinct_pairs_and_wins():
@@ -13,4 +14,4 @@ def test_distinct_pairs_and_wins():
 def test_a_response_without_a_score_neither_ties_nor_is_negative():
     scores = torch.tensor([1.0, torch.nan, -1])
     assert wins(scores, torch.tensor([0, 0, torch.nan])).isnan().tolist() == [False, True, True]
-    assert positive(scores).nanmean() == 0.5
+    assert above(scores, 0).nanmean() == 0.5

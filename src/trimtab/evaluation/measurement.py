@@ -13,7 +13,7 @@ from trimtab.evaluation.intervals import Estimate, Resampling
 from trimtab.methods.rollouts import Environment, Rollouts
 from trimtab.models.policy import Policy
 from trimtab.sampling.sampler import Samples
-from trimtab.scorers.scoring import Feature, repetition, score_or_nan
+from trimtab.scorers.scoring import Feature, repetition, score_or_nan, without_stand_ins
 
 
 class Measured(NamedTuple):
@@ -47,9 +47,9 @@ def feature_column(feature: Feature, samples: Samples) -> Tensor:
 
 def reward_columns(rollouts: Rollouts) -> dict[str, Tensor]:
     """Return the reward and what it was made of, without the stand-ins that training uses for missing scores."""
-    rewards, columns = rollouts.rewards.cpu(), rollouts.reward_columns()
-    if "reward_raw" in columns:
-        rewards = rewards.masked_fill(columns["reward_raw"].isnan(), math.nan)
+    rewards, columns = rollouts.rewards, rollouts.reward_columns()
+    if "reward_raw" in columns:  # else no response has a score
+        rewards = without_stand_ins(rewards, rollouts.reward_details)
     return {"reward": rewards} | columns
 
 
@@ -68,11 +68,6 @@ def wins(ours: Tensor, theirs: Tensor) -> Tensor:
     """Return 1 where ours is higher, 0 where it is lower, 0.5 for a tie, and NaN where either has no score."""
     lead = ours - theirs
     return ((lead.sign() + 1) / 2).masked_fill(lead.isnan(), math.nan)
-
-
-def positive(scores: Tensor) -> Tensor:
-    """Return 1 where a score is above 0, 0 where it is not, and NaN where there is none."""
-    return (scores > 0).double().masked_fill(scores.isnan(), math.nan)
 
 
 def distinct(texts: Sequence[str], n: int) -> Callable[[Tensor], float]:

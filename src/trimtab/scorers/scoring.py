@@ -28,8 +28,17 @@ def score(scorer: Scorer, samples: Samples) -> Tensor:
 
 def score_or_nan(scorer: Scorer, samples: Samples) -> Tensor:
     """Return the scores on the CPU, with NaN where the scorer does not apply."""
-    scores, details = score_in_detail(scorer, samples)
-    return scores.cpu().where(~raw_scores(details).isnan(), math.nan)
+    return without_stand_ins(*score_in_detail(scorer, samples))
+
+
+def without_stand_ins(scores: Tensor, details: list[dict[str, float]]) -> Tensor:
+    """Return the scores on the CPU, with NaN where `score_in_detail` filled one in."""
+    return scores.cpu().masked_fill(raw_scores(details).isnan(), math.nan)
+
+
+def above(scores: Tensor, threshold: float) -> Tensor:
+    """Return 1 where a score is above the threshold, 0 where it is not, and NaN where there is none."""
+    return (scores > threshold).double().masked_fill(scores.isnan(), math.nan)
 
 
 def raw_scores(details: list[dict[str, float]]) -> Tensor:
@@ -103,7 +112,7 @@ class Feature(NamedTuple):
         return self.of_scores(score(self.scorer, samples).cpu())
 
     def of_scores(self, scores: Tensor) -> Tensor:
-        return scores if self.threshold is None else (scores > self.threshold).double().where(~scores.isnan(), scores)
+        return scores if self.threshold is None else above(scores, self.threshold)
 
 
 class Constraint(NamedTuple):

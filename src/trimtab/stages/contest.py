@@ -35,7 +35,7 @@ from trimtab.evaluation.sequential import (
 from trimtab.methods.rollouts import rewards_of
 from trimtab.models.policy import Policy
 from trimtab.sampling.sampler import Samples
-from trimtab.scorers.scoring import Feature, raw_scores, score_or_nan
+from trimtab.scorers.scoring import Feature, raw_scores, score_or_nan, without_stand_ins
 from trimtab.stages.catalog import tuned_by
 from trimtab.stages.job import Job
 from trimtab.stages.origin import Origin
@@ -162,8 +162,7 @@ class Challenge:
         if trial == LEAD and self.referee == "reward":
             reward = scorers.normalized(self.job.inputs["normalize"], config.reward.scorer)
             earned = (rewards_of(reward, samples, config.generation) for samples in batches)
-            pairs = [(rewards.cpu(), raw_scores(details)) for rewards, details in earned]
-            return [(rewards.where(~raw.isnan(), raw), raw) for rewards, raw in pairs]
+            return [(without_stand_ins(rewards, details), raw_scores(details)) for rewards, details in earned]
         spec = config.evaluate.judge if trial == LEAD else config.evaluate.suites[trial.removeprefix("suite/")].scorer
         assert spec
         scorer = scorers.load(spec)

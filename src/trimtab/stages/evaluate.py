@@ -17,21 +17,13 @@ from trimtab.data.split import divide, prompt_id
 from trimtab.errors import InputError
 from trimtab.evaluation.alarm import alarm
 from trimtab.evaluation.intervals import Estimate, Resampling
-from trimtab.evaluation.measurement import (
-    Measured,
-    estimate_mean,
-    feature_column,
-    measured,
-    positive,
-    reward_columns,
-    wins,
-)
+from trimtab.evaluation.measurement import Measured, estimate_mean, feature_column, measured, reward_columns, wins
 from trimtab.evaluation.scores import WORSE, worst_drops
 from trimtab.methods.rollouts import Rollouts, draw_prompts, rewards_of, sample_table
 from trimtab.models.policy import Policy
 from trimtab.sampling.cut_off import warn_if_cut_off
 from trimtab.sampling.sampler import Samples, WeightedSamples, sample_for_ratios
-from trimtab.scorers.scoring import Feature, raw_scores, repetition, score_in_detail
+from trimtab.scorers.scoring import Feature, above, raw_scores, repetition, score_in_detail
 from trimtab.stages.catalog import tuned_by
 from trimtab.stages.contest import BASE
 from trimtab.stages.job import Job, Results
@@ -153,7 +145,7 @@ def _score(
     if judge := config.evaluate.judge:
         judged = _columns(Feature("judge", job.scorers.load(judge)), base, tuned, *variants.values())
         for each, scores in zip(columns, judged, strict=True):
-            each |= {"judge": scores} | ({"judge_positive": positive(scores)} if judge.is_log_odds else {})
+            each |= {"judge": scores} | ({"judge_positive": above(scores, 0)} if judge.is_log_odds else {})
     for name, spec in config.policy.named_constraints().items():
         columns[0][name], columns[1][name] = _columns(job.scorers.feature(name, spec), *pair)
     return measured(pair[0], columns[0]), measured(pair[1], columns[1]), dict(zip(variants, columns[2:], strict=True))
