@@ -13,5 +13,5 @@ stringData:
   MLFLOW_TRACKING_TOKEN: ""
   HF_TOKEN: ""
   TRIMTAB_WEBHOOK: ""
-  OPENAI_API_KEY: "" # for the llm scorer
+  OPENAI_API_KEY: "" # for an llm scorer at OpenAI; add a line for each name that a scorer's key_env gives
   TRIMTAB_SCORER_TOKEN: "" # for the http scorer

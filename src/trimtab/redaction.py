@@ -16,8 +16,15 @@ SECRETS = (
     "TRIMTAB_SCORER_TOKEN",
     "TRIMTAB_WEBHOOK",
 )
+_named_in_configs: set[str] = set()
 _LOGIN = re.compile(r"(?s)\s*([\w+]+://)([^/:]*:(?!\d+/).*|[^/]*)@([^@]*)")  # a password may hold a slash
 _QUERY_SECRET = r"(?i)([?&]\w*(?:password|token|secret)=)"
+
+
+def keep_secret(variable: str) -> str:
+    """Have `redacted` mask this environment variable too."""
+    _named_in_configs.add(variable)
+    return variable
 
 
 def with_login_encoded(uri: str) -> str:
@@ -41,7 +48,7 @@ def _without_logins(text: str) -> str:
 
 def redacted(text: str) -> str:
     """For messages that quote other people's errors, which may quote anything."""
-    for secret in (os.environ.get(name, "").strip() for name in SECRETS):
+    for secret in (os.environ.get(name, "").strip() for name in (*SECRETS, *_named_in_configs)):
         if len(secret) >= 6:  # masking a shorter one would garble the message, and so give it away
             text = text.replace(secret, "***")
     return _without_logins(text)

@@ -134,6 +134,15 @@ def test_the_model_check_can_fail():
         check_model({"trigger": {"cron": "0 2 * * *"}}, "V2beta1RecurringRun")
 
 
+def test_a_scorers_own_key_reaches_every_pod_on_both_engines(nightly):
+    judge = "evaluate.judge={llm: 'http://judge/v1', model: m, rubric: r, key_env: JUDGE_KEY}"
+    pods = nightly("kfp", judge)[1]["platforms"]["kubernetes"]["deploymentSpec"]["executors"].values()
+    assert all({"secretKey": "JUDGE_KEY", "envVar": "JUDGE_KEY"} in pod["secretAsEnv"][0]["keyToEnv"] for pod in pods)
+    steps = [each for each in nightly("argo", judge)[0]["spec"]["templates"] if "retryStrategy" in each]
+    assert len(steps) == len(pods)
+    assert all(step["container"]["envFrom"] == [{"secretRef": {"name": "trimtab"}}] for step in steps)
+
+
 def test_the_ir(nightly):
     pipeline, platform = nightly("kfp", "platform.image_pull_secrets=[registry]", "platform.node_selector={a: b}")
     check_ir(pipeline, platform)

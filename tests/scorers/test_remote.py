@@ -15,7 +15,7 @@ from trimtab.models.policy_files import base_policy
 from trimtab.sampling.sampler import sample
 from trimtab.scorers import remote
 from trimtab.scorers.base import Completions
-from trimtab.scorers.llm import read_grade
+from trimtab.scorers.llm import default_key_variable, read_grade
 from trimtab.scorers.scoring import Normalization, score_in_detail
 from trimtab.training.randomness import generator
 
@@ -28,6 +28,7 @@ def serve(monkeypatch):
     """Starts a loopback server. `answer(body)` gives a reply, or a status, a reply and perhaps headers."""
     monkeypatch.setattr(remote, "FIRST_PAUSE_SECONDS", 0.0)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
     for variable in ("TRIMTAB_SCORER_TOKEN", "OPENAI_API_KEY"):
         monkeypatch.setenv(variable, f"{KEY}\n")
     servers, over = [], threading.Event()
@@ -125,7 +126,7 @@ def test_a_lasting_fault_is_a_transient_error(serve, kind, reply, message):
         kind.at(serve(lambda _: reply).url, retries=1, timeout=0.3 if reply is DRIP else 60)(batch("a"))
 
 
-@pytest.mark.parametrize(("status", "message"), [(401, "to a key"), (404, "URL"), (400, "refused every request")])
+@pytest.mark.parametrize(("status", "message"), [(401, "key"), (404, "URL"), (400, "refused every request")])
 def test_a_refusal_is_explained_without_the_key_and_not_retried(serve, kind, status, message):
     server = serve(lambda _: (status, f"{'.' * 190}{KEY}{'.' * 500}"))
     with pytest.raises(InputError, match=message) as refusal:
@@ -195,6 +196,56 @@ def test_the_judge_gets_the_answer_as_text_that_cannot_leave_its_quotation(serve
 )
 def test_only_a_grade_on_the_last_line_counts(verdict, grade):
     assert read_grade(verdict) == grade
+
+
+def test_openais_key_reaches_a_server_only_when_openai_base_url_names_it(serve, load, monkeypatch):
+    server, other = (serve(lambda _: said("Score: 10")) for _ in range(2))
+    load(llm=server.url, model="m", rubric="r")(batch("a"))
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+    for each in (server, other):
+        load(llm=each.url, model="m", rubric="r")(batch("a"))
+    assert [request.key for request in server.requests + other.requests] == [None, f"Bearer {KEY}", None]
+
+
+@pytest.mark.parametrize(
+    ("url", "gets_key"),
+    [
+        ("https://api.openai.com/v1", True),
+        ("https://API.openai.com:443/v1", True),
+        ("http://api.openai.com/v1", False),
+        ("https://api.openai.com:8443/v1", False),
+        ("https://api.openai.com.example/v1", False),
+        ("https://judge.example/api.openai.com", False),
+    ],
+)
+def test_which_urls_are_openais_own(url, gets_key, monkeypatch):
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
+    assert (default_key_variable(url) == "OPENAI_API_KEY") == gets_key
+
+
+def test_key_env_names_the_key_that_is_sent_and_masked(serve, kind, monkeypatch):
+    server = serve(lambda _: (401, "own-judge-key is wrong"))
+    with pytest.raises(InputError, match="JUDGE_KEY, which is not set"):
+        kind.at(server.url, key_env="JUDGE_KEY")(batch("a"))
+    monkeypatch.setenv("JUDGE_KEY", "own-judge-key")
+    with pytest.raises(InputError, match=r"\*\*\* is wrong.*Set JUDGE_KEY"):
+        kind.at(server.url, key_env="JUDGE_KEY")(batch("a"))
+    assert [request.key for request in server.requests] == ["Bearer own-judge-key"]
+
+
+def test_a_key_in_place_of_its_variable_is_refused_unquoted(spec):
+    with pytest.raises(InputError, match="not the key itself") as refusal:
+        spec(http="http://127.0.0.1/", key_env=KEY)
+    assert KEY not in str(refusal.value)
+
+
+def test_validate_sends_no_key_unasked_and_a_run_starts_only_with_its_keys(project, serve):
+    server = serve(lambda _: said("Score: 10"))
+    project.set(evaluate__judge={"llm": server.url, "model": "m", "rubric": "r"}).validate()
+    assert {request.key for request in server.requests} == {None}
+    project.set(evaluate__judge__key_env="JUDGE_KEY")("run").refused("JUDGE_KEY", "not set")
+    assert not (project.folder / "trimtab-store/tokenize").exists()
+    project.set(platform={"image": "i", "env": {"JUDGE_KEY": "x"}})("validate").refused("JUDGE_KEY", "platform.secret")
 
 
 @pytest.mark.slow

@@ -23,7 +23,8 @@ log = logging.getLogger(__name__)
 USER = 10001  # the image's
 SCRATCH = "/tmp"  # all that a step writes lies below it, the model cache too
 MAX_PARAMETER = 100_000  # Linux allows 128 kB in one argument
-SECRET_KEYS = (*SECRETS, "AWS_DEFAULT_REGION", "AWS_ENDPOINT_URL", "MLFLOW_S3_ENDPOINT_URL", "MLFLOW_TRACKING_USERNAME")
+_ADDRESSES = ("AWS_DEFAULT_REGION", "AWS_ENDPOINT_URL", "MLFLOW_S3_ENDPOINT_URL", "OPENAI_BASE_URL")
+SECRET_KEYS = (*SECRETS, *_ADDRESSES, "MLFLOW_TRACKING_USERNAME")
 
 
 @dataclass(frozen=True)

@@ -132,6 +132,23 @@ class Config(Section):
     def reward_training(self) -> RewardSettings:
         return RewardSettings(**{key.name: getattr(self.reward, key.name) for key in fields(RewardSettings)})
 
+    @property
+    def scorers(self) -> dict[str, ScorerSpec]:
+        """Every single scorer that reads responses to the run's own prompts, by its key. Suites have their own."""
+        features = self.policy.named_constraints() | self.policy.named_features()
+        named = {
+            "label.scorer": self.label.scorer if self.label else None,
+            "reward.scorer": self.reward.scorer,
+            "evaluate.judge": self.evaluate.judge,
+        } | {f"the scorer of {name}": each.scorer for name, each in features.items()}
+        return {inner: leaf for key, spec in named.items() if spec for inner, leaf in spec.leaves(key).items()}
+
+    @property
+    def key_variables(self) -> list[str]:
+        """The environment variables that scorers name in `key_env`."""
+        of_suites = (leaf for suite in self.evaluate.suites.values() for leaf in suite.scorer.leaves("").values())
+        return sorted({name for spec in (*self.scorers.values(), *of_suites) for name in spec.key_variables()})
+
     def written(self, relocate: Callable[[Kind, str], str] | None = None) -> dict[str, Any]:
         """As a user would write it: without defaults, so that the method can still be changed."""
         values = dump(self, relocate, exclude_defaults=True)
@@ -175,6 +192,13 @@ class Config(Section):
             raise ValueError("promote needs a scorer to compare models by. Set evaluate.judge.")
         if self.monitor.stop_early and not (self.evaluate.judge and self.has_reward):
             raise ValueError("monitor.stop_early compares a reward with a judge. Set both.")
+        return self
+
+    @model_validator(mode="after")
+    def _holds_no_key(self) -> Self:
+        for pod in (self.platform, *self.platform.stages.values()) if self.platform else ():
+            if held := [name for name in self.key_variables if name in (pod.env or {})]:
+                raise ValueError(f"{held[0]} is a credential, and the config is no secret. Put it in platform.secret")
         return self
 
 

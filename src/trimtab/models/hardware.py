@@ -8,7 +8,8 @@ from trimtab.config.core import Precision
 
 
 def best_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    """Return this process's own GPU, or the CPU. transformers takes a device without an index to mean GPU 0."""
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
 def uses_bf16(precision: Precision, device: torch.device) -> bool:

@@ -129,6 +129,8 @@ def _require_rights(cluster: Cluster, account: str, rights: list[tuple[str, str,
 def _secret(config: Config, cluster: Cluster) -> str:
     platform = platform_of(config)
     if not (name := platform.secret):
+        if config.key_variables:
+            raise InputError(f"A scorer's key_env names {config.key_variables[0]}. Set platform.secret, with that key.")
         return "platform.secret is not set, so the pods need an AWS identity of their own."
     if not (found := client.CoreV1Api(cluster.client).list_namespaced_secret(cluster.namespace, **_named(name)).items):
         raise InputError(f"There is no Secret {name} in {cluster.namespace}. See infra/base/secret.template.yaml.")
@@ -139,7 +141,7 @@ def _secret(config: Config, cluster: Cluster) -> str:
     needed = AWS_LOGIN if AWS_LOGIN & values.keys() else set()
     if os.environ.get("AWS_ENDPOINT_URL"):  # a store other than Amazon's gives pods no identity
         needed = AWS_LOGIN | {"AWS_ENDPOINT_URL"}
-    if missing := needed - keys - (platform.env or {}).keys():
+    if missing := {*needed, *config.key_variables} - keys - (platform.env or {}).keys():
         raise InputError(f"The Secret {name} has no value for {', '.join(sorted(missing))}. Add it.")
     return f"The Secret {name} has {', '.join(sorted(keys)) or 'no keys'}."
 

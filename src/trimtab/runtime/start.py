@@ -10,6 +10,7 @@ from trimtab.runtime.execution import Execution, Record
 from trimtab.runtime.mirror import announce
 from trimtab.runtime.reuse import accuracy_fault, record_result, reusable
 from trimtab.runtime.warnings import collecting_warnings
+from trimtab.scorers.remote import require_keys
 from trimtab.stages.catalog import STAGES, stages_of
 from trimtab.stages.keys import Keys
 from trimtab.store.artifacts import Artifact, Manifest
@@ -72,6 +73,7 @@ def _preflight(execution: Execution, plan: Record, first: str) -> None:
         from trimtab.stages import preflight  # imports torch
 
     config = execution.config
+    require_keys(config.key_variables)
     with temporary_sources(config.tracking_uri, config.allow_pickle) as sources:
         sources.pins = plan["pins"]
         preflight.check_models(config, sources)

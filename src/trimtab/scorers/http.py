@@ -27,7 +27,8 @@ class HttpSpec(RemoteSpec):
     batch_size: int = Field(16, ge=1)  # responses in one request
 
     def load(self, context: "Scorers") -> Scorer:
-        return stoppable(partial(self._score, Server(self.http, KEY_VARIABLE, self), context.template))
+        server = Server(self.http, self.key_env or KEY_VARIABLE, self)
+        return stoppable(partial(self._score, server, context.template))
 
     def _score(self, server: Server, template: str, batch: Completions) -> Scores:
         prompts, columns = [fill_template(template, prompt) for prompt in batch.prompts], columns_as_lists(batch)

@@ -1,6 +1,7 @@
 """Score with a language model as the judge, behind any OpenAI-compatible server."""
 
 import json
+import os
 import re
 from contextlib import suppress
 from functools import partial
@@ -20,7 +21,7 @@ from trimtab.scorers.stopping import stoppable
 if TYPE_CHECKING:
     from trimtab.scorers.loading import Scorers
 
-KEY_VARIABLE = "OPENAI_API_KEY"
+OPENAI = "https://api.openai.com"
 TOP_GRADE = 10
 # Stages' keys do not hold this text, so a change to it needs new versions of the stages that score.
 INSTRUCTIONS = """You grade a response by this rubric:
@@ -49,7 +50,7 @@ class LlmSpec(RemoteSpec):
     def load(self, context: "Scorers") -> Scorer:
         base = urlsplit(self.llm)
         path = base.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
-        server = Server(base._replace(path=path).geturl(), KEY_VARIABLE, self)
+        server = Server(base._replace(path=path).geturl(), self.key_env or default_key_variable(self.llm), self)
         return stoppable(partial(self._score, server, context.template))
 
     def needed_columns(self, context: "Scorers") -> set[str]:
@@ -70,6 +71,17 @@ class LlmSpec(RemoteSpec):
         request = {"model": self.model, "temperature": 0, "max_tokens": 1024} | self.extra_body
         messages = [system, {"role": "user", "content": case}]
         return {name: value for name, value in request.items() if value is not None} | {"messages": messages}
+
+
+def default_key_variable(url: str) -> str | None:
+    """OpenAI's key goes only where OpenAI's own client would send it: to the same scheme, host and port."""
+    trusted = (OPENAI, os.environ.get("OPENAI_BASE_URL", "").strip())
+    return "OPENAI_API_KEY" if _origin(url) in map(_origin, trusted) else None
+
+
+def _origin(url: str) -> tuple[str, str]:
+    parts = urlsplit(url)
+    return parts.scheme, parts.netloc.lower().removesuffix(":443" if parts.scheme == "https" else ":80")
 
 
 def as_case(prompt: Content, response: str, reference: Any) -> str:

@@ -7,7 +7,7 @@ import math
 import os
 import re
 import urllib.request
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
 from urllib.parse import urlsplit
@@ -16,7 +16,7 @@ from pydantic import AfterValidator, Field
 
 from trimtab.config.locations import Text
 from trimtab.errors import InputError, TransientError, TrimtabError
-from trimtab.redaction import redacted
+from trimtab.redaction import keep_secret, redacted
 from trimtab.scorers.base import Completions, Scores
 from trimtab.scorers.checks import quoted
 from trimtab.scorers.event_loop import wait_for
@@ -50,15 +50,25 @@ def _public_url(url: str) -> str:
     return url
 
 
+def _variable(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise ValueError("write the name of an environment variable, such as JUDGE_KEY, and not the key itself")
+    return keep_secret(name)
+
+
 Url = Annotated[Text, AfterValidator(_public_url)]
 
 
 class RemoteSpec(Spec):
-    unhashed: ClassVar[tuple[str, ...]] = ("timeout", "retries", "concurrency")
+    unhashed: ClassVar[tuple[str, ...]] = ("timeout", "retries", "concurrency", "key_env")
 
     timeout: float = Field(60.0, gt=0, le=1e6)  # seconds for one request, to the end of its reply
     retries: int = Field(3, ge=0, le=100)
     concurrency: int = Field(8, ge=1, le=1024)  # requests in flight, for each process
+    key_env: Annotated[str, AfterValidator(_variable)] | None = None  # the environment variable that holds its key
+
+    def key_variables(self) -> set[str]:
+        return {self.key_env} if self.key_env else set()
 
     def try_on(self, context: "Scorers", batch: Completions) -> Scores | None:
         """A fault is only a warning, since the server or its key may be within the cluster's reach alone."""
@@ -85,7 +95,7 @@ class Reply(NamedTuple):
 @dataclass
 class Server:
     url: str
-    key_variable: str
+    key_variable: str | None  # None if the server gets no key
     settings: RemoteSpec
     has_accepted: bool = False
     unreadable: int = 0
@@ -157,14 +167,17 @@ class Server:
             return reply
         if reply.status < 400:
             remedy = "Redirects are not followed, so give the final URL."
-        elif reply.status in (401, 403):
+        elif reply.status in (401, 403) and self.key_variable:
             remedy = f"Set {self.key_variable} to a key that it accepts."
+        elif reply.status in (401, 403):
+            remedy = "It was sent no key. Put one in an environment variable, and name that in the scorer's key_env."
         else:
             remedy = "Check the scorer's URL and settings."
         raise InputError(f"{self._account_of(reply)} {remedy}")
 
     def _headers(self) -> dict[str, str]:
-        key = os.environ.get(self.key_variable, "").strip()
+        require_keys(self.settings.key_variables())
+        key = os.environ.get(self.key_variable, "").strip() if self.key_variable else ""
         if not (key.isascii() and key.isprintable()):
             raise InputError(f"{self.key_variable} holds characters that no key has. Set it again.")
         return {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
@@ -172,6 +185,15 @@ class Server:
     def _account_of(self, reply: Reply, shown: object = None) -> str:
         """A server may echo the key, which must be masked before a cut could split it."""
         return f"{self.url} answered {reply.status}: {quoted(redacted(str(reply.text if shown is None else shown)))}."
+
+
+def require_keys(variables: Iterable[str]) -> None:
+    for name in sorted(variables):
+        if not os.environ.get(name, "").strip():
+            raise InputError(
+                f"A scorer's key_env names {name}, which is not set. Export it or, for a cluster, put it in the "
+                "Secret that platform.secret names."
+            )
 
 
 def as_scores(read: Sequence[float | None]) -> Scores:

@@ -35,6 +35,10 @@ class Spec(Section):
         """Return whether it reads the sampled tokens, which text from a file does not have."""
         return False
 
+    def key_variables(self) -> set[str]:
+        """Return the environment variables that it names as holding keys."""
+        return set()
+
     def leaves(self, key: str) -> dict[str, "Spec"]:
         """Return the single scorers that it is made of, by their keys in the config. `key` is its own."""
         return {key: self}

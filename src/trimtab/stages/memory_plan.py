@@ -54,7 +54,7 @@ def _available(config: Config, stage: str) -> float | None:
     has_gpu = hardware_of(config, stage).gpu
     if not (platform := config.platform):
         ram = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        return torch.cuda.get_device_properties(0).total_memory if has_gpu else ram
+        return torch.cuda.get_device_properties().total_memory if has_gpu else ram
     own = platform.stages.get(stage, platform)
     quantity = own.gpu_memory or platform.gpu_memory or GPU_MEMORY if has_gpu else own.memory or platform.memory
     return _bytes(quantity) if quantity else None

@@ -8,7 +8,6 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 from trimtab.config.schema import Config
-from trimtab.config.scorers import ScorerSpec
 from trimtab.data.codec import Codec
 from trimtab.data.demonstrations import write_demonstrations
 from trimtab.data.preparation import Preparation
@@ -34,7 +33,7 @@ def check_models(config: Config, sources: Sources) -> None:
     codec = Codec.load(base_model(config.model, config.data, sources, weights=False))
     codec.room_for_prompt(config.generation.max_new_tokens)
     check_new_tokens(config.model, config.data, sources, bool(config.data.demonstrations and not config.sft.lora_rank))
-    for spec in _scorers(config).values():
+    for spec in config.scorers.values():
         spec.check(Scorers(sources))
     _check_corpus_scorer(config, sources)
     _check_columns(config, sources)
@@ -52,7 +51,7 @@ def check_data(config: Config, sources: Sources) -> Report:
 
 def check_scorers(config: Config, sources: Sources) -> dict[str, list[float | None]]:
     """Return what the scorers give to a few trial responses."""
-    if not (specs := _scorers(config)) and not config.evaluate.suites:
+    if not (specs := config.scorers) and not config.evaluate.suites:
         return {}
     preparation = _preparation(config, sources)
     tried = try_scorers(config, specs, preparation, tuning_prompts(preparation)) if specs else {}
@@ -79,17 +78,6 @@ def quietly() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def _scorers(config: Config) -> dict[str, ScorerSpec]:
-    """Return every single scorer of the config, by its key."""
-    features = config.policy.named_constraints() | config.policy.named_features()
-    named = {
-        "label.scorer": config.label.scorer if config.label else None,
-        "reward.scorer": config.reward.scorer,
-        "evaluate.judge": config.evaluate.judge,
-    } | {f"the scorer of {name}": each.scorer for name, each in features.items()}
-    return {inner: leaf for key, spec in named.items() if spec for inner, leaf in spec.leaves(key).items()}
-
-
 def _preparation(config: Config, sources: Sources) -> Preparation:
     model = base_model(config.model, config.data, sources, weights=False)
     return Preparation(config.data, sources, Codec.load(model, config.data.prompt_template))
@@ -111,7 +99,7 @@ def _check_corpus_scorer(config: Config, sources: Sources) -> None:
 
 def _check_columns(config: Config, sources: Sources) -> None:
     """Refuse prompts that lack a column which a scorer needs."""
-    needed = {name for spec in _scorers(config).values() for name in spec.needed_columns(Scorers(sources))}
+    needed = {name for spec in config.scorers.values() for name in spec.needed_columns(Scorers(sources))}
     if not needed:
         return
     reader, found = Reader(config.data.columns), set[str]()

@@ -40,7 +40,7 @@ def compile_kfp(config: Config, upload: bool = False, until: str = "") -> list[J
             # It counts from the first attempt, and is also a retry's deadline. The default is an hour.
             "backoffMaxDuration": f"{(platform.retries + 1) * (pod.timeout + LONGEST_BACKOFF)}s",
         }
-        executors[component["executorLabel"]] = _kubernetes(pod, platform)
+        executors[component["executorLabel"]] = _kubernetes(pod, platform, config.key_variables)
     return [graph.ir, {"platforms": {"kubernetes": {"deploymentSpec": {"executors": executors}}}}]
 
 
@@ -54,9 +54,10 @@ def _resources(pod: PodPlan, platform: Platform) -> Json:
     )
 
 
-def _kubernetes(pod: PodPlan, platform: Platform) -> Json:
+def _kubernetes(pod: PodPlan, platform: Platform, key_variables: list[str]) -> Json:
     """Only fields that KFP 2.15 has, since it refuses all others. It has no way to request ephemeral storage."""
-    keys = [{"secretKey": key, "envVar": hidden_from_launcher(key)} for key in SECRET_KEYS]
+    names = dict.fromkeys([*SECRET_KEYS, *key_variables])  # KFP takes a Secret key by key, where Argo takes it whole
+    keys = [{"secretKey": name, "envVar": hidden_from_launcher(name)} for name in names]
     shm = {"volumeName": "shm", "mountPath": "/dev/shm", "medium": "Memory", "sizeLimit": pod.shared_memory}
     scratch = {"volumeName": "scratch", "mountPath": SCRATCH}
     claim = {"accessModes": ["ReadWriteOnce"], "size": pod.disk, "defaultStorageClass": True}
