@@ -6,7 +6,7 @@ ENV := .venv/installed
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
 .PHONY: demo test lint tools pipeline kills gpu-check image container-check cluster-check
-.PHONY: bench bench-agreement bench-memory bench-data
+.PHONY: bench bench-agreement bench-memory bench-data bench-rates
 
 demo: $(ENV)
 	test -f demo/trimtab.yaml || $(BIN)/trimtab init demo
@@ -41,6 +41,9 @@ gpu-check:
 # REVIEWS is the folder of the data. See docs/performance.md.
 bench: $(ENV) .peers/$(TRL)/installed
 	$(BIN)/python -m benchmarks.versus .peers/$(TRL) $(or $(REVIEWS),$(error Set REVIEWS to the folder of the data)) $(BENCH_FLAGS)
+
+bench-rates: $(ENV)
+	$(BIN)/python -m benchmarks.rates $(or $(REVIEWS),$(error Set REVIEWS to the folder of the data)) $(BENCH_FLAGS)
 
 bench-agreement: $(ENV) .peers/1.20.0/installed
 	PYTHONPATH=.peers/1.20.0 $(BIN)/python -m benchmarks.agreement

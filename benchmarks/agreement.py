@@ -56,12 +56,12 @@ def our_loss(method, rows, reference, tuned, folder):
     """Return the loss, and the order in which the batch held the rows."""
     role = {"sft": "demonstrations", "dpo": "preferences", "kto": "feedback"}[method]
     (file := folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    data, sources = Data(**{role: str(file)}, validation_share=1e-9), Sources(folder, "")
-    policy = base_policy(reference, "{prompt}", Generation(), "fp32")
+    data, sources = Data(**{role: str(file)}, validation_share=1e-9, max_length=512), Sources(folder, "")
+    policy = base_policy(reference, "{prompt}", Generation(max_new_tokens=1), "fp32")
     if method == "sft":
         write_demonstrations(data, sources, policy.codec, folder)
         table = Split.read(folder).train.map(as_demonstration)
-        learner = SFT(policy, table, table, SFTSettings(batch_size=ROWS), 0)
+        learner = SFT(policy, table, table, SFTSettings(batch_size=ROWS, epochs=1), 0)
     else:
         ComparisonWriter(data, sources, Reader({}), policy.codec, role).write([], folder)
         table = Split.read(folder).train

@@ -74,7 +74,9 @@ def run_stage(stage, config, flags):
 def merge(folder):
     """Load the model with adapters, merge them and save it, as a training stage does around its training."""
     own = peak_bytes()
-    policy = base_policy(folder / "model", "{prompt}", Generation(), "auto", MemorySettings(lora_rank=8))
+    policy = base_policy(
+        folder / "model", "{prompt}", Generation(max_new_tokens=2), "auto", MemorySettings(lora_rank=8)
+    )
     policy.make_plain()
     save_policy(policy, folder / "merged")
     return own, peak_bytes()

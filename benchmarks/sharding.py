@@ -11,7 +11,7 @@ import torch
 from benchmarks.timing import peak_bytes
 from benchmarks.training_memory import alone, noise, save_llama
 from tests.distributed.group import on_ranks
-from tests.learners import learner_of
+from tests.learners import learner_of, planned
 from trimtab.config.core import Generation, SFTSettings
 from trimtab.data.content import Prompt
 from trimtab.data.turns import Demonstration
@@ -63,7 +63,7 @@ class MeasuredCheckpoints(StoredCheckpoints):
 
 
 def two_steps(model, settings, folder):
-    peaks = Peaks()
+    peaks, settings = Peaks(), planned(settings)
     peaks.end("libraries")
     rows = torch.randint(2, 300, (2 * ROWS, ROW_TOKENS), generator=torch.Generator().manual_seed(0)).tolist()
     policy = base_policy(model, "{prompt}", GENERATION, "auto", settings)

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.timing import peak_bytes
-from tests.learners import learner_of
+from tests.learners import learner_of, planned
 from tests.tiny import make_config, make_tokenizer
 from trimtab.config.core import Generation, RewardSettings
 from trimtab.data.content import Prompt
@@ -55,7 +55,7 @@ def training(folder, settings):
     rows = torch.randint(2, 300, (2 * ROWS, PROMPT_TOKENS)).tolist()
     if isinstance(settings, RewardSettings):
         data = [Comparison(ids, [ids[:4], ids[4:8]], [0]) for ids in rows]
-        method = RewardModelling(RewardModel.new(folder, "{prompt}", "auto", 0, settings), data, settings)
+        method = RewardModelling(RewardModel.new(folder, "{prompt}", "auto", 0, settings), data, planned(settings))
     else:
         policy = base_policy(folder, "{prompt}", GENERATION, "auto", settings)
         method = learner_of(policy, [Prompt("", ids) for ids in rows], noise, settings)

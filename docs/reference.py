@@ -31,6 +31,7 @@ def table(title, section, without=()):
     for key, spec in section["properties"].items():
         if "description" in spec and (key, spec) not in without:
             default = "" if spec.get("default") is None else f"`{json.dumps(spec['default'])}`"
+            default = "[planned](plan.md)" if spec.get("planned") else default
             choices = f" One of {', '.join(f'`{each}`' for each in spec['enum'])}." if "enum" in spec else ""
             required = key in section.get("required", ())
             lines.append(f"| `{key}` | {'required' if required else default} | {spec['description']}{choices} |")

@@ -6,8 +6,6 @@ data:
   feedback: data/preferences.train.jsonl
   validation: data/preferences.dev.jsonl
   prompts: data/prompts.jsonl
-generation: {max_new_tokens: 20}
-policy: {method: kto, beta: 0.1, learning_rate: 5.0e-5, epochs: 0.3}
-monitor: {checks: 0}
+policy: {method: kto}
 evaluate:
   judge: {classifier: distilbert/distilbert-base-uncased-finetuned-sst-2-english, label: POSITIVE}

@@ -9,7 +9,7 @@ evaluate:
   judge: {classifier: distilbert/distilbert-base-uncased-finetuned-sst-2-english, label: POSITIVE}
 promote: {max_kl: 12}
 platform:
-  image: registry.example/trimtab:0.1.0-cuda
+  image: registry.example/trimtab:0.2.0-cuda
   gpus: 1
   memory: 8Gi
   secret: trimtab

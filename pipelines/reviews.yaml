@@ -7,9 +7,7 @@ data:
   validation: data/preferences.dev.jsonl
   prompts: data/prompts.jsonl
 reward: {min_accuracy: 0.9}
-generation: {max_new_tokens: 20}
-policy: {method: ppo, steps: 40}
-monitor: {checks: 2}
+policy: {method: ppo}
 evaluate:
   judge: {classifier: distilbert/distilbert-base-uncased-finetuned-sst-2-english, label: POSITIVE}
-promote: {max_kl: 10, samples: 128}
+promote: {max_kl: 10}

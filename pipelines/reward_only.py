@@ -4,7 +4,7 @@ from pathlib import Path
 
 from kfp import components, dsl
 
-IMAGE = "registry.example/trimtab:0.1.0"
+IMAGE = "registry.example/trimtab:0.2.0"
 FOLDER = Path(__file__).parent.parent / "components"
 tokenize, train_reward, normalize = (
     components.load_component_from_file(str(FOLDER / name / "component.yaml"))

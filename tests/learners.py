@@ -1,17 +1,26 @@
 """Shortcuts into the training core."""
 
+from dataclasses import replace
+
+from trimtab.config.sizing import Workload
 from trimtab.methods.base import Task
 from trimtab.scorers.base import Completions, from_function
 
 
+def planned(settings):
+    """Fill in what the plan would, for a tiny model with a learned reward."""
+    choices = settings.choices(Workload(parameters=1, rows=1024, reward_is_learned=True))
+    return replace(settings, **{name: each.value for name, each in choices.items() if getattr(settings, name) is None})
+
+
 def learner_of(policy, prompts, reward, settings, constraints=(), features=()):
     """`reward` is a plain function of prompts and responses, or None."""
-    return settings.build(Task(policy, prompts, reward and from_function(reward), 0, constraints, features))
+    return planned(settings).build(Task(policy, prompts, reward and from_function(reward), 0, constraints, features))
 
 
 def ilql_on(policy, episodes, settings):
     """ILQL on episodes as they are, with no end token added."""
-    return settings.build(Task(policy, [], None, 0, rows=Rows(episodes)))
+    return planned(settings).build(Task(policy, [], None, 0, rows=Rows(episodes)))
 
 
 def scores_of(scorer, prompts, responses):

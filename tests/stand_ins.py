@@ -96,7 +96,7 @@ def _strength(folder):
     return int.from_bytes((folder / WEIGHTS).read_bytes()[:4])
 
 
-def _package(policy, destination, **_):
+def _package(policy, destination, _):
     assert destination.name == MODEL
     shutil.copytree(policy, destination / POLICY)
     (destination / "MLmodel").write_text("flavors: {}")

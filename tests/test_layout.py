@@ -13,8 +13,8 @@ from tests.project import ROOT
 from trimtab.config.registry import METHODS
 
 SOURCE = ROOT / "src/trimtab"
-LAYERS = """cli operations backends runtime stages evaluation methods scorers sampling training models distributed data
-tracking store config""".split()  # noqa: SIM905
+LAYERS = """cli operations backends runtime preflight stages evaluation methods scorers sampling training models
+distributed data tracking store config""".split()  # noqa: SIM905
 HIDE_PIPELINE_PACKAGES = """
 import sys
 sys.modules.update(dict.fromkeys(["pydantic", "mlflow", "datasets", "kfp", "boto3", "pyarrow", "typer", "matplotlib"]))

@@ -1,8 +1,7 @@
-"""trimtab's side, with its default settings but for PPO's baseline and those that both sides share."""
-
-from functools import partial
+"""trimtab's side, with its default settings but for those that both sides share."""
 
 from benchmarks.versus.workloads import DPO_BETA, KL_COEF, NEW_TOKENS, PAIRS, PROMPTS, SAMPLES, TEXTS
+from tests.learners import planned
 from trimtab.config.core import Generation, RewardSettings, SFTSettings
 from trimtab.data.content import Prompt
 from trimtab.data.turns import Demonstration
@@ -19,8 +18,7 @@ from trimtab.scorers.neural import CausalScorer
 from trimtab.tracking.events import StepDone
 from trimtab.training import loop
 
-# PPO is set as docs/methods.md advises for short runs. TRL's starts its value model from the reward model instead.
-ONLINE = {"rloo": RLOOSettings, "grpo": GRPOSettings, "ppo": partial(PPOSettings, group_baseline=True, gae_lambda=1)}
+ONLINE = {"rloo": RLOOSettings, "grpo": GRPOSettings, "ppo": PPOSettings}
 
 
 class Table(list):
@@ -54,13 +52,13 @@ def learner_of(run, network, reward):
     # A learner also measures held-out rows, which is the referee's work here. So it gets only one.
     if name == "sft":
         rows = [demonstration(ids[:1], ids[1:]) for ids in run.rows]
-        return SFT(network, rows, rows[:1], SFTSettings(batch_size=TEXTS, **shared), run.seed)
+        return SFT(network, rows, rows[:1], SFTSettings(batch_size=TEXTS, epochs=1, **shared), run.seed)
     if name == "dpo":
         settings = DPOSettings(batch_size=PAIRS, beta=DPO_BETA, epochs=run.steps * PAIRS / len(run.rows), **shared)
         rows, held_out = comparisons(run.rows), comparisons(run.rows[:1])
         return settings.build(Task(network, [], None, run.seed, rows=rows, held_out_rows=held_out))
     sizes = {"steps": run.steps, "batch_size": PROMPTS * SAMPLES, "samples_per_prompt": SAMPLES}
-    settings = ONLINE[name](kl_coef=KL_COEF, **sizes, **shared)
+    settings = planned(ONLINE[name](kl_coef=KL_COEF, **sizes, **shared))
     return settings.build(Task(network, as_prompts(network, run.rows), CausalScorer(reward), run.seed))
 
 

@@ -29,7 +29,11 @@ def make_policy(model, pairs, end, folder):
     short = [(prompt, ids) for prompt, *responses in pairs for ids in responses if len(ids) <= SHORT_TOKENS]
     rows = [demonstration(prompt, ids + end) for prompt, ids in short[:SHORT_REVIEWS]]
     policy = new_policy(model, "auto")
-    train(SFT(policy, rows, rows[:1], SFTSettings(learning_rate=2e-4), seed=0), 0, lambda event: None)
+    train(
+        SFT(policy, rows, rows[:1], SFTSettings(learning_rate=2e-4, batch_size=16, epochs=1), seed=0),
+        0,
+        lambda event: None,
+    )
     policy.lm.save_pretrained(folder)
     policy.codec.tokenizer.save_pretrained(folder)
 
@@ -38,7 +42,11 @@ def make_reward_model(model, pairs, end, folder):
     """TRL's PPO scores a response at its end token, and all else scores the token before. So it learns both."""
     rows = [(prompt, good + end * (n % 2), bad + end * (n % 2)) for n, (prompt, good, bad) in enumerate(pairs)]
     network = RewardModel.new(model, "{prompt}", "auto", seed=0)
-    train(RewardModelling(network, comparisons(rows), RewardSettings(batch_size=8)), 0, lambda event: None)
+    train(
+        RewardModelling(network, comparisons(rows), RewardSettings(learning_rate=1e-4, batch_size=8)),
+        0,
+        lambda event: None,
+    )
     # TRL does not normalise rewards, so the model itself gets a mean of 0 and a deviation of 1.
     scores = network.read(Comparisons(comparisons(rows[:64])).branches())
     with torch.no_grad():

@@ -49,7 +49,7 @@ deploymentSpec:
         - step
         - stage
         - cache-rewards
-        image: trimtab:0.1.0
+        image: trimtab:0.2.0
 pipelineInfo:
   name: cache-rewards
 root:

@@ -63,7 +63,7 @@ deploymentSpec:
         - step
         - stage
         - evaluate
-        image: trimtab:0.1.0
+        image: trimtab:0.2.0
 pipelineInfo:
   name: evaluate
 root:

@@ -56,7 +56,7 @@ deploymentSpec:
         - trimtab
         - step
         - finish
-        image: trimtab:0.1.0
+        image: trimtab:0.2.0
 pipelineInfo:
   name: finish
 root:

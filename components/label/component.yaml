@@ -42,7 +42,7 @@ deploymentSpec:
         - step
         - stage
         - label
-        image: trimtab:0.1.0
+        image: trimtab:0.2.0
 pipelineInfo:
   name: label
 root:

@@ -56,7 +56,7 @@ deploymentSpec:
         - step
         - stage
         - normalize
-        image: trimtab:0.1.0
+        image: trimtab:0.2.0
 pipelineInfo:
   name: normalize
 root:

@@ -77,7 +77,7 @@ deploymentSpec:
         - step
         - stage
         - promote
-        image: trimtab:0.1.0
+        image: trimtab:0.2.0
 pipelineInfo:
   name: promote
 root:

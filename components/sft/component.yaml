@@ -35,7 +35,7 @@ deploymentSpec:
         - step
         - stage
         - sft
-        image: trimtab:0.1.0
+        image: trimtab:0.2.0
 pipelineInfo:
   name: sft
 root:

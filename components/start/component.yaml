@@ -48,7 +48,7 @@ deploymentSpec:
         - trimtab
         - step
         - start
-        image: trimtab:0.1.0
+        image: trimtab:0.2.0
 pipelineInfo:
   name: start
 root:

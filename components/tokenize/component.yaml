@@ -42,7 +42,7 @@ deploymentSpec:
         - step
         - stage
         - tokenize
-        image: trimtab:0.1.0
+        image: trimtab:0.2.0
 pipelineInfo:
   name: tokenize
 root:

@@ -49,7 +49,7 @@ deploymentSpec:
         - step
         - stage
         - train-reward
-        image: trimtab:0.1.0
+        image: trimtab:0.2.0
 pipelineInfo:
   name: train-reward
 root:

@@ -63,7 +63,7 @@ deploymentSpec:
         - step
         - stage
         - tune-policy
-        image: trimtab:0.1.0
+        image: trimtab:0.2.0
 pipelineInfo:
   name: tune-policy
 root:

@@ -3,7 +3,7 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [../base, ../nodes, s3.yaml, mlflow.yaml]
 images:
-  - {name: trimtab, newName: registry.example/trimtab, newTag: 0.1.0}
+  - {name: trimtab, newName: registry.example/trimtab, newTag: 0.2.0}
 secretGenerator:
   - name: trimtab
     options: {disableNameSuffixHash: true}

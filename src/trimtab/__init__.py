@@ -8,7 +8,7 @@ from trimtab.tracking.events import FreshSamples, Metrics, ProposalUpdated, Step
 if TYPE_CHECKING:
     from trimtab.api import TunedModel, load, tune
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "FreshSamples",
     "InputError",

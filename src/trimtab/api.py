@@ -4,13 +4,14 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, Literal
 
+from trimtab.config.changing import with_settings
 from trimtab.config.core import Generation, SFTSettings
 from trimtab.config.data import Data
 from trimtab.config.locations import path_or_hub_id, tracking_uri
 from trimtab.config.reading import checked
-from trimtab.config.schema import PolicyConfig, default_tracking_uri
+from trimtab.config.schema import Config, PolicyConfig, Reward, default_tracking_uri
 from trimtab.config.scorers import ConstraintSpec, ScorerSpec
 from trimtab.data.adapter_folders import Base
 from trimtab.data.codec import Codec
@@ -21,6 +22,7 @@ from trimtab.data.records import Reader
 from trimtab.data.rows import Row
 from trimtab.data.sources import Sources, temporary_sources
 from trimtab.data.token_tables import Split
+from trimtab.data.truncation import fit_prompts
 from trimtab.data.turns import end_of_turn
 from trimtab.errors import InputError
 from trimtab.methods.base import Task
@@ -28,21 +30,26 @@ from trimtab.methods.rollouts import draw_prompts
 from trimtab.methods.sft import SFT, as_demonstration
 from trimtab.models.policy import Policy
 from trimtab.models.policy_files import base_policy
+from trimtab.preflight.measuring import Exchange, measure
+from trimtab.preflight.memory_estimate import Estimator
+from trimtab.preflight.memory_plan import fit_memory
+from trimtab.preflight.plan import Plan, make_plan
 from trimtab.sampling.sampler import sample
 from trimtab.scorers.base import Scorer, TextFunction
 from trimtab.scorers.function import users_function
 from trimtab.scorers.loading import Scorers
 from trimtab.scorers.scoring import Constraint, Feature, fit_normalization, score
 from trimtab.stages.base_model import base_model, check_new_tokens
+from trimtab.stages.catalog import SECTIONS
 from trimtab.tracking.events import Subscriber, broadcast
 from trimtab.training.loop import Learner, train
 from trimtab.training.randomness import generator
 from trimtab.tuned import TunedModel
 
 Described = TextFunction | Mapping[str, Any]  # a function, or a scorer as a config writes it
-
-
 Rows = Iterable[Mapping[str, Any]] | str | Path  # rows as in a data file, or the file
+
+_PROMPTS = Row("tune(), prompts", {})  # names the place in error messages
 
 
 def tune(
@@ -59,7 +66,8 @@ def tune(
     prompt_template: str = "{prompt}",
     chat_template: str | Path | None = None,
     chat_template_args: Mapping[str, Any] | None = None,
-    max_length: int = 512,
+    as_chat: bool | Literal["template"] | None = None,
+    max_length: int | None = None,
     normalize_samples: int = 256,
     subscribers: Iterable[Subscriber] = (),
     seed: int = 0,
@@ -69,30 +77,44 @@ def tune(
     tables = {"demonstrations": demonstrations, "preferences": preferences, "feedback": feedback}
     if policy.get("method", "sft" if demonstrations is not None else None) == "sft":
         settings = checked(SFTSettings, {key: policy[key] for key in policy.keys() - {"method"}}, "tune()")
-        learns_from, kind = "demonstrations", Policy
+        stage, learns_from, kind = "sft", "demonstrations", Policy
     else:
         settings = checked(PolicyConfig, policy, "tune()")
-        learns_from, kind = settings.learns_from, resolve_name(settings.policy_class)
+        stage, learns_from, kind = "tune-policy", settings.learns_from, resolve_name(settings.policy_class)
     given = {"prompts": reward or constraints or None, **tables}
     _check_inputs(learns_from, [name for name, value in given.items() if value is not None], prompts)
     if (constraints or features) and not hasattr(settings, "constraints"):
         raise InputError("This method takes no constraints or features. Choose one that does.")
-    sampling = checked(Generation, generation or {}, "tune(), generation")
-    formatting = {"chat_template": chat_template and str(chat_template), "chat_template_args": chat_template_args or {}}
-    data = checked(
-        Data, formatting | {"prompt_template": prompt_template, "max_length": max_length}, "tune()", Path.cwd()
-    )
-    emit = broadcast(*subscribers)
+    reading: dict[str, Any] = {"prompt_template": prompt_template, "as_chat": as_chat, "max_length": max_length}
+    reading |= {"chat_template": chat_template and str(chat_template), "chat_template_args": chat_template_args or {}}
+    # A config cannot hold a function. The plan takes one for a checker, as it does one that a config names.
+    spec = None if reward is None or callable(reward) else checked(ScorerSpec, reward, "tune(), reward", Path.cwd())
+    sections = {
+        "data": checked(Data, reading, "tune()", Path.cwd()),
+        "generation": checked(Generation, generation or {}, "tune(), generation"),
+        "reward": Reward(scorer=spec),
+        SECTIONS[stage]: settings,
+    }
+    config, emit = Config.model_construct(name="tune", model=_located(model), **sections), broadcast(*subscribers)
 
     with temporary_sources(_tracking_uri()) as sources:
-        check_new_tokens(_located(model), data, sources, learns_from == "demonstrations" and not settings.lora_rank)
-        scorers, folder = Scorers(sources, prompt_template), base_model(_located(model), data, sources)
+        check_new_tokens(config.model, config.data, sources, stage == "sft" and not settings.lora_rank)
+        if learns_from == "prompts":
+            asked = _read_prompts([prompts] if isinstance(prompts, str) else prompts, config, sources)
+        else:
+            asked = []
+            config = with_settings(config, {f"data.{learns_from}": _as_file(learns_from, tables[learns_from], sources)})
+        plan = _plan(config, stage, asked, sources)
+        data, sampling, settings = plan.config.data, plan.config.generation, getattr(plan.config, SECTIONS[stage])
+
+        scorers = Scorers(sources, prompt_template, as_chat=bool(data.as_chat))
         scorer = _scorer(scorers, reward, "reward") if reward else None
         wanted = [_constraint(scorers, each, number) for number, each in enumerate(constraints, start=1)]
         watched = [Feature(name, _scorer(scorers, each, name)) for name, each in (features or {}).items()]
-        rows = None if learns_from == "prompts" else _tokenized(learns_from, tables[learns_from], data, sources, folder)
-        tuned = base_policy(folder, prompt_template, sampling, "auto", settings, seed, kind)
-        base = Base.of(_located(model), sources)
+        folder = base_model(config.model, data, sources)
+        rows = None if asked else _tokenized(learns_from, data, sources, folder)
+        tuned = base_policy(folder, prompt_template, sampling, "auto", settings, seed, kind, bool(data.as_chat))
+        base = Base.of(config.model, sources)
 
     learner: Learner[Any]
     if rows and learns_from == "demonstrations":
@@ -101,14 +123,18 @@ def tune(
     elif rows:
         learner = settings.build(Task(tuned, [], None, seed, rows=rows.train, held_out_rows=rows.validation, emit=emit))
     else:
-        encoded = [_prompt(tuned.codec, each) for each in ([prompts] if isinstance(prompts, str) else prompts)]
+        encoded = [tuned.codec.prompt(each.content, columns=each.columns) for each in asked]
+        limit = tuned.codec.room_for_prompt(sampling.max_new_tokens, data.max_length)
+        encoded = fit_prompts(tuned.codec, encoded, limit, "tune()")
         if scorer and normalize_samples:
             samples = sample(tuned, draw_prompts(encoded, normalize_samples, seed), generator("normalize", seed))
             scorer = fit_normalization(score(scorer, samples), samples).of(scorer)
         learner = settings.build(Task(tuned, encoded, scorer, seed, wanted, watched, emit=emit))
     train(learner, seed, emit)
     metrics = learner.finish(learner.steps)
-    return TunedModel.from_tuning(tuned, metrics, base if getattr(settings, "publish", None) == "adapter" else None)
+    result = TunedModel.from_tuning(tuned, metrics, base if getattr(settings, "publish", None) == "adapter" else None)
+    result.plan = plan.as_json()
+    return result
 
 
 def load(policy: str | Path) -> TunedModel:
@@ -129,25 +155,43 @@ def _check_inputs(learns_from: str, given: list[str], prompts: str | Sequence[ob
         raise InputError(f"This method learns from `{learns_from}` alone. Pass that, and no other data or reward.")
 
 
-def _tokenized(role: str, rows: Any, data: Data, sources: Sources, model: Path) -> Split:
-    """Read the rows as the pipeline reads a file."""
-    folder, codec = sources.scratch, Codec.load(model, data.prompt_template)
-    if not isinstance(rows, str | Path):
-        (folder / f"{role}.jsonl").write_text("".join(json.dumps(dict(row), default=str) + "\n" for row in rows))
-        rows = folder / f"{role}.jsonl"
-    data = data.model_copy(update={role: _located(rows)})
+def _plan(config: Config, stage: str, prompts: Sequence[Prompt], sources: Sources) -> Plan:
+    facts = measure(config, sources, [Exchange(_PROMPTS, prompt.content) for prompt in prompts])
+    plan = make_plan(config, facts, [stage])
+    fit_memory(plan, Estimator(sources, facts), [stage])
+    return plan
+
+
+def _as_file(role: str, rows: Any, sources: Sources) -> str:
+    """Return a file with the rows, so that they are read as the pipeline reads them."""
+    if isinstance(rows, str | Path):
+        return _located(rows)
+    file = sources.scratch / f"{role}.jsonl"
+    file.write_text("".join(json.dumps(dict(row), default=str) + "\n" for row in rows))
+    return str(file)
+
+
+def _tokenized(role: str, data: Data, sources: Sources, model: Path) -> Split:
+    folder, codec = sources.scratch, Codec.of(model, data)
     if role == "demonstrations":
         write_demonstrations(data, sources, codec, folder)
     else:
-        ComparisonWriter(data, sources, Reader({}, codec.tokenizer), codec, role).write([], folder)
+        ComparisonWriter(data, sources, Reader.of(data, codec.tokenizer), codec, role).write([], folder)
     return Split.read(folder)
 
 
-def _prompt(codec: Codec, given: Content | Mapping[str, Any]) -> Prompt:
-    if not isinstance(given, Mapping):
-        return codec.prompt(given)
-    reader, row = Reader({}, codec.tokenizer), Row("tune(), prompts", dict(given))
-    return codec.prompt(reader.prompt(row), columns=reader.other_columns(row))
+def _read_prompts(given: Sequence[Content | Mapping[str, Any]], config: Config, sources: Sources) -> list[Prompt]:
+    """Return the prompts with their columns. They get their ids once the plan has said how the model reads them."""
+    codec = Codec.of(base_model(config.model, config.data, sources, weights=False), config.data)
+    reader = Reader.of(config.data, codec.tokenizer)
+
+    def read(each: Content | Mapping[str, Any]) -> Prompt:
+        if not isinstance(each, Mapping):
+            return Prompt(codec.as_read(each) if config.data.as_chat is True else each, [])
+        row = Row(_PROMPTS.where, dict(each))
+        return Prompt(reader.prompt(row), [], reader.other_columns(row))
+
+    return list(map(read, given))
 
 
 def _scorer(scorers: Scorers, described: Described, name: str) -> Scorer:

@@ -3,6 +3,7 @@
 import secrets
 import threading
 import warnings
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,12 @@ from mlflow.types import ParamSchema, ParamSpec
 from trimtab.data.adapter_folders import is_adapter
 from trimtab.data.content import Content
 from trimtab.errors import InputError
-from trimtab.sampling.sampler import Samples, sample
+from trimtab.sampling.answering import answering
+from trimtab.sampling.sampler import Samples
 from trimtab.serving_formats import OpenAIRequest, as_plain, from_json_text, read_prompts
 from trimtab.tracking.model_files import damage_in
 from trimtab.training.randomness import generator
-from trimtab.tuned import TunedModel, sampling_with
+from trimtab.tuned import TunedModel
 
 REQUIREMENTS = ("mlflow", "torch", "transformers", "accelerate", "safetensors", "jinja2")
 ADAPTER_REQUIREMENTS = ("peft", "pydantic", "boto3", "huggingface_hub")  # to fetch its base, and merge into it
@@ -35,6 +37,7 @@ class _Served:
         if damage := damage_in(folder):
             raise InputError(f"The model in {folder} is damaged: {damage}. Download it again, or roll back.")
         self.model = TunedModel.load(folder)
+        self.codecs = {as_chat: replace(self.model.policy.codec, as_chat=as_chat) for as_chat in (False, True)}
         self.lock = threading.Lock()  # MLflow's server calls from several threads, and a call sets the sampling
 
     def predict(self, data: Any, params: dict[str, Any] | None = None) -> list[str] | dict[str, Any]:
@@ -49,9 +52,8 @@ class _Served:
 
     def _predict(self, data: Any, params: dict[str, Any]) -> list[str] | dict[str, Any]:
         options = {name: value for name, value in params.items() if value not in (UNSET, None)}
-        is_json, as_user_turn = options.pop("chat", False), options.pop("as_user_turn", False)
-        prompts = [from_json_text(prompt) if is_json else prompt for prompt in read_prompts(data)]
-        prompts = [self._as_tuned(prompt, as_user_turn) for prompt in prompts]
+        is_json = options.pop("chat", False)
+        prompts = [self._as_tuned(from_json_text(prompt) if is_json else prompt) for prompt in read_prompts(data)]
         if not (request := OpenAIRequest.read(data)):
             return self._sample(prompts, **options).texts if prompts else []
         if not prompts:
@@ -59,12 +61,11 @@ class _Served:
         repeated = [prompt for prompt in prompts for _ in range(request.choices)]
         return request.answer(self._sample(repeated, **options | request.options))
 
-    def _as_tuned(self, prompt: Content, as_user_turn: bool) -> Content:
-        """Put a text in a user's turn for a chat model, and take a lone turn out for a model that has no template."""
-        if isinstance(prompt, str):
-            return [{"role": "user", "content": prompt}] if as_user_turn else prompt
-        is_lone_turn = [message["role"] for message in prompt] == ["user"]
-        return prompt[0]["content"] if is_lone_turn and not self.model.tokenizer.chat_template else prompt
+    def _as_tuned(self, prompt: Content) -> Content:
+        """Take a lone turn's text out, for a model that has no chat template."""
+        if isinstance(prompt, str) or self.model.tokenizer.chat_template:
+            return prompt
+        return prompt[0]["content"] if [message["role"] for message in prompt] == ["user"] else prompt
 
     def _sample(
         self,
@@ -73,10 +74,15 @@ class _Served:
         max_new_tokens: int | None = None,
         temperature: float | None = None,
         beta: float | None = None,
+        as_user_turn: bool = False,
     ) -> Samples:
         policy, rng = self.model.policy, generator("generate", secrets.randbits(63) if seed is None else seed)
-        with self.lock, sampling_with(policy, max_new_tokens, temperature, beta):
-            return sample(policy, [policy.codec.prompt(prompt) for prompt in prompts], rng)
+        with self.lock, answering(policy, rng, max_new_tokens, temperature, beta) as answer:
+            tuned, policy.codec = policy.codec, self.codecs[as_user_turn]
+            try:
+                return answer([policy.codec.prompt(prompt) for prompt in prompts])
+            finally:
+                policy.codec = tuned
 
 
 def _load_pyfunc(path: str) -> _Served:

@@ -1,8 +1,6 @@
 """A tuned model, as Python users and MLflow see it."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
@@ -12,8 +10,8 @@ from trimtab.data.content import Content
 from trimtab.errors import InputError
 from trimtab.models.policy import Policy
 from trimtab.models.policy_files import load_policy, save_policy
+from trimtab.sampling.answering import answering
 from trimtab.sampling.best_of_n import best_of_n
-from trimtab.sampling.sampler import sample
 from trimtab.scorers.base import TextFunction, from_function
 from trimtab.scorers.scoring import score
 from trimtab.training.randomness import generator
@@ -29,6 +27,7 @@ class TunedModel:
         self, policy: Policy, metrics: dict[str, float] | None = None, adapter: "Adapter | None" = None
     ) -> None:
         self.policy, self.metrics, self._adapter = policy, metrics or {}, adapter
+        self.plan: dict[str, dict[str, Any]] = {}  # the settings that `tune` derived
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -74,7 +73,7 @@ class TunedModel:
         best_of: int = 1,
         reward: TextFunction | None = None,
     ) -> list[str]:
-        """`samples` responses to each prompt in turn. What is not given is as it was in tuning."""
+        """`samples` responses to each prompt in turn. A chat model ends its own answers, unless given a limit."""
         if min(samples, best_of) < 1 or (best_of > 1 and not reward):
             raise InputError("samples and best_of must be at least 1, and best_of needs a reward.")
         check_count(samples, best_of)
@@ -84,10 +83,10 @@ class TunedModel:
         encoded = [prompt for prompt in map(policy.codec.prompt, contents) for _ in range(samples)]
         if not encoded:
             return []
-        with sampling_with(policy, max_new_tokens, temperature, beta):
+        with answering(policy, rng, max_new_tokens, temperature, beta) as answer:
             if reward:
-                return best_of_n(policy, encoded, partial(score, from_function(reward)), best_of, rng)
-            return sample(policy, encoded, rng).texts
+                return best_of_n(answer, encoded, partial(score, from_function(reward)), best_of)
+            return answer(encoded).texts
 
     def save(self, folder: str | Path) -> None:
         save_policy(self.policy, Path(folder), self._adapter)
@@ -96,21 +95,3 @@ class TunedModel:
 def check_count(samples: int, best_of: int) -> None:
     if samples * best_of > MOST_RESPONSES:
         raise InputError(f"samples times best_of is over {MOST_RESPONSES:,} responses to one prompt. Ask for fewer.")
-
-
-@contextmanager
-def sampling_with(
-    policy: Policy, max_new_tokens: int | None, temperature: float | None, beta: float | None
-) -> Iterator[None]:
-    generation = policy.generation
-    longest = generation.max_new_tokens if max_new_tokens is None else max_new_tokens
-    temperature = generation.temperature if temperature is None else temperature
-    if longest < 1 or not temperature >= 0:
-        raise InputError("max_new_tokens must be at least 1, and temperature at least 0.")
-    stop_after = min(generation.stop_after, longest - 1)
-    policy.generation = replace(generation, max_new_tokens=longest, temperature=temperature, stop_after=stop_after)
-    try:
-        with nullcontext() if beta is None else policy.steered(beta):
-            yield
-    finally:
-        policy.generation = generation

@@ -1,7 +1,7 @@
-"""What users wrote for an earlier release, and what they stored with it, must keep working.
+"""The two promises: a program that follows a release's docs keeps working, and what a release stored opens whole.
 
 Each test makes something with the release, and hands it to the current code. Both are driven only through what the
-docs name, so these tests hold however the source is laid out.
+docs name, so these tests hold however the source is laid out. Defaults, numbers and cache keys are free to change.
 """
 
 import pytest

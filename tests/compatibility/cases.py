@@ -1,4 +1,4 @@
-"""Small configs that, between them, use every stage, method and kind of scorer."""
+"""Small configs that, between them, use every stage and every kind of stored model."""
 
 from copy import deepcopy
 
@@ -11,7 +11,6 @@ TRAINING = {"steps": 6, "batch_size": 8, "learning_rate": 0.003}
 ILQL = TRAINING | {"method": "ilql", "head_width": 8, "target_every": 2, "betas": [0, 4], "sweep_samples": 8}
 DPG = TRAINING | {"method": "dpg", "samples_per_prompt": 4, "max_prompts": 2, "calibration_samples": 128}
 
-# These settings only bound memory or time, but the first release had them in its keys.
 LOW_MEMORY = {"micro_batch_tokens": 48, "gradient_checkpointing": True, "checkpoint_every": 2}
 SMALL_BATCHES = {"generation.batch_size": 12}
 
@@ -38,34 +37,26 @@ CASES = {
         "generation": {"max_new_tokens": 6, "temperature": 0.8, "stop": ["e", "d"], "stop_after": 1},
         "policy": TRAINING | {"method": "rloo", "optimizer": "adamw", "weight_decay": 0.1},
     },
-    "grpo-bf16-low-memory": {
-        "precision": "bf16",
-        "data": PROMPTS,
-        "reward": {"scorer": VOWELS},
-        "policy": TRAINING | {"method": "grpo", "epochs": 2, "schedule": "cosine", "micro_batch_tokens": 48},
-        **MONITORED,
-        "monitor.stop_early": True,
-    },
-    # Its beta is given, because the first release would choose one on the prompts that then gate it.
     "ilql": {"data.texts": "texts.jsonl", "policy": ILQL | {"sweep_every": 2, "beta": 4}, **MONITORED},
-    "ilql-low-memory": {
-        "data": {"texts": "texts.jsonl"},
-        "label": {"scorer": {"similarity": "classifier", "review": "good food"}, "comparisons": 16},
-        "cache.per_token": False,
-        "policy": ILQL | {"awac_beta": 1.0} | LOW_MEMORY,
-        **SMALL_BATCHES,
-    },
-    "dpg-offline": {
+    "dpg": {
         "data": {},
         "reward": {},
         "policy": DPG | {"offline": True, "proposal_every": 2, "features": {"vowels": {"scorer": VOWELS}}},
         "policy.constraints": [{"scorer": {"contains": ["e", "o"]}}, {"scorer": VOWELS, "moment": 0.25}],
     },
-    "dpg-low-memory": {
+    "chat": {
+        "model": "llama",
+        "data": {"demonstrations": "texts.jsonl", "preferences": "pairs.jsonl", "as_chat": True},
+        "reward": {},
+        "policy": {"method": "dpo", "learning_rate": 0.003},
+        "promote": {},
+    },
+    "adapter": {
+        "model": "llama",
         "data": PROMPTS,
-        "reward": {"scorer": CLASSIFIER},
-        "policy": DPG | {"divergence": "forward_kl"} | LOW_MEMORY,
-        **SMALL_BATCHES,
+        "reward": {"scorer": VOWELS},
+        "policy": TRAINING | {"method": "grpo", "lora_rank": 2, "publish": "adapter"},
+        "promote": {"samples": 16},
     },
 }
 

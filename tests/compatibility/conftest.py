@@ -33,10 +33,12 @@ def old(release, tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def old_run(release, old, tmp_path_factory, models, database):
-    """`old_run("ppo")` is that case's project, and the stages of the release's undisturbed run of it."""
+    """`old_run("ppo")` is that case's project, and the stages of the release's run of it."""
 
     @cache
     def run(case):
+        if case in release.lacks:
+            pytest.skip(f"{release.commit} could not run this case")
         project = Project(tmp_path_factory.mktemp(case), models(), database).set(version=release.config_version)
         write_case(project, CASES[case], models)
         return project, old.trimtab("run", project.file, "--json").json["stages"]

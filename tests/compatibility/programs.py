@@ -19,11 +19,12 @@ def tune(model, folder, settings):
 
 
 def generate(policy, options):
-    """Load a model, and return its responses with each set of options."""
+    """Load a model, and return its greedy responses with each set of options. They follow from its weights alone."""
     tuned = trimtab.load(policy)
     assert tuned.model.config.vocab_size == len(tuned.tokenizer)
     best_of = {"best_of": 3, "reward": share_of_vowels}
-    return [tuned.generate(PROMPTS, samples=4, **each) for each in ({}, best_of, *options)]
+    assert len(tuned.generate(PROMPTS, samples=4, **best_of)) == 8
+    return [tuned.generate(PROMPTS, temperature=0, **each) for each in options]
 
 
 def public_names():
@@ -31,13 +32,14 @@ def public_names():
     members = {name: getattr(trimtab, name) for name in trimtab.__all__}
     facts = {(name, base) for name in members for base in members if _derives(members[name], members[base])}
     members |= {f"TunedModel.{name}": each for name, each in inspect.getmembers(trimtab.TunedModel) if name[0] != "_"}
-    members.pop("TunedModel.load", None)  # The docs do not name it.
+    for name in ("TunedModel.load", "TunedModel.from_tuning"):  # The docs do not name them.
+        members.pop(name, None)
     for name, member in members.items():
         facts.add((name,))
         if inspect.isfunction(member) or dataclasses.is_dataclass(member):
             for position, parameter in enumerate(inspect.signature(member).parameters.values()):
                 place = position if parameter.kind == parameter.POSITIONAL_OR_KEYWORD else parameter.kind.name
-                facts.add((name, parameter.name, place, repr(parameter.default)))
+                facts.add((name, parameter.name, place, parameter.default is parameter.empty))
     return facts
 
 

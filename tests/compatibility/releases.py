@@ -9,7 +9,6 @@ import io
 import multiprocessing
 import os
 import runpy
-import signal
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -21,10 +20,12 @@ class Release(NamedTuple):
     commit: str
     config_version: int
     artifact_format: int
+    lacks: tuple[str, ...] = ()  # the cases that it cannot run
 
 
 RELEASES = [
-    Release("4615f4e", config_version=1, artifact_format=1)  # 0.1.0
+    Release("4615f4e", config_version=1, artifact_format=1, lacks=("chat", "adapter")),  # the first store
+    Release("4552bf8", config_version=1, artifact_format=1),  # the store with a log of champions
 ]
 
 
@@ -43,10 +44,6 @@ class ReleaseProcess:
     def trimtab(self, *words):
         """Run the release's `trimtab` command."""
         return self._command(_command, words)
-
-    def trimtab_until_stopped(self, *words, updates):
-        """Run that command, and send it SIGTERM after this many optimiser updates."""
-        return self._command(_stopped_command, words, updates)
 
     def close(self):
         self.executor.shutdown(cancel_futures=True)
@@ -77,16 +74,3 @@ def _command(words):
             runpy.run_module("trimtab", run_name="__main__")
         except SystemExit as end:
             return end.code, out.getvalue(), err.getvalue()
-
-
-def _stopped_command(words, updates):
-    from torch.optim.optimizer import register_optimizer_step_post_hook
-
-    def count_down(*_):
-        nonlocal updates
-        updates -= 1
-        if updates == 0:
-            signal.raise_signal(signal.SIGTERM)
-
-    with register_optimizer_step_post_hook(count_down):
-        return _command(words)

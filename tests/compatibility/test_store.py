@@ -1,4 +1,4 @@
-"""A release's artifacts and checkpoints are still used, and training still gives the same weights."""
+"""A release's store opens whole, and its configs still run there. Its work is made again, since some was wrong."""
 
 import json
 from pathlib import Path
@@ -6,17 +6,11 @@ from pathlib import Path
 import pytest
 
 from tests.compatibility.cases import CASES
-from tests.compatibility.comparing import assert_keeps_keys, assert_same_metrics, assert_same_weights
+from tests.compatibility.comparing import assert_keeps_keys, files_in
+from trimtab.runtime.mirror import history_of
+from trimtab.store.artifacts import Artifact
 
 pytestmark = pytest.mark.slow
-
-TRAINING_STAGES = ("train-reward", "tune-policy")
-STOPS = [("ppo", "train-reward"), ("ppo-lora-low-memory", "train-reward"), *((case, "tune-policy") for case in CASES)]
-
-
-def elsewhere(project, folder):
-    """Return the flags that give a run a store and a registered model of its own."""
-    return "--set", f"store={folder / 'store'}", "--set", f"name={project.config['name']}-{folder.name}"
 
 
 def test_the_release_writes_the_formats_that_its_line_names(release, old, old_run):
@@ -27,41 +21,24 @@ def test_the_release_writes_the_formats_that_its_line_names(release, old, old_ru
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_every_stage_is_found_cached(old_run, case):
-    project, old_stages = old_run(case)
-    stages = project.stages()
-    assert [name for name, stage in stages.items() if not stage["cached"]] == []
-    assert list(stages) == list(old_stages)
-    for name, old_stage in old_stages.items():
-        assert stages[name]["uri"] == old_stage["uri"]
-        assert_same_metrics(stages[name], old_stage)
+def test_every_artifact_and_run_record_opens_whole(old_run, case, tmp_path):
+    project, stages = old_run(case)
+    for stage in stages.values():
+        artifact = Artifact.open(stage["uri"])
+        assert artifact.manifest.metrics == stage["metrics"]
+        assert any(artifact.fetch(tmp_path).iterdir())  # fetching checks each file's hash
+        assert history_of(stage["uri"]).points
+    runs = project("status", "--json").json["runs"]
+    assert project.runs()[0].info.run_id in [run["run_id"] for run in runs if run["status"] == "FINISHED"]
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_an_empty_store_gives_the_same_weights_and_metrics(old_run, case, tmp_path):
+def test_its_config_runs_again_and_nothing_stored_is_reused_or_changed(old_run, case):
     project, old_stages = old_run(case)
-    stages = project.stages(*elsewhere(project, tmp_path))
-    assert not any(stage["cached"] for stage in stages.values())
-    for name, old_stage in old_stages.items():
-        if name in TRAINING_STAGES:
-            assert_same_weights(stages[name]["uri"], old_stage["uri"])
-        if name != "promote":  # The gate now draws its own seed, and more samples.
-            assert_same_metrics(stages[name], old_stage)
-    assert_keeps_keys(stages, old_stages)
-
-
-@pytest.mark.parametrize(("case", "stage"), STOPS)
-def test_a_checkpoint_is_resumed_to_the_weights_of_an_undisturbed_run(old, old_run, case, stage, tmp_path):
-    project, undisturbed = old_run(case)
-    flags = (*elsewhere(project, tmp_path), "--until", stage)
-    earlier = list(undisturbed)[: list(undisturbed).index(stage)]
-    earlier_updates = undisturbed["train-reward"]["metrics"]["steps"] if "train-reward" in earlier else 0
-    stopped = old.trimtab_until_stopped("run", project.file, *flags, updates=earlier_updates + 5)
-    assert stopped.status == 143, stopped.err
-
-    stages = project.stages(*flags)
-    metrics, wanted = stages[stage]["metrics"], undisturbed[stage]["metrics"]
-    assert [name for name in stages if stages[name]["cached"]] == earlier
-    assert 0 < metrics["resumed_from"] < wanted["steps"]
-    assert_same_weights(stages[stage]["uri"], undisturbed[stage]["uri"])
-    assert_same_metrics(stages[stage], {"metrics": wanted | {"resumed_from": metrics["resumed_from"]}})
+    stored = files_in(project.folder / "trimtab-store")
+    stages = project.stages("--set", f"name={project.config['name']}-again")  # other tests read its registry
+    assert list(stages) == list(old_stages)
+    assert not {stage["uri"] for stage in stages.values()} & {stage["uri"] for stage in old_stages.values()}
+    assert stored.items() <= files_in(project.folder / "trimtab-store").items()
+    for name in old_stages.keys() - {"promote"}:  # which figures the gate gives depends on its verdict
+        assert_keeps_keys(stages[name]["metrics"], old_stages[name]["metrics"])

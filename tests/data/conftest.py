@@ -16,6 +16,8 @@ CHATML = (
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
 
+PLANNED = {"max_length": 512, "validation_share": 0.1}
+
 
 @pytest.fixture(scope="session")
 def plain_codec(models):
@@ -35,12 +37,12 @@ def prepare(tmp_path, plain_codec, caplog):
 
     def prepared(key, content, name="rows.jsonl", codec=plain_codec, policy_data=None, **settings):
         [file] = saved(tmp_path, name, content)
-        data, sources = Data(**{key: str(file.path)}, **settings), Sources(tmp_path, "")
+        data, sources = Data(**PLANNED | {key: str(file.path)} | settings), Sources(tmp_path, "")
         preparation, tables = Preparation(data, sources, codec), ("train", "validation")
         caplog.clear()
         with caplog.at_level(logging.WARNING):
             if key == "prompts":
-                report, tables = preparation.write_prompts(tmp_path)[0], ("prompts",)
+                report, tables = preparation.write_prompts(1, tmp_path)[0], ("prompts",)
             elif key == "texts":
                 report, tables = preparation.write_texts(set(), False, tmp_path), ("texts",)
             elif key == "demonstrations":

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from tests.data.conftest import PLANNED
 from tests.project import pairs
 from tests.tiny import PLAIN, sentence
 from trimtab.config.data import Data
@@ -55,7 +56,7 @@ def tokenised(tmp_path, models):
         path = rows if not isinstance(rows, list) else tmp_path / "rows.jsonl"
         if isinstance(rows, list):
             path.write_text(lines(rows))
-        sources, data = Sources(tmp_path, ""), Data(preferences=str(path), **settings)
+        sources, data = Sources(tmp_path, ""), Data(preferences=str(path), **PLANNED | settings)
         ComparisonWriter(data, sources, Reader(data.columns), Codec.load(models())).write([], tmp_path)
         return [
             pq.read_table(tmp_path / f"{side}.parquet").drop_columns("prompt_id").to_pylist()

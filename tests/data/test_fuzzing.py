@@ -10,6 +10,7 @@ from collections import Counter
 
 import pytest
 import yaml
+from trimtab.data.revisions import was_misread
 
 from tests.data.files import FORMATS, json_lines, saved
 from tests.data.samples import assistant, user, written
@@ -17,7 +18,6 @@ from tests.data.test_turns import OPENAI, SHAREGPT
 from tests.project import ROOT
 from trimtab.config.reading import read_config
 from trimtab.data.records import Reader
-from trimtab.data.revisions import was_misread
 from trimtab.errors import InputError
 
 SCALE = int(os.environ.get("TRIMTAB_FUZZ", "1"))

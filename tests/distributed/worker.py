@@ -12,7 +12,7 @@ from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 
 from tests.training.test_training import SETTINGS, build
 from trimtab.distributed import ranks
-from trimtab.distributed.sharding import blocks_of, is_sharded, local_tensor, matrices_of
+from trimtab.distributed.sharding import blocks_of, full_tensor, is_sharded, local_tensor, matrices_of
 from trimtab.models import packing
 from trimtab.runtime.checkpoints import StoredCheckpoints
 from trimtab.sampling.sampler import sample
@@ -47,7 +47,7 @@ def train_and_export(model, case, folder, precision="fp32"):
         resumed_from = train(method, 0, events.append, checkpoints)
         checkpoints.wait()
     sharded = [any(map(is_sharded, network.parameters())) for network in method.networks()]
-    assert set(sharded) == {CASES[case].fsdp and ranks.world_size > 1}
+    assert set(sharded) == {bool(CASES[case].fsdp) and ranks.world_size > 1}
     if case == "fsdp-fallback" and ranks.world_size > 1:
         assert method.model.fast_paths.layout is packing.plain_states
     (network := method.networks()[0]).make_plain()
@@ -77,6 +77,7 @@ def load_and_sample(half_model):
     for network in method.networks():
         network.shard()
     assert all(ranks.world_size * local_tensor(each).numel() == each.numel() for each in matrices_of(method))
+    _check_dither(half_model)
 
     prompts = [method.policy.codec.prompt(text) for text in ("the food", "we", "it was very")]
     sample(method.policy, prompts, generator(0))  # the first use checks the fast paths
@@ -84,6 +85,15 @@ def load_and_sample(half_model):
         assert sample(method.policy, prompts, generator(0)).mask.sum(1).max() > 1
     assert gather.call_count == len(blocks_of(method.policy))
     assert all(map(is_sharded, matrices_of(method))), "whole weights are freed afterwards"
+
+
+def _check_dither(half_model):
+    sharded, whole = (build(half_model, CASES[case], "bf16").policy for case in ("fsdp-rloo", "rloo"))
+    for network in (sharded, whole):
+        network.shard()
+        network.dither()
+    for (name, part), wanted in zip(sharded.named_parameters(), whole.parameters(), strict=True):
+        assert torch.equal(full_tensor(part).cpu(), wanted.cpu()), name
 
 
 def _with_wrong_fast_paths():

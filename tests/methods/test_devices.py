@@ -8,7 +8,7 @@ import torch
 
 from tests.devices import second_device
 from tests.families import prompts_of
-from tests.learners import Rows
+from tests.learners import Rows, planned
 from tests.training.test_training import SETTINGS, Folders, build
 from trimtab.config.core import Generation, SFTSettings
 from trimtab.config.registry import METHODS
@@ -33,7 +33,7 @@ def learner_for(name, folder, precision="fp32", **changes):
     changes |= {"checkpoint_every": 1}
     if name in SETTINGS:
         return build(folder, replace(SETTINGS[name], **changes, **TWO_STEPS[name == "reward"]), precision)
-    settings = OFFLINE[name](batch_size=2, epochs=1, **changes)
+    settings = planned(OFFLINE[name](batch_size=2, epochs=1, **changes))
     policy = base_policy(folder, "{prompt}", Generation(max_new_tokens=4), precision, settings)
     if name == "sft":
         rows = [Demonstration([5, *ids], [False] + [True] * len(ids)) for ids in TEXTS]

@@ -135,7 +135,7 @@ def test_grpo():
 
 
 def test_ilql():
-    policy = SteeredPolicy(NodeTable(3, 2), tabular.Digits(), Generation(), "fp32")
+    policy = SteeredPolicy(NodeTable(3, 2), tabular.Digits(), Generation(max_new_tokens=24), "fp32")
     policy.lm.head.weight.data.zero_()  # both tokens have probability 1/2
     settings = ILQLSettings(batch_size=1, gamma=0.5, tau=0.7, cql_coef=0.1, lm_coef=0.3, awac_beta=log(2))
     learner = ilql_on(policy, [Episode([0], [0, 1], [0.5, 3.0])], settings)
@@ -164,7 +164,7 @@ def test_ilql():
 def test_the_reward_model():
     scores = torch.tensor([0, log(3), 0, 0, log(2)], requires_grad=True)
     rows = [Comparison([], [[1], [2]], [1]), Comparison([], [[1], [2], [3]], [0, 2])]
-    loss = RewardModelling(lambda branches: scores, rows, RewardSettings()).loss(Comparisons(rows))["loss"]
+    loss = RewardModelling(lambda branches: scores, rows, RewardSettings(batch_size=16)).loss(Comparisons(rows))["loss"]
     loss.backward()
     # The softmaxes are (1/4, 3/4) and (1/4, 1/4, 1/2). Two best responses share the label.
     assert loss.item() == pytest.approx((log(4 / 3) + (log(4) + log(2)) / 2) / 2)

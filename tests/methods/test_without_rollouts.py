@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests import tabular
-from tests.learners import Rows
+from tests.learners import Rows, planned
 from tests.tabular import BETA, LOG_BASE, LOG_TARGET, SEQUENCES, exact, log_probs, total_variation
 from trimtab.config.core import Generation, SFTSettings
 from trimtab.data.turns import Demonstration
@@ -35,14 +35,14 @@ def quietly(learner):
 def learner_on(rows, settings):
     policy = tabular.new_policy()
     policy.codec.context = 4
-    return settings.build(Task(policy, [], None, 0, rows=Rows(rows), held_out_rows=Rows(rows[:8])))
+    return planned(settings).build(Task(policy, [], None, 0, rows=Rows(rows), held_out_rows=Rows(rows[:8])))
 
 
 @pytest.mark.slow
 def test_sft_on_draws_from_the_target_reaches_it():
     draws = torch.multinomial(LOG_TARGET.exp(), 400 * 256, replacement=True, generator=generator(0)).tolist()
     rows = [Demonstration([0, *RESPONSES[n]], [False, True, True, True]) for n in draws]
-    learner = SFT(tabular.new_policy(), rows, rows[:4000], SFTSettings(batch_size=256, **TRAINING), 0)
+    learner = SFT(tabular.new_policy(), rows, rows[:4000], SFTSettings(epochs=1, batch_size=256, **TRAINING), 0)
     assert total_variation(quietly(learner), LOG_TARGET) <= 0.03
     entropy, cross_entropy = (float(-LOG_TARGET.exp() @ log_p / 3) for log_p in (LOG_TARGET, LOG_BASE))
     assert learner.finish(400) == pytest.approx({"loss": entropy, "loss_base": cross_entropy}, abs=0.03)
@@ -140,7 +140,10 @@ def test_ktos_accuracy_is_the_share_of_good_and_bad_pairs_in_order():
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
 def test_packed_demonstrations_lose_what_each_loses_alone_in_plain_transformers(models, architecture):
-    policy, rng = base_policy(models(architecture), "{prompt}", Generation(temperature=0.5), "fp32"), random.Random(0)
+    policy, rng = (
+        base_policy(models(architecture), "{prompt}", Generation(max_new_tokens=24, temperature=0.5), "fp32"),
+        random.Random(0),
+    )
     rows = [
         Demonstration(
             [7, 8, *(rng.randrange(300) for _ in range(size))],
@@ -155,7 +158,7 @@ def test_packed_demonstrations_lose_what_each_loses_alone_in_plain_transformers(
             trained
         )
     wanted = total.item() / sum(sum(row.trained) for row in rows)
-    loss = SFT(policy, rows, rows, SFTSettings(), 0).loss(Demonstrations.of(rows, policy.device))["loss"]
+    loss = SFT(policy, rows, rows, planned(SFTSettings()), 0).loss(Demonstrations.of(rows, policy.device))["loss"]
     assert loss.item() == pytest.approx(wanted, abs=1e-5) == row_losses(policy, rows).mean().item()
 
 

@@ -7,6 +7,7 @@ import pytest
 from tests import tabular
 from tests.tabular import PROMPT, exact, frequencies
 from trimtab.sampling.best_of_n import best_of_n
+from trimtab.sampling.sampler import sample
 from trimtab.scorers.base import from_function
 from trimtab.scorers.scoring import score
 from trimtab.training.randomness import generator
@@ -15,5 +16,6 @@ REWARD = from_function(tabular.reward)
 
 
 def test_best_of_four():
-    texts = best_of_n(tabular.new_policy(), [PROMPT] * 10_000, partial(score, REWARD), 4, generator(0))
+    draw = partial(sample, tabular.new_policy(), rng=generator(0))
+    texts = best_of_n(draw, [PROMPT] * 10_000, partial(score, REWARD), 4)
     assert frequencies(texts).double() @ exact(tabular.reward) == pytest.approx(1.1142, abs=0.03)

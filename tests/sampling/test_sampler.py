@@ -36,13 +36,13 @@ def test_a_steered_champion_keeps_the_built_in_engine(models):
         def next_token_scores(self, logits, states):
             return -logits
 
-    policy = base_policy(models(), "{prompt}", Generation(), "fp32", kind=Steered)
+    policy = base_policy(models(), "{prompt}", Generation(max_new_tokens=24), "fp32", kind=Steered)
     wanted = sample(policy, [policy.codec.prompt("we")], generator(0))
     policy.generation = replace(policy.generation, engine="vllm")
     assert sample(policy, wanted.prompts, generator(0)).texts == wanted.texts
 
 
 def test_a_model_that_was_tuned_with_vllm_is_served_without_it(models, tmp_path):
-    save_policy(base_policy(models(), "{prompt}", Generation(engine="vllm"), "fp32"), tmp_path)
+    save_policy(base_policy(models(), "{prompt}", Generation(engine="vllm", max_new_tokens=24), "fp32"), tmp_path)
     policy = load_policy(tmp_path)
     assert sample(policy, [policy.codec.prompt("we")], generator(0)).mask.any()

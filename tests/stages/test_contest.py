@@ -88,6 +88,15 @@ def test_a_policy_that_only_grew_longer_is_refused_unless_that_is_allowed(gated)
     assert verdict(gated, "promote.allow_length_lead=true")[0]["promoted"]
 
 
+def test_longer_responses_are_no_fault_if_a_checker_of_answers_prefers_them(gated, monkeypatch):
+    """Here an answer is right only after enough working, so length explains the whole lead."""
+    monkeypatch.setattr("trimtab.scorers.answer.matches_exactly", lambda response, right: len(response) >= int(right))
+    rows = [{"prompt": row["prompt"], "working": 9} for row in pairs(200)]
+    gated.set(data__prompts=gated.write("rows.jsonl", rows), reward={"scorer": {"answer": "working"}})
+    figures, _, _ = verdict(gated, "evaluate.judge=null")
+    assert figures["promoted"] and figures["lead_at_equal_length_low"] < 0.1 * figures["lead"]
+
+
 def test_a_policy_that_gained_reward_and_broke_a_suite_is_refused(gated):
     prompts = gated.write("suite.jsonl", [{"prompt": f"<b>{row['prompt']}"} for row in pairs(10, seed=5)])
     suites = {"terse": {"scorer": NO_VOWELS, "max_drop": 0.05}, "open": {"scorer": VOWELS}}

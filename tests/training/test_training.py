@@ -9,7 +9,7 @@ from pkgutil import resolve_name
 import pytest
 import torch
 
-from tests.learners import ilql_on, learner_of
+from tests.learners import ilql_on, learner_of, planned
 from tests.tiny import share_of_vowels
 from trimtab.config.core import Generation, RewardSettings
 from trimtab.distributed.ranks import micro_batches
@@ -43,7 +43,7 @@ every_method = pytest.mark.parametrize("name", SETTINGS)
 
 
 def build(folder, settings, precision="fp32"):
-    rng = random.Random(0)
+    settings, rng = planned(settings), random.Random(0)
     rows = [[rng.randrange(2, 300) for _ in range(size)] for size in (1, 2, 20, 40) * 3]
     if isinstance(settings, RewardSettings):
         data = [Comparison([7, 8], [ids, ids[::-1] + [9]], [0]) for ids in rows]  # noqa: RUF005

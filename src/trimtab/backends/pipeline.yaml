@@ -597,7 +597,7 @@ deploymentSpec:
         - step
         - stage
         - cache-rewards
-        image: trimtab:0.1.0
+        image: trimtab:0.2.0
     exec-evaluate:
       container:
         args:
@@ -620,7 +620,7 @@ deploymentSpec:
         - step
         - stage
         - evaluate
-        image: trimtab:0.1.0
+        image: trimtab:0.2.0
     exec-finish:
       container:
         args:
@@ -642,7 +642,7 @@ deploymentSpec:
         - trimtab
         - step
         - finish
-        image: trimtab:0.1.0
+        image: trimtab:0.2.0
     exec-label:
       container:
         args:
@@ -659,7 +659,7 @@ deploymentSpec:
         - step
         - stage
         - label
-        image: trimtab:0.1.0
+        image: trimtab:0.2.0
     exec-normalize:
       container:
         args:
@@ -680,7 +680,7 @@ deploymentSpec:
         - step
         - stage
         - normalize
-        image: trimtab:0.1.0
+        image: trimtab:0.2.0
     exec-promote:
       container:
         args:
@@ -707,7 +707,7 @@ deploymentSpec:
         - step
         - stage
         - promote
-        image: trimtab:0.1.0
+        image: trimtab:0.2.0
     exec-sft:
       container:
         args:
@@ -722,7 +722,7 @@ deploymentSpec:
         - step
         - stage
         - sft
-        image: trimtab:0.1.0
+        image: trimtab:0.2.0
     exec-start:
       container:
         args:
@@ -740,7 +740,7 @@ deploymentSpec:
         - trimtab
         - step
         - start
-        image: trimtab:0.1.0
+        image: trimtab:0.2.0
     exec-tokenize:
       container:
         args:
@@ -757,7 +757,7 @@ deploymentSpec:
         - step
         - stage
         - tokenize
-        image: trimtab:0.1.0
+        image: trimtab:0.2.0
     exec-train-reward:
       container:
         args:
@@ -776,7 +776,7 @@ deploymentSpec:
         - step
         - stage
         - train-reward
-        image: trimtab:0.1.0
+        image: trimtab:0.2.0
     exec-tune-policy:
       container:
         args:
@@ -799,7 +799,7 @@ deploymentSpec:
         - step
         - stage
         - tune-policy
-        image: trimtab:0.1.0
+        image: trimtab:0.2.0
 pipelineInfo:
   description: Tune a language model to a reward.
   name: trimtab

@@ -38,27 +38,19 @@ def validate(file: ConfigFile, sets: Sets = None, as_json: AsJson = False) -> No
     """Check the config, read all its data and try its scorers, without loading model weights."""
     from trimtab.config.reading import read_config
     from trimtab.data.sources import temporary_sources
+    from trimtab.preflight import validation
     from trimtab.runtime.warnings import collecting_warnings
-    from trimtab.stages.catalog import stages_of
-    from trimtab.stages.keys import Keys
 
     with answering(as_json, _show_validation) as result, collecting_warnings() as warnings:
         config = read_config(file, sets or ())
         with temporary_sources(config.tracking_uri, config.allow_pickle) as sources:
-            stages = list(stages_of(config))
-            Keys(config, sources)
-            with importing():
-                from trimtab.stages import memory_plan, preflight  # a missing file need not wait for torch
-
-            preflight.check_models(config, sources)
-            result.update(data=preflight.check_data(config, sources), stages=stages)
-            result.update(memory_plan.plan_memory(config, sources, result["data"]))
-            preflight.advise(config, sources, result["data"])
-            result.update(scorers=preflight.check_scorers(config, sources), warnings=warnings)
+            validation.validate(config, sources, result)
+        result.update(warnings=warnings)
 
 
 def _show_validation(result: Result) -> None:
     from trimtab.data.survey import reading_lines
+    from trimtab.preflight.plan import in_lines
 
     for role, report in result["data"].items():
         say(f"{role}: {report['rows']} rows, {report.get('held_out', 0)} of them held out")
@@ -74,6 +66,8 @@ def _show_validation(result: Result) -> None:
             say(f"  {count} {kind}{what}: {'; '.join(places)}{'; ...' if count > len(places) else ''}")
     for key, scores in result["scorers"].items():
         say(f"{key} gave {', '.join(cell(score) or 'no score' for score in scores)} to made-up responses")
+    for line in in_lines(result["plan"]):
+        say(line)
     say("Estimated memory: " + ", ".join(f"{gb} GB for {stage}" for stage, gb in result["memory_gb"].items()))
     say(f"The config is valid. Its stages are {', '.join(result['stages'])}.")
 

@@ -81,6 +81,12 @@ def cell(value: Any) -> str:
     return f"{value:.3g}" if isinstance(value, float) and abs(value) < 100 else "" if value is None else str(value)
 
 
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
 def printable(text: str) -> str:
     """Control characters in a model's text must not reach the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
@@ -92,6 +98,7 @@ def progress(stage: str) -> Iterator[Subscriber]:
     columns: tuple[Any, ...] = (*Progress.get_default_columns(), MofNCompleteColumn(), "{task.fields[latest]}")
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task, latest, printed = bar.add_task(stage, total=None, latest=""), "", time.monotonic()
+        done: list[tuple[int, float]] = []  # when each step ended; the first is not timed, as it also warms up
 
         def subscriber(event: Event) -> None:
             nonlocal latest, printed
@@ -99,9 +106,12 @@ def progress(stage: str) -> Iterator[Subscriber]:
                 latest = "  ".join(f"{name} {event.values[name]:.3g}" for name in SHOWN if name in event.values)
             elif isinstance(event, StepDone):
                 bar.update(task, completed=event.step, total=event.total, latest=latest)
-                if not console.is_terminal and time.monotonic() - printed > SECONDS_BETWEEN_LINES:
-                    console.print(f"{stage}: {event.step}/{event.total}  {latest}")
-                    printed = time.monotonic()
+                done.append((event.step, now := time.monotonic()))
+                is_due = not console.is_terminal and now - printed > SECONDS_BETWEEN_LINES
+                if len(done) == 2 or (is_due and len(done) > 2):
+                    left = (event.total - event.step) * (now - done[0][1]) / max(1, event.step - done[0][0])
+                    console.print(f"{stage}: {event.step}/{event.total}, about {duration(left)} to go  {latest}")
+                    printed = now
 
         yield subscriber
 

@@ -6,6 +6,7 @@ from trimtab.cli.output import Result, cell, say, show_table
 from trimtab.config.schema import Config
 from trimtab.redaction import without_login
 from trimtab.runtime.mirror import history_of
+from trimtab.runtime.outcome import in_words
 from trimtab.stages.catalog import STAGES, tuned_by
 
 SAMPLES = 5
@@ -30,13 +31,14 @@ def show_summary(config: Config, outcome: Result) -> None:
     if evaluation := stages.get("evaluate"):
         _show_evaluation(evaluation)
 
-    say("\n" + " ".join([f"{outcome['verdict']}.", *outcome["reasons"]]))
+    say("")
     if tuned := stages.get(tuned_by(stages)):
         say(f"Model:  {tuned['uri']}")
     say(f"Report: {outcome['report']}")
     uri = without_login(config.tracking_uri)
     place = uri if uri.startswith("http") else f"mlflow ui --backend-store-uri {shlex.quote(uri)}"
     say(f"MLflow: {place}  (run {outcome['run_id'] or 'not logged yet'})")
+    say("\n" + in_words(outcome))
 
 
 def _show_evaluation(evaluation: Result) -> None:

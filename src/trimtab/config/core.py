@@ -1,28 +1,33 @@
 """The settings of the training core. They are plain dataclasses, so that the core runs without pydantic."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
+from trimtab.config.rates import REWARD_MODEL, SUPERVISED, Rates
 from trimtab.config.registry import SAMPLERS
-from trimtab.config.setting import STRICT, setting
+from trimtab.config.setting import STRICT, Planned, planned, setting
+from trimtab.config.sizing import Choice, Choices, Workload, batch_for, epochs_for, in_words
 
 Precision = Literal["auto", "fp32", "bf16"]
+
+NEW_TOKENS = 512  # for a response, where no data says how long one is
+ROWS_AT_ONCE, TOKENS_A_PASS = 64, 2048  # unless the user, or a lack of memory, asks for other numbers
 
 
 @dataclass(frozen=True, kw_only=True)
 class Generation:
     __pydantic_config__ = STRICT
 
-    max_new_tokens: int = setting(24, "The longest response, in tokens.", ge=1)
+    max_new_tokens: Planned[int] = planned("The longest response in tuning and evaluation, in tokens.", ge=1)
     temperature: float = setting(1.0, "Used for sampling and for every log-probability.", gt=0)
     stop: tuple[str, ...] = setting(
         (), "A response ends with the first of these that it holds. One character must end a token."
     )
     stop_after: int = setting(0, "Stop strings among this many first tokens do not count.", ge=0)
     missing_stop_reward: float = setting(-1.0, "With `stop`, the reward of a response that has none.")
-    batch_size: int = setting(64, "Responses sampled at once. It bounds memory, not results.", ge=1)
+    batch_size: int | None = planned("Responses sampled at once: 64, if they fit. It bounds only memory.", ge=1)
     static: bool = setting(False, "Decode in steps of one shape, as a CUDA graph. It has never run on a GPU.")
-    refill: bool = setting(False, "Give an ended response's row to a waiting prompt. Faster when lengths vary.")
+    refill: bool = setting(True, "Give an ended response's row to a waiting prompt, unless `static` is set.")
     engine: str = setting("builtin", "The sampler: `builtin` or `vllm`. See [Sampling](sampling.md).")
 
     def __post_init__(self) -> None:
@@ -30,12 +35,14 @@ class Generation:
             raise ValueError(f"engine must be one of {', '.join(SAMPLERS)}")
         if self.engine == "vllm" and self.temperature > 2:
             raise ValueError("vLLM takes no temperature above 2. Lower it, or set engine: builtin")
-        if self.static and self.refill:
-            raise ValueError("static fixes a batch's shape, which refill changes. Keep one")
         if "" in self.stop:
             raise ValueError("stop cannot hold an empty string")
-        if self.stop and self.stop_after >= self.max_new_tokens:
+        if self.stop and self.max_new_tokens and self.stop_after >= self.max_new_tokens:
             raise ValueError("stop_after must be below max_new_tokens, or no response can stop")
+
+    @property
+    def rows_at_once(self) -> int:
+        return self.batch_size or ROWS_AT_ONCE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,38 +52,62 @@ class MemorySettings:
     __pydantic_config__ = STRICT
 
     lora_rank: int | None = setting(None, "Train LoRA adapters of this rank.", ge=1, le=65_536)
-    lora_alpha: float | None = setting(None, "They are scaled by this over the rank. Default: twice the rank.", gt=0)
-    gradient_checkpointing: bool = setting(False, "Recompute each block's activations in the backward pass.")
-    fsdp: bool = setting(False, "With several processes, shard the model. It has never run on a GPU.")
+    lora_alpha: float | None = setting(
+        None, "They are scaled by this over the rank. Default: 32, with which one rate suits every rank.", gt=0
+    )
+    gradient_checkpointing: bool | None = planned("Recompute each block's activations in the backward pass.")
+    fsdp: bool | None = planned("With several processes, shard the model. It has never run on a GPU.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Training(MemorySettings):
     """What the loop needs, for the reward model and for every method."""
 
-    learning_rate: float = setting(5e-5, "The rate at the end of the warm-up.", gt=0)
+    rates: ClassVar[Rates] = SUPERVISED
+
+    learning_rate: Planned[float] = planned("The rate at the end of the warm-up.", gt=0)
     optimizer: Literal["adam", "adamw", "sgd"] = setting("adam", "PyTorch's, with its default moments.")
     schedule: Literal["constant", "linear", "cosine"] = setting("linear", "The last two fall to zero.")
     warmup_steps: int = setting(0, "Steps over which the rate rises to `learning_rate`.", ge=0)
     weight_decay: float = setting(0.0, "Decoupled with `adamw`, an L2 penalty otherwise.", ge=0)
     max_grad_norm: float | None = setting(1.0, "Longer gradients are scaled to this. `null` for none.", gt=0)
-    micro_batch_tokens: int = setting(2048, "Tokens in one pass. It bounds memory, not results.", ge=1)
+    micro_batch_tokens: int | None = planned("Tokens in one pass: 2,048, if they fit. It bounds only memory.", ge=1)
     checkpoint_every: int | None = setting(None, "Steps between checkpoints, besides the timed ones.", ge=1)
+
+    @property
+    def tokens_a_pass(self) -> int:
+        return self.micro_batch_tokens or TOKENS_A_PASS
+
+    def choices(self, workload: Workload) -> Choices:
+        """Return a value for each planned setting but those of memory. It is used only where the user gave none."""
+        how = "LoRA on" if self.lora_rank else "tuning all of"
+        rate = self.rates.at(workload.parameters, bool(self.lora_rank))
+        return {
+            "learning_rate": Choice(rate, f"this method's rate for {how} {in_words(workload.parameters)} parameters")
+        }
 
 
 @dataclass(frozen=True, kw_only=True)
 class SFTSettings(Training):
-    epochs: float = setting(1.0, "Passes over the demonstrations.", gt=0, le=10_000)
-    batch_size: int = setting(16, "Demonstrations a step.", ge=1, le=65_536)
-    learning_rate: float = setting(2e-5, "The rate at the end of the warm-up.", gt=0)
+    epochs: Planned[float] = planned("Passes over the demonstrations.", gt=0, le=10_000)
+    batch_size: Planned[int] = planned("Demonstrations a step.", ge=1, le=65_536)
+
+    def choices(self, workload: Workload) -> Choices:
+        batch = batch_for(workload.rows, 8, bool(self.lora_rank))
+        epochs = epochs_for(workload.rows, self.batch_size or batch.value)
+        return super().choices(workload) | {"batch_size": batch, "epochs": epochs}
 
 
 @dataclass(frozen=True, kw_only=True)
 class RewardSettings(Training):
+    rates = REWARD_MODEL
+
     epochs: int = setting(1, "Passes over the comparisons.", ge=1, le=10_000)
-    batch_size: int = setting(16, "Comparisons a step.", ge=1, le=65_536)
-    learning_rate: float = setting(1e-4, "The rate at the end of the warm-up.", gt=0)
+    batch_size: Planned[int] = planned("Comparisons a step.", ge=1, le=65_536)
     warmup_steps: int = setting(10, "Steps over which the rate rises. A new head's first gradients are wild.", ge=0)
+
+    def choices(self, workload: Workload) -> Choices:
+        return super().choices(workload) | {"batch_size": batch_for(workload.rows, 8, bool(self.lora_rank))}
 
 
 @dataclass(frozen=True, kw_only=True)

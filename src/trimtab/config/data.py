@@ -1,13 +1,14 @@
 """The `data` section: where the rows are, and how they become text."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, cast
 
 from pydantic import AfterValidator, Field, JsonValue, PlainSerializer, ValidationInfo
 
 from trimtab.config.columns import COLUMN_NAMES
 from trimtab.config.locations import DataSource, Text, path_or_hub_id
 from trimtab.config.section import Section
+from trimtab.config.setting import PLANNED, Planned
 
 if TYPE_CHECKING:
     Role = str
@@ -71,8 +72,10 @@ class Data(Section):
     chat_template_args: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], JsonValue] = Field(
         {}, description="Variables for the chat template: `{enable_thinking: false}`."
     )
-    as_chat: bool | None = Field(
-        None, description="Make plain prompts and responses into chat turns. Default: only where the layout has turns."
+    as_chat: bool | Literal["template"] | None = Field(
+        None,
+        description="With `template`, the model reads a plain prompt as a user's turn. With `true`, scorers do too.",
+        json_schema_extra=PLANNED,
     )
     prefill: bool | None = Field(
         None, description="Continue a prompt's closing assistant turn, or remove it. Default: by how it ends."
@@ -81,8 +84,12 @@ class Data(Section):
     winner_values: WinnerValues | None = Field(
         None, description="What the winner column's values mean: `{first: [0], second: [1]}`."
     )
-    max_length: int = Field(512, ge=4, description="Tokens of prompt and response, or the model's limit.")
-    validation_share: float = Field(0.1, gt=0, lt=1, description="The share of prompts that is held out.")
+    max_length: Planned[int] = Field(
+        cast(int, None), ge=4, description="Tokens of prompt and response in a row.", json_schema_extra=PLANNED
+    )
+    validation_share: Planned[float] = Field(
+        cast(float, None), gt=0, lt=1, description="The share of prompts that is held out.", json_schema_extra=PLANNED
+    )
     max_dropped_share: float = Field(0.5, ge=0, le=1, description="Dropping more of the rows is an error.")
     clean_spacing: bool = Field(False, description="Undo pre-tokenised spacing in `texts`: `did n't ,`.")
     opening_words: int = Field(3, ge=1, description="The words of a text that serve as its prompt.")

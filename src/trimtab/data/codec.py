@@ -1,11 +1,12 @@
 """Text to tokens and back. Every stage goes through a `Codec`, so all of them build the same ids."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
@@ -24,9 +25,15 @@ from trimtab.data.content import (
     prefill_of,
     without_reasoning,
 )
+from trimtab.data.messages import as_turns
 from trimtab.data.shortening import shortened
 from trimtab.data.tokenizer import load_tokenizer
 from trimtab.errors import InputError
+
+if TYPE_CHECKING:
+    from trimtab.config.data import Data
+
+R = TypeVar("R", bound=Response)
 
 _CUT = "\ue000"  # a private-use character, which marks where a rendered answer ends
 _TAG = re.compile(r"</?[a-z_]+>")  # a template may mention one, such as <think>, but the model writes it as text
@@ -43,16 +50,60 @@ class Codec:
     tokenizer: PreTrainedTokenizerBase
     context: int  # the most tokens that the model reads
     template: str = "{prompt}"
+    as_chat: bool = False  # whether a plain prompt is read as a user's turn, if the model has a chat template
 
     @classmethod
-    def load(cls, source: str | Path, template: str = "{prompt}") -> Self:
-        return cls(*load_tokenizer(source), template)
+    def load(cls, source: str | Path, template: str = "{prompt}", as_chat: bool = False) -> Self:
+        return cls(*load_tokenizer(source), template, as_chat)
+
+    @classmethod
+    def of(cls, source: str | Path, data: "Data") -> Self:
+        return cls.load(source, data.prompt_template, bool(data.as_chat))
+
+    @classmethod
+    def restore(cls, source: str | Path, saved: dict[str, Any]) -> Self:
+        """Load a saved model's codec, from its `settings`. A model that was saved without `as_chat` read plain text."""
+        return cls.load(source, saved["prompt_template"], saved.get("as_chat", False))
+
+    def settings(self) -> dict[str, Any]:
+        return {"prompt_template": self.template, "as_chat": self.as_chat}
+
+    def as_read(self, prompt: Content) -> Content:
+        """Return a prompt as the model reads it. Scorers and the split still see it as it was written."""
+        if not (self.as_chat and self.tokenizer.chat_template and prompt and isinstance(prompt, str)):
+            return prompt
+        return prompt if self.is_rendered(prompt) else as_turns(str(fill_template(self.template, prompt)))
+
+    def exchange_as_read(self, prompt: Content, responses: Sequence[R]) -> tuple[Content, Sequence[R]]:
+        """`as_read`, with responses. The space that joined one to a plain prompt is no part of a turn."""
+        if (turns := self.as_read(prompt)) is prompt:
+            return prompt, responses
+        return turns, [cast(R, each.lstrip(" ")) if isinstance(each, str) else each for each in responses]
+
+    def is_rendered(self, prompt: str) -> bool:
+        """Return whether a plain prompt is already written out in the chat template. A mere quote is not."""
+        if not self.tokenizer.chat_template:
+            return False
+        text, (opening, closing) = str(fill_template(self.template, prompt)).strip(), self._around_a_turn
+        return text.startswith(opening) or text.endswith(closing)
+
+    def is_chat(self, prompt: Content) -> bool:
+        """Return whether the model answers this prompt in a turn, which it ends by itself."""
+        return not isinstance(prompt, str) or self.as_read(prompt) is not prompt or self.is_rendered(prompt)
+
+    @cached_property
+    def _around_a_turn(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The control tokens that the chat template writes before a user's text, and all that it writes after it."""
+        before, _, after = self.render(PROBE, True).rpartition(PROBE[0]["content"])
+        opening = [token for token in self.ids(before) if token in self.control_tokens]
+        return tuple(self.tokenizer.convert_ids_to_tokens(opening)), tuple(filter(None, [after.strip()]))
 
     def prompt(self, content: Content, limit: int | None = None, columns: dict[str, Any] | None = None) -> Prompt:
-        """Return what the policy continues. An empty prompt is the start token alone."""
-        ids, limit = self.encode(content) or [self.start], min(limit or self.context, self.context)
-        if len(ids) > limit and not isinstance(content, str):
-            ids = self.encode(shortened(self, content, limit))
+        """Return what the policy continues, cut to any limit. An empty prompt is the start token alone."""
+        ids = self.encode(content) or [self.start]
+        limit = min(limit, self.context) if limit else len(ids)
+        if len(ids) > limit and not isinstance(turns := self.as_read(content), str):
+            ids = self.encode(shortened(self, turns, limit))
         return Prompt(content, self.keep_end(ids, limit), columns or {})
 
     def room_beside(self, response_length: int, limit: int) -> int:
@@ -62,10 +113,12 @@ class Codec:
 
     def encode(self, prompt: Content, response: Response | None = None) -> list[int]:
         """Encode a prompt, or a prompt and its response, as the one text that plain transformers would be given."""
-        answer = [] if response is None else [as_message(response)]
+        prompt, responses = self.exchange_as_read(prompt, [] if response is None else [response])
+        answer = list(map(as_message, responses))
         text: str = answer[0]["content"] if answer else ""
         if isinstance(prompt, str):
-            return self._opening + self.ids(f"{fill_template(self.template, prompt)}{text}")
+            ids = self.ids(f"{fill_template(self.template, prompt)}{text}")
+            return ids if ids[: len(self._opening)] == self._opening else self._opening + ids
         if self.appends_tokens and not self.tokenizer.chat_template:  # an encoder, which reads dialogues as text
             return self._opening + self.ids(as_text(prompt, text))
         if not answer:
@@ -102,6 +155,7 @@ class Codec:
 
         A chat answer that was cut off does not get the tokens that end a turn.
         """
+        prompt, [response] = self.exchange_as_read(prompt, [response])
         answer = {key: value for key, value in as_message(response).items() if key != "reasoning_content"}
         if (prefill := prefill_of(prompt)) is not None:
             prompt, answer["content"] = prompt[:-1], prefill + answer["content"]
@@ -118,6 +172,7 @@ class Codec:
 
     def scored_within_context(self, prompt: Content, response: Response, is_finished: bool = True) -> list[int]:
         """Return `scored_ids`, cut to what the model can read. A chat prompt loses whole turns first."""
+        prompt, [response] = self.exchange_as_read(prompt, [response])
         ids = self.scored_ids(prompt, response, is_finished)
         if len(ids) > self.context and not isinstance(prompt, str):
             room = self.context - (len(ids) - len(self.encode(prompt)))
@@ -138,6 +193,7 @@ class Codec:
 
     def decode(self, prompt: Content, response: list[int]) -> str:
         # SentencePiece drops a text's first space, which a continuation needs. An anchor keeps it.
+        prompt = self.as_read(prompt)
         prefill = prefill_of(prompt) or ""
         continues = fill_template(self.template, prompt) if isinstance(prompt, str) else prefill
         anchor, width = self._anchor if continues else ([], 0)
@@ -181,13 +237,13 @@ class Codec:
 
         return frozenset(id_ for id_, text in special.items() if id_ in named or frames(text))
 
-    def room_for_prompt(self, max_new_tokens: int) -> int:
+    def room_for_prompt(self, max_new_tokens: int, max_length: int | None = None) -> int:
         if max_new_tokens >= self.context:
             raise InputError(
                 f"generation.max_new_tokens is {max_new_tokens}, but the model reads only "
                 f"{self.context} tokens, its prompt included. Lower it."
             )
-        return self.context - max_new_tokens
+        return min(self.context - max_new_tokens, max_length or self.context)
 
     @cached_property
     def start(self) -> int:

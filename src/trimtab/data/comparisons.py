@@ -89,12 +89,13 @@ class ComparisonWriter:
                 tally.drop(row, flaw)
                 continue
             with blaming(row):
-                sequences, prompt_length = self._encoded(row, prompt, responses)
+                turns, answers = self.codec.exchange_as_read(prompt, responses)
+                sequences, prompt_length = self._encoded(row, turns, answers)
                 length = max(map(len, sequences))
-                if (shorter := leaving_room(self.codec, prompt, length, self.data.max_length)) != prompt:
-                    sequences, prompt_length = self._encoded(row, shorter, responses)
-                unrendered = is_partly_unrendered(self.codec, prompt, responses) and "unrendered"
-            fitted = self._fitted(preference, sequences, prompt_length)
+                if (shorter := leaving_room(self.codec, turns, length, self.data.max_length)) != turns:
+                    sequences, prompt_length = self._encoded(row, shorter, answers)
+                unrendered = is_partly_unrendered(self.codec, turns, answers) and "unrendered"
+            fitted = self._fitted(Preference(turns, answers, grades), sequences, prompt_length)
             reasoning = "" if self.policy_data else next(filter(None, map(_reasoning, responses)), "")
             tally.removed = tally.removed or reasoning
             if not fitted:
@@ -103,7 +104,7 @@ class ComparisonWriter:
             elif any(_hides_the_best(*each) for each in fitted):
                 tally.drop(row, "responses that differ only past max_length")
             else:
-                cut = (shorter != prompt or any(each.truncated for each, _ in fitted)) and "truncated"
+                cut = (shorter != turns or any(each.truncated for each, _ in fitted)) and "truncated"
                 leaks = trained_on is not None and prompt_id(prompt) in trained_on and "overlap"
                 repeat = repeats.note(prompt, list(map(str, responses)), grades)
                 bare = is_feedback and not prompt and "no_prompt"

@@ -40,9 +40,10 @@ def write_demonstrations(data: Data, sources: Sources, codec: Codec, folder: Pat
                 tally.drop(row, "empty response")
                 continue
             with blaming(row):
-                whole = encode_dialogue(codec, prompt, response)
-                unrendered = is_partly_unrendered(codec, prompt, [response]) and "unrendered"
-                fitted = [_fit(codec, each, prompt, data.max_length) for each in whole]
+                turns, [answer] = codec.exchange_as_read(prompt, [response])
+                whole = encode_dialogue(codec, turns, answer)
+                unrendered = is_partly_unrendered(codec, turns, [answer]) and "unrendered"
+                fitted = [_fit(codec, each, turns, data.max_length) for each in whole]
             held = is_held_out(first_prompt(prompt) or str(response), data.validation_share)
             held_count += held
             for each in fitted:

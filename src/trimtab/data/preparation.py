@@ -56,18 +56,19 @@ class Preparation:
         """Return the cells that go to the scorers with a prompt. Only `data.prompts` has any."""
         return self.reader.other_columns(row) if self.data.prompts else {}
 
-    def write_prompts(self, folder: Path) -> tuple[Report, set[int]]:
+    def write_prompts(self, max_new_tokens: int, folder: Path) -> tuple[Report, set[int]]:
         """Also returns the ids of the held-out prompts."""
         data, codec, tally, has_tuning = self.data, self.codec, Tally("data.prompts"), False
         if data.prompts:
             tally.survey = self.reader.survey(self.sources.data(data.prompts), "passed to the scorers")
         held_out: set[int] = set()
+        limit = codec.room_for_prompt(max_new_tokens, data.max_length)
         with TableWriter(folder / "prompts.parquet", PROMPTS) as table:
             for row, prompt, held in self._split_prompts(tally):
                 with blaming(row):
                     ids = whole = codec.encode(prompt) or [codec.start]
-                    if len(whole) > min(data.max_length, codec.context):
-                        ids = codec.prompt(prompt, data.max_length).ids
+                    if len(whole) > limit:
+                        ids = codec.prompt(prompt, limit).ids
                     unrendered = is_partly_unrendered(codec, prompt) and "unrendered"
                 table.add(prompt=json.dumps(prompt), ids=ids, held_out=held, columns=columns_json(self.columns(row)))
                 tally.keep(row, prompt, len(whole), ids != whole and "truncated", unrendered)
@@ -88,14 +89,15 @@ class Preparation:
             for row in self.reader.rows(files, tally):
                 prompt, response = self._exchange(row)
                 with blaming(row):
-                    context, continuation = codec.encode(prompt), codec.continuation(prompt, response)
+                    turns, [answer] = codec.exchange_as_read(prompt, [response])
+                    context, continuation = codec.encode(turns), codec.continuation(turns, answer)
                     length = len(context) + len(continuation)
-                    if (shorter := leaving_room(codec, prompt, length, limit)) != prompt:
+                    if (shorter := leaving_room(codec, turns, length, limit)) != turns:
                         context = codec.encode(shorter)
                 if not response.strip() or not continuation:
                     tally.drop(row, "empty text")
                     continue
-                context, [tail], *_ = fit(codec, context, [continuation], limit, not isinstance(prompt, str))
+                context, [tail], *_ = fit(codec, context, [continuation], limit, not isinstance(turns, str))
                 opening_id = prompt_id(opening(prompt, response, data.opening_words))
                 held = opening_id in held_out
                 table.add(

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from trimtab.config.data import Data
 from trimtab.data import layouts
 from trimtab.data.cells import checked_text, shown, structured
+from trimtab.data.codec import Codec
 from trimtab.data.columns import Columns, Fields
 from trimtab.data.content import Content, Messages, Response, as_message, fill_template, prefill_of, shared_length
 from trimtab.data.judgements import graded, too_many_responses
@@ -52,7 +53,7 @@ class Reader(Columns):
         """`tokenizer` is that of the model that will read the rows. With `has_ids`, a cell may hold its token ids."""
         super().__init__(renamed)
         self.data, self.tokenizer = data or Data(), tokenizer if has_ids else None
-        self.is_for_chat = bool(tokenizer.chat_template) if tokenizer is not None else None
+        self.codec = None if tokenizer is None else Codec(tokenizer, 0, self.data.prompt_template)
 
     @classmethod
     def of(cls, data: Data, tokenizer: Any, has_ids: bool = True) -> Self:
@@ -170,8 +171,11 @@ class Reader(Columns):
             role = "text" if form == "text" or not (fields.has("prompt") or fields.has("response")) else "response"
             answer = self._content(fields, fields.column(role), fields.need(role))
         prompt, [response] = self._completed(fields, *_split_dialogues(row, prompt, [answer]))
-        is_new_line = fields.layout.is_instruction and isinstance(prompt, str) and isinstance(response, str)
-        return prompt, f"\n{response}" if is_new_line else response
+        is_plain = isinstance(prompt, str) and isinstance(response, str) and not self._is_rendered(prompt)
+        return prompt, f"\n{response}" if is_plain and fields.layout.is_instruction else response
+
+    def _is_rendered(self, prompt: str) -> bool:
+        return bool(self.codec and self.codec.is_rendered(prompt))
 
     def _given_prompt(self, fields: Fields) -> Content | None:
         cell = fields.need("prompt") if self.renamed.get("prompt") else fields.get("prompt")
@@ -185,10 +189,10 @@ class Reader(Columns):
         """Add the row's system message, history and tools. Plain text becomes turns if the row or the config asks."""
         row, earlier, as_chat = fields.row, earlier_turns(fields, prompt) if prompt else None, self.data.as_chat
         if isinstance(prompt, str):
-            if as_chat is None:
-                as_chat = (earlier is not None or fields.layout.is_instruction) and self.is_for_chat is not False
-                row.remarks += ["plain"] if prompt and self.is_for_chat and not as_chat else []
-            if not (as_chat and prompt):
+            if not isinstance(as_chat, bool):
+                is_for_chat = not self.codec or bool(self.codec.tokenizer.chat_template)
+                as_chat = (earlier is not None or fields.layout.is_instruction) and is_for_chat
+            if not (as_chat and prompt) or self._is_rendered(prompt):
                 return "\n\n".join([*(turn["content"] for turn in earlier or ()), prompt]), responses
             prompt = as_turns(str(fill_template(self.data.prompt_template, prompt)))
             responses = [each.lstrip(" ") if isinstance(each, str) else each for each in responses]

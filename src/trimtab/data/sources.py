@@ -9,7 +9,7 @@ import os
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 from trimtab.config.locations import Kind, data_suffix
 from trimtab.data import adapter_folders
 from trimtab.data.folders import data_files
-from trimtab.data.revisions import was_misread
 from trimtab.data.scorer_files import local_imports
 from trimtab.data.watching import Watch
 from trimtab.errors import InputError
@@ -25,7 +24,6 @@ from trimtab.store.artifacts import Artifact, Store
 from trimtab.store.hashing import digest, file_digest
 from trimtab.store.storage import storage_for
 from trimtab.tracking.registry import Registry
-from trimtab.versions import from_json, to_json
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin")
 _MODEL_SUFFIXES = (".json", ".txt", ".jinja", ".model", ".tiktoken", *_WEIGHT_SUFFIXES)
@@ -62,7 +60,12 @@ class Sources:
 
     def pin(self, kind: Kind, source: str) -> Pin:
         if (name := f"{kind} {source}") not in self.pins:
-            make = {"data": self._pin_data_as_read, "model": self._pin_model, "code": _pin_code, "file": _pin_file}
+            make: dict[Kind, Callable[[str], Pin]] = {
+                "data": _pin_data,
+                "model": self._pin_model,
+                "code": _pin_code,
+                "file": _pin_file,
+            }
             self.pins[name] = asdict(make[kind](source))
         return Pin(**self.pins[name])
 
@@ -70,9 +73,7 @@ class Sources:
         return self.pin(kind, source).digest
 
     def data(self, source: str) -> list[DataFile]:
-        return self._data_files(source, self.pin("data", source))
-
-    def _data_files(self, source: str, pin: Pin) -> list[DataFile]:
+        pin = self.pin("data", source)
         if pin.revision:
             return [DataFile(source, None, pin.revision)]
         return [DataFile(uri, self._copy(uri, sha)) for uri, sha in pin.files.items()]
@@ -174,22 +175,6 @@ class Sources:
             self._watches[name] = Watch(listing)
         if added := self._watches[name].stamps.keys() - pinned:
             raise InputError(f"{min(added)} has appeared since the run pinned its inputs. Start a new run.")
-
-    def _pin_data_as_read(self, source: str) -> Pin:
-        """Data that the first release misread gets another digest, so that what it made of that data is not found."""
-        pin = _pin_data(source)
-        return replace(pin, digest=digest([pin.digest, "reading 2"])) if self._was_misread(source, pin) else pin
-
-    def _was_misread(self, source: str, pin: Pin) -> bool:
-        """The store remembers the answer for remote data, so that a night with nothing new downloads none."""
-        if Path(source).is_absolute():
-            return was_misread([DataFile(uri, Path(uri)) for uri in pin.files])
-        if not self.store:
-            return was_misread(self._data_files(source, pin))
-        if stored := self.store.storage.read(uri := f"{self.store.root}/readings/{pin.digest}.json"):
-            return from_json(stored, uri)["misread"]
-        self.store.storage.write(uri, to_json({"misread": (misread := was_misread(self._data_files(source, pin)))}))
-        return misread
 
     def _pin_model(self, source: str) -> Pin:
         if source.startswith("models:/"):

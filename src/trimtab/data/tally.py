@@ -15,14 +15,12 @@ log = logging.getLogger(__name__)
 
 PLACES = 10
 REMARKS = {
-    "truncated": "were cut to fit data.max_length",
+    "truncated": "were cut to fit data.max_length, or to leave the model room for a response",
     "no_prompt": "have no prompt; if it is in a column of another name, set data.columns: {prompt: NAME}",
     "unrendered": "hold tools, reasoning or a system turn that the chat template leaves out; see data.chat_template",
     "odd_role": "have a message whose role is not system, user, assistant or tool; it reaches the template as it is",
     "odd_spaces": "part most words with non-breaking spaces, which give other tokens than spaces do; they are kept",
     "reasoning": "hold reasoning, which is removed before a reward model reads them",
-    "plain": "are plain text, so the model's chat template is not applied; "
-    "set data.as_chat to true to make them turns, or to false to keep them plain",
     "prefilled": "close with an assistant turn, which the model continues; to remove it, set data.prefill: false",
     "answered": "close with a whole answer, which is removed; to have it continued, set data.prefill: true",
     "duplicates": "repeat an earlier comparison, and count twice",

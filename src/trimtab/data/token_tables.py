@@ -92,11 +92,8 @@ class Prompts(NamedTuple):
     held_out: bool  # false if there were too few, so that the two are the same
 
     @classmethod
-    def read(cls, folder: Path, read_columns: Callable[[], list[str]]) -> Self:
-        """The first release stored no columns, so `read_columns` gets them from the data again."""
+    def read(cls, folder: Path) -> Self:
         table = pq.read_table(folder / "prompts.parquet")
-        if "columns" not in table.column_names:
-            table = table.append_column("columns", pa.array(read_columns() or ["{}"] * len(table)))
 
         def side(held_out: bool) -> Sequence[Prompt]:
             rows = table.filter(pc.equal(table["held_out"], held_out))

@@ -1,10 +1,14 @@
 """Fit sequences to a length limit. A prompt loses its start, a response its end."""
 
+import logging
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from trimtab.data.codec import Codec
-from trimtab.data.content import Content, shared_length
+from trimtab.data.content import Content, Prompt, shared_length
 from trimtab.data.shortening import shortened
+
+log = logging.getLogger(__name__)
 
 
 class Fitted(NamedTuple):
@@ -33,3 +37,16 @@ def leaving_room(codec: Codec, prompt: Content, length: int, limit: int) -> Cont
     if isinstance(prompt, str) or length <= min(limit, codec.context):
         return prompt
     return shortened(codec, prompt, codec.room_beside(length - len(codec.encode(prompt)), limit))
+
+
+def fit_prompts(codec: Codec, prompts: Sequence[Prompt], limit: int, name: str) -> list[Prompt]:
+    """Cut prompts to the limit, and say how many that were."""
+    if cut := sum(len(prompt.ids) > limit for prompt in prompts):
+        log.warning(
+            "%s: %d of %d prompts were cut to %d tokens, to fit max_length or to leave the model room for a response.",
+            name,
+            cut,
+            len(prompts),
+            limit,
+        )
+    return [each if len(each.ids) <= limit else codec.prompt(each.content, limit, each.columns) for each in prompts]

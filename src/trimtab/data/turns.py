@@ -24,6 +24,7 @@ class Demonstration(NamedTuple):
 
 def encode_turn(codec: Codec, prompt: Content, response: Response, is_finished: bool = True) -> Turn:
     """Encode a prompt and its response, which continues any prefill. One that was cut off gets no end token."""
+    prompt, [response] = codec.exchange_as_read(prompt, [response])
     if prefill_of(prompt) is not None and isinstance(response, str):
         turn = Turn(codec.encode(prompt), codec.ids(response) + end_of_turn(codec))
     else:
@@ -34,7 +35,11 @@ def encode_turn(codec: Codec, prompt: Content, response: Response, is_finished: 
 def _new_turn(codec: Codec, prompt: Content, response: Response) -> Turn:
     message, end = as_message(response), [id_ for id_ in [codec.tokenizer.eos_token_id] if id_ is not None]
     if isinstance(prompt, str):
-        return Turn(codec.encode(prompt) or [codec.start], codec.continuation(prompt, message["content"]) + end)
+        text = message["content"]
+        if codec.is_rendered(prompt):  # its response may be written out too, with its end token
+            end = end_of_turn(codec)
+            text = text.rstrip().removesuffix(codec.spelled(end))
+        return Turn(codec.encode(prompt) or [codec.start], codec.continuation(prompt, text) + end)
 
     before, whole = codec.render(prompt, True), codec.render([*prompt, message], False)
     if not whole.startswith(before):

@@ -20,7 +20,7 @@ from trimtab.distributed import ranks
 
 
 def is_wanted(memory_settings: MemorySettings) -> bool:
-    return memory_settings.fsdp and ranks.world_size > 1
+    return bool(memory_settings.fsdp) and ranks.world_size > 1
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:

@@ -66,7 +66,7 @@ def render(
         accuracy=metrics.get("tune-policy", {}).get("accuracy"),
         samples=samples[:: max(1, len(samples) // SAMPLES)][:SAMPLES],
         seconds=sum(result["seconds"] for result in outcome["stages"].values() if not result["cached"]),
-        tokens=_sampled_tokens(metrics, histories["tune-policy"], config["policy"]["batch_size"]),
+        tokens=_sampled_tokens(metrics, histories["tune-policy"], config["policy"]["batch_size"] or 0),
     )
 
 
@@ -98,6 +98,7 @@ def _tone(outcome: dict[str, Any], metrics: dict[str, Any]) -> str:
     if outcome["status"] != "FINISHED":
         return "bad"
     wary = metrics.get("evaluate", {}).get("alarm") or not metrics.get("promote", {}).get("promoted", True)
+    wary = wary or outcome.get("learned") is False
     return "wary" if wary else "good"
 
 

@@ -71,7 +71,7 @@ def rows_bytes(rows: int, row_tokens: int) -> float:
 def _decoding(memory: Memory, generation: Generation, rows: int, row_tokens: int) -> float:
     if generation.engine == "vllm":
         return _vllm(memory, generation) if memory.hardware.gpu else 0
-    rows, prompt_tokens = min(rows, generation.batch_size), max(1, row_tokens - generation.max_new_tokens)
+    rows, prompt_tokens = min(rows, generation.rows_at_once), max(1, row_tokens - generation.max_new_tokens)
     return memory.cache(rows * row_tokens) + memory.forward_pass(rows * prompt_tokens) + memory.logits(rows)
 
 
@@ -81,9 +81,9 @@ def _idle_engine(memory: Memory, generation: Generation) -> float:
 
 
 def _vllm(memory: Memory, generation: Generation) -> float:
-    tokens = max(VLLM_LEAST_TOKENS, generation.batch_size * (generation.max_new_tokens + VLLM_PROMPT_TOKENS))
+    tokens = max(VLLM_LEAST_TOKENS, generation.rows_at_once * (generation.max_new_tokens + VLLM_PROMPT_TOKENS))
     return memory.bytes_per_value * memory.size.parameters + memory.cache(tokens)
 
 
 def _tokens_per_pass(settings: Training, rows: int, row_tokens: int, hardware: Hardware) -> int:
-    return max(row_tokens, min(settings.micro_batch_tokens, rows * row_tokens // hardware.ranks))
+    return max(row_tokens, min(settings.tokens_a_pass, rows * row_tokens // hardware.ranks))

@@ -55,7 +55,7 @@ class QuasiRejection:
                     f"Only {len(accepted)} of {draws} responses to {prompt.content!r} were accepted. "
                     "Raise the acceptance rate."
                 )
-            size = min(math.ceil((count - len(accepted)) / expected_rate), self.policy.generation.batch_size)
+            size = min(math.ceil((count - len(accepted)) / expected_rate), self.policy.generation.rows_at_once)
             texts, log_weights = self._propose(prompt, size)
             kept = torch.rand(size, generator=self.rng).log() < log_weights - log_ceiling
             accepted += [text for text, keep in zip(texts, kept.tolist(), strict=True) if keep]

@@ -16,7 +16,7 @@ from trimtab.data.content import Prompt
 from trimtab.data.turns import Demonstration
 from trimtab.distributed import ranks
 from trimtab.models.policy import Policy, Responses
-from trimtab.training.loop import Learner, Step
+from trimtab.training.loop import Gains, Learner, Step
 from trimtab.training.randomness import Epochs
 
 
@@ -55,7 +55,8 @@ def row_losses(policy: Policy, rows: Sequence[Demonstration], budget: int = INFE
 
 class SFT(Learner[Demonstrations]):
     settings: SFTSettings
-    base_loss: Tensor
+    base_losses: Tensor  # of each held-out row, before training and after it
+    losses: Tensor
 
     def __init__(
         self,
@@ -69,11 +70,11 @@ class SFT(Learner[Demonstrations]):
         self.policy, self.rows, self.held_out, self.settings = policy, rows, held_out, settings
         self.schedule = Epochs(len(rows), settings.epochs, settings.batch_size, seed)
         self.steps = self.schedule.steps
-        self.register_buffer("base_loss", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("base_losses", torch.zeros(len(held_out), dtype=torch.float64))
 
     def batches(self, step: Step) -> Iterator[Demonstrations]:
         if step.number == 1:
-            self.base_loss.fill_(self._held_out_loss())
+            self.base_losses.copy_(self._held_out_losses())
         yield Demonstrations.of([self.rows[row] for row in self.schedule.rows(step.number)], self.policy.device)
 
     def loss(self, batch: Demonstrations) -> dict[str, Tensor]:
@@ -83,10 +84,15 @@ class SFT(Learner[Demonstrations]):
         return int(batch.trained.sum())
 
     def finish(self, step: int) -> dict[str, float]:
-        return {"loss": self._held_out_loss(), "loss_base": float(self.base_loss)}
+        self.losses = self._held_out_losses()
+        return {"loss": self.losses.mean().item(), "loss_base": self.base_losses.mean().item()}
 
-    def _held_out_loss(self) -> float:
-        return row_losses(self.policy, self.held_out, self.settings.micro_batch_tokens).mean().item()
+    def held_out_gains(self) -> Gains:
+        gains = self.base_losses.cpu() - self.losses
+        return Gains(gains, gains.abs().mean().item())
+
+    def _held_out_losses(self) -> Tensor:
+        return row_losses(self.policy, self.held_out, self.settings.tokens_a_pass).double()
 
 
 def as_demonstration(ids: list[int], trained: list[bool], **_: Any) -> Demonstration:

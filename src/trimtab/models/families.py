@@ -68,7 +68,7 @@ def check_reward_backbone(source: str | Path, name: str) -> None:
     config = load_config(source)
     if reward_class(source) is not AutoModelForSequenceClassification and (reason := _why_not_causal(config)):
         raise InputError(
-            f"reward.backbone: {name} cannot be a reward model, because its family, {config.model_type}, has no "
+            f"reward.model: {name} cannot be a reward model, because its family, {config.model_type}, has no "
             f"classifier to start from and {reason}. Choose a causal language model, or an encoder such as BERT."
         )
 

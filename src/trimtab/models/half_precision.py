@@ -18,6 +18,8 @@ from trimtab.models.hardware import at_least_fp32, linear_layers
 
 HALF = (torch.bfloat16, torch.float16)
 CPU_CHUNK, GPU_CHUNK = 2**20, 2**26  # the values that are upcast at once; on a CPU they then stay in its cache
+BF16_SPACING = 2**16  # the fp32 values from one bf16 value to the next
+DITHER_STRIDE = 40_501  # near that spacing over the golden ratio, which spreads neighbours evenly
 
 
 def keep_in_half(model: PreTrainedModel) -> None:
@@ -82,6 +84,22 @@ def round_into(rounded: Tensor, values: Tensor, rng: torch.Generator) -> Tensor:
         noise = torch.randint(spacing, rows.shape, generator=rng, dtype=torch.int32, device=rows.device)
         target.copy_(noise.add_(rows.view(torch.int32)).bitwise_and_(-spacing).view(torch.float32))
     return rounded
+
+
+@torch.no_grad()
+def dither(matrix: Tensor, first_row: int = 0) -> None:
+    """Move each fp32 weight to another place among those that round to the same bf16 value.
+
+    A weight from a bf16 checkpoint starts as far as it can be from the next bf16 value, so a pass in bf16 would see
+    none of its small updates. Once the weights are spread evenly, an update moves a share of them that is in proportion
+    to its size. The offsets follow from a weight's place, so a shard that starts at `first_row` gets the same ones.
+    """
+    start = first_row * matrix.shape[1:].numel()
+    for rows in row_chunks(matrix, matrix.device):
+        places = torch.arange(start, start + rows.numel(), device=matrix.device).view_as(rows)
+        offsets = places * DITHER_STRIDE % (BF16_SPACING - 1) - (BF16_SPACING // 2 - 1)
+        rows.view(torch.int32).add_(offsets.int() * (rows != 0))
+        start += rows.numel()
 
 
 class Centred(torch.autograd.Function):

@@ -18,9 +18,12 @@ from trimtab.distributed import sharding
 from trimtab.errors import InputError
 from trimtab.models import agreement, packing
 from trimtab.models.families import backbone_of
-from trimtab.models.half_precision import cast_frozen_to_bf16
-from trimtab.models.hardware import at_least_fp32, autocast, best_device, uses_bf16
+from trimtab.models.half_precision import cast_frozen_to_bf16, dither, expert_weights
+from trimtab.models.hardware import at_least_fp32, autocast, best_device, linear_layers, uses_bf16
 from trimtab.models.packing import Branch, Layout
+from trimtab.models.pretrained import pretrained
+
+LORA_ALPHA = 32
 
 
 @dataclass
@@ -37,7 +40,7 @@ class Network(nn.Module):
         super().__init__()
         self.codec, self.bf16 = codec, uses_bf16(precision, best_device())
         self.fixed: list[str] = []  # permanently frozen parameters; copies share them and checkpoints omit them
-        self.adapted = self.sharded = False
+        self.adapted = self.sharded = self.dithered = False
         self.fast_paths = FastPaths()
         # cuDNN's attention makes a new plan for each length, and here almost every pass has another.
         torch.backends.cuda.enable_cudnn_sdp(False)
@@ -86,7 +89,7 @@ class Network(nn.Module):
         if rank := memory_settings.lora_rank:
             from trimtab.models import adapters
 
-            adapters.add(self.backbone, rank, memory_settings.lora_alpha or 2 * rank, seed)
+            adapters.add(self.backbone, rank, memory_settings.lora_alpha or LORA_ALPHA, seed)
             if head := self.transformer.get_output_embeddings():
                 head.requires_grad_(False)
             self.adapted = True
@@ -103,6 +106,15 @@ class Network(nn.Module):
             sharding.shard(self.backbone, best_device(), self.bf16, list(map(self.get_parameter, self.fixed)))
             self.to(best_device())
 
+    def dither(self) -> None:
+        """Let passes in bf16 see small updates to a bf16 checkpoint. Until the first one, no result changes."""
+        if self.dithered or self.adapted or not self.bf16 or pretrained(self.transformer).dtype != torch.bfloat16:
+            return
+        self.dithered = True
+        for matrix in self._trained_matrices():
+            first_row = sharding.own_rows(len(matrix)).start if sharding.is_sharded(matrix) else 0
+            dither(sharding.local_tensor(matrix.detach()), first_row)
+
     def frozen_copy(self) -> Self:
         shared = [self.codec, self.fast_paths, *map(self.get_parameter, self.fixed)]
         aliases = sharding.aliases(self.backbone) if self.sharded else {}
@@ -118,14 +130,21 @@ class Network(nn.Module):
         return self
 
     def make_plain(self) -> None:
-        """Unshard the weights and merge the LoRA adapters, for saving. Every rank must call this."""
+        """Unshard the weights, merge the LoRA adapters and undo the dither, for saving. Every rank must call this."""
         if self.sharded:
             sharding.unshard(self)
         if self.adapted:
             from trimtab.models import adapters
 
             adapters.merge(self.backbone)
-        self.fixed, self.adapted, self.sharded = [], False, False
+        for matrix in self._trained_matrices() if self.dithered else ():
+            matrix.data.copy_(matrix.data.bfloat16())  # the very weights that the last pass computed with
+        self.fixed, self.adapted, self.sharded, self.dithered = [], False, False, False
+
+    def _trained_matrices(self) -> set[Tensor]:
+        """Return the trained weights that autocast rounds."""
+        layers, experts = linear_layers(self.backbone).values(), expert_weights(self.backbone).values()
+        return {matrix for matrix in (*(layer.weight for layer in layers), *experts) if matrix.requires_grad}
 
     def _states(self, branches: Sequence[Branch], layout: Layout) -> Tensor:
         with self.autocast():

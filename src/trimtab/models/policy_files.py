@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import GenerationConfig
 
-from trimtab.config.core import Generation, MemorySettings, Precision
+from trimtab.config.core import NEW_TOKENS, Generation, MemorySettings, Precision
 from trimtab.config.registry import POLICIES
 from trimtab.data.codec import Codec
 from trimtab.errors import InputError
@@ -33,30 +33,38 @@ def base_policy(
     memory_settings: MemorySettings = MemorySettings(),
     seed: int = 0,
     kind: type[Policy] = Policy,
+    as_chat: bool = False,
 ) -> Policy:
     """Load the language model alone, with a new value head, ready to be tuned."""
-    codec, lm = Codec.load(source, template), load_to_train(lm_class(source), source, memory_settings)
+    codec, lm = Codec.load(source, template, as_chat), load_to_train(lm_class(source), source, memory_settings)
     return kind(lm, codec, generation, precision).prepare(memory_settings, seed)
 
 
 def frozen_policy(
-    source: str | Path, template: str, generation: Generation, precision: Precision, kind: type[Policy] = Policy
+    source: str | Path,
+    template: str,
+    generation: Generation,
+    precision: Precision,
+    kind: type[Policy] = Policy,
+    as_chat: bool = False,
 ) -> Policy:
     """Load the language model alone, only to be sampled and read."""
-    codec = Codec.load(source, template)
+    codec = Codec.load(source, template, as_chat)
     return kind(load_frozen(lm_class(source), source), codec, generation, precision)
 
 
 def load_policy(folder: Path, precision: Precision = "auto", generation: Generation | None = None) -> Policy:
     """Load a saved policy, by default to sample as it was tuned to. Any other model gets the default settings."""
     if not (folder / SETTINGS).exists():
-        return frozen_policy(folder, "{prompt}", generation or Generation(), precision)
+        codec = Codec.load(folder, as_chat=True)
+        generation = generation or Generation(max_new_tokens=min(NEW_TOKENS, codec.context // 2))
+        return Policy(load_frozen(lm_class(folder), folder), codec, generation, precision)
     saved = _saved_settings(folder)
     # Whichever engine sampled in tuning, the model is served without it.
     own = saved["generation"] | {"stop": tuple(saved["generation"]["stop"]), "engine": Generation.engine}
-    generation = generation or Generation(**own)
+    codec, generation = Codec.restore(folder, saved), generation or Generation(**own)
     kind = next((resolve_name(path) for key, path in POLICIES.items() if saved.get(key)), Policy)
-    policy = frozen_policy(folder, saved["prompt_template"], generation, precision, kind)
+    policy: Policy = kind(load_frozen(lm_class(folder), folder), codec, generation, precision)
     policy.add_heads(saved)
     try:
         _heads(policy).load_state_dict(load_file(folder / HEADS))
@@ -67,7 +75,7 @@ def load_policy(folder: Path, precision: Precision = "auto", generation: Generat
 
 def saved_codec(folder: Path) -> Codec:
     """Return a saved policy's tokenizer, with the prompt template that it was tuned with."""
-    return Codec.load(folder, _saved_settings(folder)["prompt_template"])
+    return Codec.restore(folder, _saved_settings(folder))
 
 
 def save_policy(policy: Policy, folder: Path, adapter: "Adapter | None" = None) -> None:
@@ -97,7 +105,7 @@ def save_policy(policy: Policy, folder: Path, adapter: "Adapter | None" = None) 
         save_model(policy.lm, folder)
     tokenizer.save_pretrained(folder)
     save_file(_heads(policy).state_dict(), folder / HEADS)
-    settings = {"prompt_template": policy.codec.template, "generation": _as_saved(generation)}
+    settings = policy.codec.settings() | {"generation": asdict(generation)}
     (folder / SETTINGS).write_bytes(to_json(settings | policy.extra_settings()))
     follow_umask(folder)
 
@@ -105,15 +113,10 @@ def save_policy(policy: Policy, folder: Path, adapter: "Adapter | None" = None) 
 def save_generation(folder: Path, generation: Generation) -> None:
     """Change how a saved policy samples."""
     saved = _saved_settings(folder)
-    (folder / SETTINGS).write_bytes(to_json(saved | {"generation": _as_saved(generation)}))
+    (folder / SETTINGS).write_bytes(to_json(saved | {"generation": asdict(generation)}))
     plain = GenerationConfig.from_pretrained(folder, temperature=generation.temperature)
     plain.max_new_tokens = plain.max_new_tokens and generation.max_new_tokens
     plain.save_pretrained(folder)
-
-
-def _as_saved(generation: Generation) -> dict[str, Any]:
-    """Leave out a setting that changes only the speed, and that the first release could not read."""
-    return {name: value for name, value in asdict(generation).items() if name != "refill"}
 
 
 def _heads(policy: Policy) -> nn.Module:

@@ -50,8 +50,9 @@ class RewardModel(Network):
         precision: Precision,
         seed: int,
         memory_settings: MemorySettings = MemorySettings(),
+        as_chat: bool = False,
     ) -> "RewardModel":
-        auto_class, codec = reward_class(backbone), Codec.load(backbone, template)
+        auto_class, codec = reward_class(backbone), Codec.load(backbone, template, as_chat)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)  # for the new layers below an encoder's last
             if auto_class is AutoModelForSequenceClassification:
@@ -69,8 +70,7 @@ class RewardModel(Network):
 
     @staticmethod
     def load(folder: Path, precision: Precision = "auto") -> "RewardModel":
-        template = from_json((folder / SETTINGS).read_bytes(), folder / SETTINGS)["prompt_template"]
-        codec = Codec.load(folder, template)
+        codec = Codec.restore(folder, from_json((folder / SETTINGS).read_bytes(), folder / SETTINGS))
         if not (folder / SCORE).exists():
             return _wrap(load_frozen(AutoModelForSequenceClassification, folder), codec, precision)
         model = LanguageModelWithScore(load_frozen(lm_class(folder), folder), codec, precision)
@@ -83,7 +83,7 @@ class RewardModel(Network):
         self.classifier.config.get_text_config().pad_token_id = self.codec.tokenizer.pad_token_id = self.codec.padding
         save_model(self.classifier, folder)
         self.codec.tokenizer.save_pretrained(folder)
-        (folder / SETTINGS).write_bytes(to_json({"prompt_template": self.codec.template}))
+        (folder / SETTINGS).write_bytes(to_json(self.codec.settings()))
 
     def forward(self, branches: Sequence[Branch]) -> Tensor:
         """The raw score at each wanted token."""

@@ -12,7 +12,10 @@ from trimtab.config.schema import Config
 from trimtab.data.sources import temporary_sources
 from trimtab.errors import InputError, TrimtabError
 from trimtab.operations.cluster_checks import cluster_checks
+from trimtab.preflight.facts import facts_of
+from trimtab.preflight.plan import make_plan
 from trimtab.redaction import redacted
+from trimtab.stages.catalog import stages_of
 from trimtab.stages.keys import Keys
 from trimtab.store.storage import storage_for
 from trimtab.tracking.model_version import predecessors
@@ -96,11 +99,11 @@ def _champion(config: Config) -> str:
 
 
 def _model(config: Config) -> str:
-    from trimtab.stages.preflight import check_models
+    from trimtab.preflight.checks import check_models
 
     with temporary_sources(config.tracking_uri, config.allow_pickle) as sources:
         Keys(config, sources)
-        check_models(config, sources)
+        check_models(make_plan(config, facts_of(config, sources), stages_of(config)).config, sources)
     return f"{config.model} has a config and a tokenizer, and all other inputs are there."
 
 

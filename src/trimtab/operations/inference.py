@@ -12,7 +12,9 @@ import torch
 
 from trimtab.config.reading import checked
 from trimtab.config.scorers import ConstraintSpec
+from trimtab.data.content import Prompt
 from trimtab.data.records import Reader
+from trimtab.data.rows import Row, blaming
 from trimtab.data.sources import Sources
 from trimtab.errors import InputError
 from trimtab.methods.quasi_rejection import QuasiRejection
@@ -20,8 +22,8 @@ from trimtab.methods.rollouts import Environment
 from trimtab.methods.target import Target
 from trimtab.models.policy import Policy
 from trimtab.models.policy_files import frozen_policy, load_policy
+from trimtab.sampling.answering import answering, limit_for
 from trimtab.sampling.best_of_n import best_of_n
-from trimtab.sampling.sampler import sample
 from trimtab.scorers.base import Completions, Scorer
 from trimtab.scorers.loading import Scorers
 from trimtab.scorers.reward_model import RewardModelSpec
@@ -29,7 +31,7 @@ from trimtab.scorers.scoring import Constraint, score
 from trimtab.stages.origin import Origin
 from trimtab.store.artifacts import Artifact
 from trimtab.training.randomness import generator
-from trimtab.tuned import check_count, sampling_with
+from trimtab.tuned import check_count
 
 ROWS_AT_ONCE = 256
 
@@ -73,25 +75,30 @@ def generated_rows(sources: Sources, source: str, file: str, how: Sampling) -> I
     folder = sources.model(source)
     policy, origin, rng = load_policy(folder), Origin.read(folder), generator("generate", how.seed)
     reader = Reader({}, policy.codec.tokenizer)  # a `system` column becomes a turn only for a chat model
-    contents = [(reader.prompt(row), reader.other_columns(row)) for row in reader.rows(files)]
+    encoded = [_checked_prompt(policy, reader, row, how.max_new_tokens) for row in reader.rows(files)]
     reward = _reward(sources, how.reward, artifact, origin) if how.best_of > 1 or how.acceptance else None
     if how.best_of > 1 and not reward:
         raise InputError("--best-of needs a reward, and this policy was tuned without one. Pass --reward.")
     rejection = _rejection(sources, policy, origin, reward, rng) if how.acceptance else None
 
-    with sampling_with(policy, how.max_new_tokens, how.temperature, how.beta):
-        for chunk in _chunks(
-            (policy.codec.prompt(content, columns=cells) for content, cells in contents),
-            max(1, ROWS_AT_ONCE // how.samples),
-        ):
+    with answering(policy, rng, how.max_new_tokens, how.temperature, how.beta) as answer:
+        for chunk in _chunks(encoded, max(1, ROWS_AT_ONCE // how.samples)):
             prompts = [prompt for prompt in chunk for _ in range(how.samples)]
             if rejection and how.acceptance:
                 texts = [text for prompt in chunk for text in rejection.sample(prompt, how.samples, how.acceptance)]
             elif reward:
-                texts = best_of_n(policy, prompts, partial(score, reward), how.best_of, rng)
+                texts = best_of_n(answer, prompts, partial(score, reward), how.best_of)
             else:
-                texts = sample(policy, prompts, rng).texts
+                texts = answer(prompts).texts
             yield from ({"prompt": p.content, "response": text} for p, text in zip(prompts, texts, strict=True))
+
+
+def _checked_prompt(policy: Policy, reader: Reader, row: Row, max_new_tokens: int | None) -> Prompt:
+    content = reader.prompt(row)
+    with blaming(row):
+        prompt = policy.codec.prompt(content, columns=reader.other_columns(row))
+        limit_for(policy, prompt, max_new_tokens)
+    return prompt
 
 
 def _reward(sources: Sources, given: str | None, policy: Artifact | None, origin: Origin | None) -> Scorer | None:

@@ -79,7 +79,7 @@ class StoredCheckpoints:
         """Return the needed parts of a checkpoint, or none if any of them is missing."""
         if not (first := self.store.find(self.name, str(step))):
             return []
-        numbers = set(needed(first.manifest.metrics.get("parts", 1))) - {0}
+        numbers = set(needed(first.manifest.metrics["parts"])) - {0}
         others = [part for number in numbers if (part := self.store.find(_other_parts(first.manifest), str(number)))]
         return [first, *others] if len(others) == len(numbers) else []
 

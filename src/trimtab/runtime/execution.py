@@ -2,7 +2,7 @@
 
 STORE/runs/NAME/begun.json      the config, and when and where it began
                 mlflow.json     its run's id, if MLflow answered then
-                plan.json       the pinned inputs, the stages to run, and their keys
+                plan.json       the pinned inputs, the derived settings, the stages to run, and their keys
                 advice.json     warnings about its settings, from before any stage
                 STAGE.json      a stage's result
                 failure.json    the last step that failed, and why
@@ -22,7 +22,8 @@ from typing import Any
 import psutil
 
 from trimtab import __version__
-from trimtab.config.reading import checked
+from trimtab.config.changing import with_settings
+from trimtab.config.reading import assign, checked
 from trimtab.config.schema import Config
 from trimtab.errors import InputError
 from trimtab.redaction import without_login
@@ -71,8 +72,30 @@ class Execution:
 
     @cached_property
     def config(self) -> Config:
+        """The config that it began with and, once it has been planned, the settings that the plan derived."""
+        return with_settings(self.unplanned, {path: choice["value"] for path, choice in self.choices.items()})
+
+    @cached_property
+    def unplanned(self) -> Config:
         values = self.begun["config"] | {"tracking_uri": self.given.tracking_uri}
         return checked(Config, values, self._uri("begun"))
+
+    @property
+    def choices(self) -> Record:
+        """Each derived setting's `value` and `why`."""
+        return self.read("plan").get("choices", {})
+
+    @property
+    def recorded_config(self) -> Record:
+        """`config` as JSON, with only the keys of the release that began the run. MLflow cannot change a parameter."""
+        values = dict(self.begun["config"])
+        for path, choice in self.choices.items():
+            assign(values, path, choice["value"])
+        return values
+
+    def write_plan(self, plan: Record) -> None:
+        self.write("plan", plan)
+        vars(self).pop("config", None)
 
     def read(self, record: str) -> Record:
         stored = self.store.storage.read(self._uri(record))

@@ -19,7 +19,7 @@ def announce(execution: Execution) -> Run:
     config, begun = execution.config, execution.begun
     with explained(config.tracking_uri):
         run = execution.open_run()
-        run.log_config(begun["config"])
+        run.log_config(execution.recorded_config)
         run.set_tags(
             {
                 "mlflow.runName": f"{config.method_name}-{time.strftime('%m%d-%H%M%S', time.gmtime(begun['time']))}",
@@ -53,7 +53,8 @@ def mirror(execution: Execution, outcome: Record, histories: dict[str, History],
             tables |= {f"{prefix}/{name}.json": rows for name, rows in history.tables.items()}
         run.log_points(curves)
         if execution.is_local or not run.writes_artifacts_locally:  # a pod's disk is read-only, and soon gone
-            run.client.log_text(run.id, yaml.safe_dump(execution.begun["config"], sort_keys=False), "config.yaml")
+            run.client.log_text(run.id, yaml.safe_dump(execution.recorded_config, sort_keys=False), "config.yaml")
+            run.client.log_dict(run.id, outcome.get("plan", {}), "plan.json")
             run.client.log_dict(run.id, pins, "inputs.json")
             run.log_tables(tables)
             run.client.log_text(run.id, report, "report.html")
@@ -62,6 +63,7 @@ def mirror(execution: Execution, outcome: Record, histories: dict[str, History],
             | {
                 "trimtab.cached": ", ".join(stage for stage, result in results.items() if result["cached"]),
                 "trimtab.verdict": outcome["verdict"],
+                "trimtab.learned": {True: "true", False: "false"}.get(outcome.get("learned", "")),
                 "trimtab.alarm": " ".join(results.get("evaluate", {}).get("reasons", [])),
                 "mlflow.note.content": f"{outcome['verdict']}. `report.html`, among the artifacts, says why.",
                 "trimtab.reasons": " ".join(outcome["reasons"]),

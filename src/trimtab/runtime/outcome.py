@@ -7,6 +7,7 @@ from trimtab.runtime.causes import argo_failures, cause
 from trimtab.runtime.champion import describe, look_up_champion
 from trimtab.runtime.execution import Execution, Record
 from trimtab.runtime.faults import Failure
+from trimtab.runtime.learning import has_learned, why_nothing
 from trimtab.stages.catalog import STAGES
 
 REPORT = "report.html"
@@ -34,6 +35,8 @@ def make_outcome(
         "reasons": reasons,
         "champion": gate.get("champion"),
         "champion_changed": gate.get("champion_changed", False),
+        "learned": None if failure else has_learned(results),
+        "plan": {},
         "warnings": [],  # those of no single stage
         "report": report,
         "ended": time.time(),
@@ -54,6 +57,9 @@ def read_outcome(execution: Execution, abandoned: bool = False) -> Record:
         failure = failure or Failure(step, SILENT, 1)
     run_id, report = execution.read("mlflow").get("run_id"), f"{execution.folder}/{REPORT}"
     outcome = make_outcome(execution.config.name, execution.name, results, failure, run_id, report)
+    outcome["plan"] = execution.choices
+    if outcome["learned"] is False:
+        outcome["reasons"] = [*outcome["reasons"], why_nothing(execution.config, results)]
     return outcome | execution.read("advice") | ({} if "promote" in results else look_up_champion(execution))
 
 
@@ -76,5 +82,7 @@ def _verdict(results: dict[str, Record], failure: Failure | None, status: str) -
     if promote := results.get("promote"):
         return describe(promote), promote["reasons"]
     if evaluate := results.get("evaluate"):
-        return "Tuned, with an alarm" if evaluate["reasons"] else "Tuned", evaluate["reasons"]
+        if evaluate["reasons"]:
+            return "Tuned, with an alarm", evaluate["reasons"]
+        return "Tuned, but learned nothing" if has_learned(results) is False else "Tuned", []
     return f"Ran until {list(results)[-1]}", []

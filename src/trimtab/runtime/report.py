@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 def report_of(execution: Execution, outcome: Record, histories: dict[str, History]) -> str:
     """Return the report, or just the verdict if it cannot be made. The run must be closed either way."""
-    config = execution.begun["config"]
+    config = execution.recorded_config
     try:
         return render(outcome, histories, config, _charts(outcome, histories, config))
     except TransientError:

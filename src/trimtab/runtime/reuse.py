@@ -1,6 +1,5 @@
 """Whether a stored artifact can stand in for running its stage."""
 
-import math
 import time
 from collections.abc import Mapping
 
@@ -17,9 +16,7 @@ def reusable(execution: Execution, stage: str, key: str, inputs: Mapping[str, Ar
     # An input that was deleted and rebuilt has its old key, but on a GPU maybe not its old weights.
     made_from = {name: uri.rpartition("/")[2] for name, uri in artifact.manifest.inputs.items()}
     same = all(made_from[name] == new.manifest.attempt or new.manifest.narrow_keys for name, new in inputs.items())
-    # The first release could store a gain or a bias that is NaN.
-    is_sound = all(math.isfinite(artifact.manifest.metrics.get(name, 0)) for name in ("gain", "bias"))
-    if same and is_sound and (stage != "promote" or verdict_stands(execution, key, inputs)):
+    if same and (stage != "promote" or verdict_stands(execution, key, inputs)):
         return artifact
     execution.store.forget(stage, key)
     return None

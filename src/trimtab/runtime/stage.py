@@ -91,10 +91,10 @@ def _spread(execution: Execution, draft: Manifest, upstream: Mapping[str, str], 
 def _drafted(
     execution: Execution, name: str, upstream: Mapping[str, str]
 ) -> Iterator[tuple[Manifest, dict[str, Artifact], Sources]]:
-    config = execution.config
-    inputs = _opened(config, name, upstream)
+    inputs, pins = _opened(execution.config, name, upstream), planned(execution)["pins"]
+    config = execution.config  # it has the plan's settings only now, in a pipeline that has no `start`
     with temporary_sources(config.tracking_uri, config.allow_pickle) as sources:
-        sources.pins = planned(execution)["pins"]
+        sources.pins = pins
         manifests = {stage: made.manifest for stage, made in inputs.items()}
         yield Keys(config, sources).manifest(STAGES[name], manifests), inputs, sources
 

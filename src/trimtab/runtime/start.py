@@ -2,10 +2,14 @@
 
 import logging
 import time
+from contextlib import suppress
+from dataclasses import asdict
 
 from trimtab.data.sources import temporary_sources
-from trimtab.errors import InputError, TrimtabError
+from trimtab.errors import InputError, TransientError, TrimtabError
 from trimtab.imports import importing
+from trimtab.preflight.facts import Facts, facts_of
+from trimtab.preflight.plan import Plan, in_lines, make_plan
 from trimtab.runtime.execution import Execution, Record
 from trimtab.runtime.mirror import announce
 from trimtab.runtime.reuse import accuracy_fault, record_result, reusable
@@ -40,47 +44,72 @@ def start(execution: Execution, until: str) -> bool:
         artifact = reusable(execution, name, plan["keys"][name], inputs)
         if not artifact:
             _preflight(execution, plan, first=name)
+            _tell_plan(execution)
             return True
         found[name] = artifact
         record_result(execution, artifact, cached=True, seconds=time.monotonic() - started)
         if too_low := accuracy_fault(config, artifact):
             raise too_low  # here, so that no GPU is woken to say so
+    _show_plan(execution)
     return False
 
 
 def planned(execution: Execution, until: str = "") -> Record:
-    """Globs, hub ids and aliases are resolved here, once, so that every stage sees the same inputs."""
-    if plan := execution.read("plan"):
-        return plan
-    config = execution.config
+    """Globs, hub ids, aliases and derived settings are resolved here, once, so that every stage sees the same."""
+    if record := execution.read("plan"):
+        return record
+    config, stages = execution.unplanned, stages_of(execution.unplanned, until)
     with temporary_sources(config.tracking_uri, config.allow_pickle) as sources:
         sources.store = execution.store
-        keys = Keys(config, sources)
-    stages = stages_of(config, until)
+        Keys(config, sources)  # a missing file need not wait for torch
+        facts = facts_of(config, sources)
+        plan = make_plan(config, facts, stages_of(config))
+        keys = Keys(plan.config, sources)
     drafts: dict[str, Manifest] = {}
     for name, upstream in stages.items():
         inputs = {stage: drafts[stage] for stage in upstream}
         if name in execution.begun.get("force", ()):
             execution.store.force(keys.unforced(STAGES[name], inputs).key, salt=execution.name)
         drafts[name] = keys.manifest(STAGES[name], inputs)
-    plan = {"pins": sources.pins, "stages": stages, "keys": {name: made.key for name, made in drafts.items()}}
-    execution.write("plan", plan)
-    return plan
+    record = {"pins": sources.pins, "stages": stages, "keys": {name: made.key for name, made in drafts.items()}}
+    record |= {"facts": asdict(facts), "choices": plan.as_json()}
+    execution.write_plan(record)
+    return record
 
 
-def _preflight(execution: Execution, plan: Record, first: str) -> None:
-    with importing():
-        from trimtab.stages import preflight  # imports torch
+def _preflight(execution: Execution, record: Record, first: str) -> None:
+    """Check the config, and add memory settings to the plan. They are in no key, so they wait until there is work."""
+    with importing():  # these import torch
+        from trimtab.preflight import checks
+        from trimtab.preflight.memory_estimate import Estimator
+        from trimtab.preflight.memory_plan import check_memory, fit_memory
 
-    config = execution.config
+    config, plan, stages = execution.config, Plan(execution.config), record["stages"]
     require_keys(config.key_variables)
     with temporary_sources(config.tracking_uri, config.allow_pickle) as sources:
-        sources.pins = plan["pins"]
-        preflight.check_models(config, sources)
+        sources.pins, estimator = record["pins"], Estimator(sources, Facts.from_record(record["facts"]))
+        checks.check_models(config, sources)
         report = {}
         if first in ("sft", "label"):  # they come before `tokenize`, which would find bad data
-            with preflight.quietly():
-                report = preflight.check_data(config, sources)
+            with checks.quietly():
+                report = checks.check_data(config, sources)
+        fit_memory(plan, estimator, stages)
         with collecting_warnings() as warnings:
-            preflight.advise(config, sources, report)
+            check_memory(plan.config, estimator, stages)
+            checks.advise(config, sources, report)
     execution.write("advice", {"warnings": warnings})
+    if plan.choices:
+        execution.write_plan(record | {"choices": record["choices"] | plan.as_json()})
+
+
+def _show_plan(execution: Execution) -> None:
+    for line in in_lines(execution.choices):
+        log.info("%s", line)
+
+
+def _tell_plan(execution: Execution) -> None:
+    """MLflow gets the derived settings now, so that they show while the run trains. It is told again at the end."""
+    _show_plan(execution)
+    if execution.read("mlflow"):
+        with suppress(TransientError):
+            announce(execution)

@@ -80,7 +80,7 @@ class BuiltinSampler:
         uniform = (1 - torch.rand(len(prompts), settings.max_new_tokens, generator=rng)).to(policy.device)
         head = policy.head(decoding=True)
         check_cache(policy, ids, settings.max_new_tokens)
-        refills = settings.refill and can_refill(policy)
+        refills = settings.refill and not settings.static and can_refill(policy)
 
         def decode(rows: range) -> tuple[Tensor, ...]:
             drafts = Drafts(policy, head, settings, uniform[rows.start : rows.stop])
@@ -88,7 +88,7 @@ class BuiltinSampler:
                 (self._decode_refilling if refills else self._decode)(drafts, ids[rows.start : rows.stop], settings)
             return drafts.columns()
 
-        together = len(prompts) if refills else settings.batch_size
+        together = len(prompts) if refills else settings.rows_at_once
         with nullcontext() if policy.sharded else reordered_layers(policy.backbone, policy.bf16):
             tokens, mask, finished, logp, values = ranks.gathered(decode, [1] * len(prompts), together)
         if logp.isnan().any():
@@ -114,7 +114,7 @@ class BuiltinSampler:
 
     def _decode_refilling(self, drafts: Drafts, prompts: list[list[int]], settings: Generation) -> None:
         """Decode any number of prompts in one batch, which stays full until none is waiting."""
-        decoder = RefillingDecoder(self.policy.backbone, prompts, settings.max_new_tokens, settings.batch_size)
+        decoder = RefillingDecoder(self.policy.backbone, prompts, settings.max_new_tokens, settings.rows_at_once)
         while decoder.rows:
             rows = torch.tensor(decoder.rows, device=self.policy.device)
             drawn = drafts.extend(rows, decoder.states)

@@ -8,9 +8,10 @@ from trimtab.sampling.sampler import Samples
 log = logging.getLogger(__name__)
 
 
-def warn_if_cut_off(samples: Samples, generation: Generation) -> None:
+def warn_if_cut_off(samples: Samples, generation: Generation, as_chat: bool = False) -> None:
     """Only an answer has an end to miss. A model that merely continues a text is expected to reach the limit."""
-    are_answers = generation.stop or any(each.columns or not isinstance(each.content, str) for each in samples.prompts)
+    are_turns = as_chat or any(not isinstance(each.content, str) for each in samples.prompts)
+    are_answers = are_turns or generation.stop or any(each.columns for each in samples.prompts)
     cut = ~samples.finished & (samples.mask.sum(1) >= generation.max_new_tokens)
     if are_answers and (share := cut.double().mean().item()) > 0.5:
         log.warning(

@@ -14,6 +14,7 @@ from trimtab.config.core import Generation
 from trimtab.config.registry import SAMPLERS
 from trimtab.data.batching import INFERENCE_TOKENS
 from trimtab.data.content import Prompt
+from trimtab.data.truncation import fit_prompts
 from trimtab.distributed.sharding import gathered_weights
 from trimtab.errors import InputError
 from trimtab.models.policy import Policy, PolicyOutput, Responses
@@ -53,7 +54,7 @@ class Sampler(Protocol):
 def sample(policy: Policy, prompts: Sequence[Prompt], rng: torch.Generator) -> Samples:
     """Sample with the engine and the settings in `policy.generation`. Long prompts lose their start."""
     room = policy.codec.room_for_prompt(policy.generation.max_new_tokens)
-    prompts = [p if len(p.ids) <= room else policy.codec.prompt(p.content, room, p.columns) for p in prompts]
+    prompts = fit_prompts(policy.codec, prompts, room, "Sampling")
     sampler: Sampler = resolve_name(SAMPLERS[_engine_of(policy)])()
     with gathered_weights(policy):
         sampler.load(policy)

@@ -33,6 +33,10 @@ class AnswerSpec(Spec):
         if self.match == "math" and not importlib.util.find_spec("math_verify"):
             raise InputError("`match: math` needs a package that is missing. Run `pip install math-verify`.")
 
+    @property
+    def checks_answers(self) -> bool:
+        return True
+
     def needed_columns(self, context: "Scorers") -> set[str]:
         return {self.answer}
 

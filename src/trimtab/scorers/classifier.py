@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class ClassifierSpec(Spec):
-    is_log_odds = True
+    is_log_odds = is_learned = True
 
     classifier: ModelSource
     label: Text | None = None

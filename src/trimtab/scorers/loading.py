@@ -22,6 +22,7 @@ class Scorers:
     sources: Sources
     template: str = "{prompt}"
     precision: Precision = "auto"
+    as_chat: bool = False  # whether the policy reads a plain prompt as a user's turn
 
     def load(self, spec: ScorerSpec) -> Scorer:
         return spec.load(self)
@@ -50,11 +51,12 @@ class Scorers:
     def record(self) -> dict[str, Any]:
         """What `as_recorded` needs to load the same scorers in another process, another day."""
         pins = {name: pin for name, pin in self.sources.pins.items() if not name.startswith("data ")}
-        return {"pins": pins, "prompt_template": self.template, "allow_pickle": self.sources.allow_pickle}
+        prompts = {"prompt_template": self.template, "as_chat": self.as_chat}
+        return {"pins": pins, "allow_pickle": self.sources.allow_pickle} | prompts
 
     def as_recorded(self, saved: dict[str, Any]) -> "Scorers":
         sources = replace(self.sources, pins=dict(saved["pins"]), allow_pickle=saved["allow_pickle"])
-        return Scorers(sources, saved["prompt_template"], self.precision)
+        return Scorers(sources, saved["prompt_template"], self.precision, saved.get("as_chat", False))
 
     def feature(self, name: str, spec: FeatureSpec) -> Feature:
         return Feature(name, self.load(spec.scorer), spec.cut)

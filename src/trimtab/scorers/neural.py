@@ -78,7 +78,7 @@ class Classifier:
             return self.model(input_ids=ids, attention_mask=mask.long()).logits.float()
 
 
-def load_reward_model(folder: Path, template: str, precision: Precision) -> Scorer:
+def load_reward_model(folder: Path, template: str, precision: Precision, as_chat: bool = False) -> Scorer:
     """Load any classifier with one output. A causal one is read in packed rows, which is faster."""
     if (folder / reward.SETTINGS).exists():
         trained = RewardModel.load(folder, precision)
@@ -86,7 +86,7 @@ def load_reward_model(folder: Path, template: str, precision: Precision) -> Scor
     model = load_frozen(AutoModelForSequenceClassification, folder)
     if (outputs := model.config.num_labels) != 1:
         raise InputError(f"{folder} has {outputs} outputs. Use it as a classifier, with a label.")
-    codec = Codec.load(folder, template)
+    codec = Codec.load(folder, template, as_chat)
     if hasattr(model, "score") and not codec.appends_tokens:
         return CausalScorer(RewardModel(model, codec, precision))
     return Classifier(model, folder, 0, template, precision)

@@ -60,6 +60,7 @@ Url = Annotated[Text, AfterValidator(_public_url)]
 
 
 class RemoteSpec(Spec):
+    is_learned = True  # a server is most often a model
     unhashed: ClassVar[tuple[str, ...]] = ("timeout", "retries", "concurrency", "key_env")
 
     timeout: float = Field(60.0, gt=0, le=1e6)  # seconds for one request, to the end of its reply

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class RewardModelSpec(Spec):
+    is_learned = True
+
     reward_model: ModelSource
 
     def load(self, context: "Scorers") -> Scorer:
@@ -25,4 +27,4 @@ class RewardModelSpec(Spec):
             return context.normalized(artifact)
         if artifact and artifact.manifest.stage != "train-reward":
             raise InputError(f"{source} is from {artifact.manifest.stage}. Use train-reward's or normalize's URI.")
-        return load_reward_model(context.sources.model(source), context.template, context.precision)
+        return load_reward_model(context.sources.model(source), context.template, context.precision, context.as_chat)

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 
 class SimilaritySpec(Spec):
+    is_learned = True
+
     similarity: ModelSource
     review: Text
 

@@ -15,6 +15,7 @@ class Spec(Section):
     """A scorer as a config describes it. Reading a config must stay quick, so `load` imports torch only when called."""
 
     is_log_odds: ClassVar[bool] = False  # if true, a score above 0 means "yes"
+    is_learned: ClassVar[bool] = False  # if true it is a model, which a policy can game, and not a checker
     unhashed: ClassVar[tuple[str, ...]] = ()  # settings that only bound time, and so are in no stage's key
 
     def load(self, context: "Scorers") -> Scorer:
@@ -33,6 +34,11 @@ class Spec(Section):
 
     def needs_tokens(self, context: "Scorers") -> bool:
         """Return whether it reads the sampled tokens, which text from a file does not have."""
+        return False
+
+    @property
+    def checks_answers(self) -> bool:
+        """Whether it rewards right answers, and so has no taste for length."""
         return False
 
     def key_variables(self) -> set[str]:

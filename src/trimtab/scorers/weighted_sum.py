@@ -9,6 +9,8 @@ from pydantic import Field
 from trimtab.config.scorers import Name, ScorerSpec
 from trimtab.config.section import Section
 from trimtab.scorers.base import Completions, Scorer, Scores
+from trimtab.scorers.length import LengthSpec
+from trimtab.scorers.regex import RegexSpec
 from trimtab.scorers.spec import Spec
 
 if TYPE_CHECKING:
@@ -53,6 +55,13 @@ class SumSpec(Spec):
 
     def needed_columns(self, context: "Scorers") -> set[str]:
         return {column for part in self.sum.values() for column in part.scorer.needed_columns(context)}
+
+    @property
+    def checks_answers(self) -> bool:
+        """A pattern beside an answer checks its form, and a penalty can only count against length."""
+        others = [part for part in self.sum.values() if not part.scorer.checks_answers]
+        is_neutral = (isinstance(part.scorer, RegexSpec | LengthSpec) and part.weight >= 0 for part in others)
+        return len(others) < len(self.sum) and all(is_neutral)
 
     def leaves(self, key: str) -> dict[str, Spec]:
         nested = (part.scorer.leaves(f"{key}.sum.{name}.scorer") for name, part in self.sum.items())

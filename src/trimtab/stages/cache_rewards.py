@@ -62,12 +62,13 @@ class _Scored:
         self.per_token, self.scored, self.offset = config.cache.per_token, 0, 0.0
         scorer, self.normalization = job.scorers.raw(normalize, config.reward.scorer)
         model = job.original_model(weights=False)
-        self.codec = Codec.load(model, config.data.prompt_template)
+        self.codec = Codec.of(model, config.data)
         self.scorer = PrefixScorer(scorer, self.codec)
         key = [
             normalize.read(NORMALIZATION)["scorer_digest"],
             sorted(file_digest(file) for pattern in TOKENIZER_FILES for file in model.glob(pattern)),
             config.data.prompt_template,
+            self.codec.as_chat,
             config.precision,
             self.per_token,
             STAGES["cache-rewards"].version,

@@ -11,12 +11,12 @@ from trimtab.config.platform import Platform
 from trimtab.config.schema import Config
 from trimtab.errors import InputError
 
-_CHAT = ("data.chat_template", "data.chat_template_args")
+_CHAT = ("data.chat_template", "data.chat_template_args", "data.as_chat")
 _MODEL = ("model", "precision", "data.prompt_template", *_CHAT)
 _SAMPLING = (*_MODEL, "generation", "seed")
 _SCORING = (*_SAMPLING, "reward.scorer")
 _READING = (
-    *("data.prompt_template", "data.columns", "data.as_chat", "data.prefill", "data.winner_values"),
+    *("data.prompt_template", "data.columns", "data.prefill", "data.winner_values"),
     *("data.max_length", "data.validation_share", "data.max_dropped_share"),
 )
 _OPENINGS = ("data.texts", "data.clean_spacing", "data.opening_words")
@@ -26,7 +26,7 @@ def _prompts(config: Config) -> tuple[str, ...]:
     data = config.data
     others = _OPENINGS if data.texts else (*_OPENINGS, "data.demonstrations")
     source = ("data.preferences", "data.feedback", "data.validation") if data.preferences or data.feedback else others
-    return (*_READING, *_CHAT, "model", "data.prompts", *(() if data.prompts else source))
+    return (*_READING, *_CHAT, "model", "generation.max_new_tokens", "data.prompts", *(() if data.prompts else source))
 
 
 def _comparisons(config: Config) -> tuple[str, ...]:
@@ -83,7 +83,7 @@ class Stage:
     )  # the part of `tokenize` that it reads; None for all
     parts: Callable[[Config], Mapping[str, Sequence[str]]] = lambda config: {}  # its own parts, and what each reads
     gpus: Literal["none", "one", "all"] = "one"
-    version: int = 1  # raise it when the same inputs would give another result
+    version: int = 2  # raise it when the same inputs would give another result
 
 
 _IN_ORDER = (
@@ -110,7 +110,7 @@ _IN_ORDER = (
         "tokenize",
         "Read, check, split and tokenise the data into Parquet.",
         prefix="data",
-        reads=lambda c: ("data", "model", "backbone", "rewards_in_texts", "policy_data"),
+        reads=lambda c: ("data", "model", "backbone", "rewards_in_texts", "policy_data", "generation.max_new_tokens"),
         upstream=("label",),
         headline=("preferences/rows", "feedback/rows", "texts/rows", "prompts/rows"),
         parts=lambda c: {"comparisons": _comparisons(c), "prompts": _prompts(c)},
@@ -185,6 +185,11 @@ _IN_ORDER = (
     ),
 )
 STAGES = {stage.name: stage for stage in _IN_ORDER}
+SECTIONS = {
+    "sft": "sft",
+    "train-reward": "reward",
+    "tune-policy": "policy",
+}  # of the config, for each stage that trains
 
 
 def stages_of(config: Config, until: str = "") -> dict[str, list[str]]:

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 
+from trimtab import __version__
 from trimtab.stages.job import Job
 from trimtab.stages.keys import Keys
 from trimtab.store.hashing import digest
 
 TAG = "trimtab.made_with."
+RELEASE = "trimtab.code_version"  # digests of settings can be compared only within one release
 SUBJECTS = {
     "model": "the base model",
     "reward": "the reward",
@@ -29,12 +31,12 @@ def made_with(job: Job) -> dict[str, str]:
         "tuning": [values.get(section) for section in ("policy", "sft", "normalize", "seed")],
         "data": [values["data"], values["label"]],
     }
-    return {TAG + subject: digest(value)[:16] for subject, value in subjects.items()}
+    return {TAG + subject: digest(value)[:16] for subject, value in subjects.items()} | {RELEASE: __version__}
 
 
 def changes_since(champion: Mapping[str, str], challenger: Mapping[str, str]) -> str:
     """Say in a sentence how two versions' tags differ."""
-    if not all(TAG + subject in champion for subject in SUBJECTS):
-        return "The champion has no record of what it was made with, so what has changed since is not known."
+    if champion.get(RELEASE) != challenger[RELEASE]:
+        return "Another release of trimtab made the champion, so what else has changed since is not known."
     changed = [words for subject, words in SUBJECTS.items() if champion[TAG + subject] != challenger[TAG + subject]]
     return f"Changed since the champion was made: {', '.join(changed) or 'nothing'}."

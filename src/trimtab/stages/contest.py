@@ -95,7 +95,7 @@ class Challenge:
         gate, config = self.gate, self.job.config
         if prompts := self.prompts.get(LEAD):
             ids, looks = _ids(prompts), plan_looks(gate.samples, gate.sample_limit)
-            trial = LeadTrial(MEASURES[self.referee], ids, looks, gate.allow_length_lead, None, self.is_all(ids))
+            trial = LeadTrial(MEASURES[self.referee], ids, looks, self.allows_length_lead, None, self.is_all(ids))
             if self.referee == "constraints":
                 wanted = [constraint.wanted for constraint in config.policy.named_constraints().values()]
                 trial = replace(trial, targets=torch.tensor(wanted, dtype=torch.float64))
@@ -104,6 +104,13 @@ class Challenge:
             ids = _ids(self.prompts[f"suite/{name}"])
             looks = plan_looks(max(gate.samples, len(ids)), gate.sample_limit)
             yield f"suite/{name}", SuiteTrial(name, ids, looks, suite.max_drop)
+
+    @property
+    def allows_length_lead(self) -> bool:
+        """If a checker of answers prefers longer responses, it is because more of them are right."""
+        config = self.job.config
+        scorer = config.evaluate.judge or config.reward.scorer
+        return self.gate.allow_length_lead or bool(scorer and scorer.checks_answers)
 
     def is_all(self, ids: Tensor) -> bool:
         """Whether these few prompts are the whole task, and not a sample from it."""

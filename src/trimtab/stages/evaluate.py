@@ -10,12 +10,15 @@ from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from trimtab.data.content import Prompt
 from trimtab.data.split import divide, prompt_id
 from trimtab.errors import InputError
 from trimtab.evaluation.alarm import alarm
+from trimtab.evaluation.gate import closeness
+from trimtab.evaluation.improvement import improvement
 from trimtab.evaluation.intervals import Estimate, Resampling
 from trimtab.evaluation.measurement import Measured, estimate_mean, feature_column, measured, reward_columns, wins
 from trimtab.evaluation.scores import WORSE, worst_drops
@@ -66,7 +69,7 @@ def run(job: Job) -> Results:
 
     before, after, variants = _score(job, base.samples, tuned.samples, reference_logp, tuned.variants)
     _keep_samples(job, before, after)
-    warn_if_cut_off(tuned.samples, config.generation)
+    warn_if_cut_off(tuned.samples, config.generation, bool(config.data.as_chat))
 
     resampling = Resampling(prompts)
     estimates = _compared(before, after, resampling) | dict(_score_suites(job, base.suites, tuned.suites))
@@ -76,6 +79,9 @@ def run(job: Job) -> Results:
     for name, estimate in estimates.items():
         results |= estimate.as_metrics(name)
     results |= {f"{name}_target": spec.wanted for name, spec in config.policy.named_constraints().items()}
+    if (gains := _gains(job, before, after)) is not None:
+        moved = max(results["kl"], results.get("kl_original", 0) if "sft" in job.inputs else 0)
+        results |= improvement(gains, prompts, moved)
     for name, samples in tuned.variants.items():
         job.emit(FreshSamples(0, sample_table(samples, **variants[name]), table=name))
         results |= {f"{name}/{column}": values.nanmean().item() for column, values in variants[name].items()}
@@ -191,6 +197,17 @@ def _compared(before: Measured, after: Measured, resampling: Resampling) -> dict
         if score in after.columns and not (won := wins(after.columns[score], before.columns[score])).isnan().all():
             estimates[name] = resampling.share(won)
     return estimates
+
+
+def _gains(job: Job, before: Measured, after: Measured) -> Tensor | None:
+    """Return each response's gain over the base model's, in what the policy was tuned to or else by the judge."""
+    if "reward" not in after.columns and (constraints := job.config.policy.named_constraints()):
+        targets = torch.tensor([spec.wanted for spec in constraints.values()], dtype=torch.float64)
+        features = (torch.stack([each.columns[name] for name in constraints], 1) for each in (after, before))
+        ours, theirs = (closeness(each, targets) for each in features)
+        return ours - theirs
+    name = next((name for name in ("reward", "judge") if name in after.columns), None)
+    return after.columns[name] - before.columns[name] if name else None
 
 
 def _keep_samples(job: Job, before: Measured, after: Measured) -> None:

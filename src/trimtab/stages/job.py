@@ -6,11 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
-from trimtab.config.core import MemorySettings
+from trimtab.config.core import Generation, MemorySettings
 from trimtab.config.schema import Config
 from trimtab.data.adapter_folders import is_adapter, with_base
-from trimtab.data.preparation import columns_json
-from trimtab.data.records import Reader
 from trimtab.data.sources import Sources
 from trimtab.data.token_tables import Prompts
 from trimtab.models.policy import Policy
@@ -61,16 +59,21 @@ class Job:
         # The adapter may be from a run that had the same base model elsewhere.
         return with_base(tuned, self.sources, base=self.starting_model()) if is_adapter(tuned) else tuned
 
-    def policy_to_tune(self, memory: MemorySettings, kind: type[Policy]) -> Policy:
-        config, folder = self.config, self.starting_model()
+    def policy_to_tune(
+        self, memory: MemorySettings, kind: type[Policy], generation: Generation | None = None
+    ) -> Policy:
+        """Load the starting model, by default to sample as the config says."""
+        config, folder, data = self.config, self.starting_model(), self.config.data
+        generation, as_chat = generation or config.generation, bool(data.as_chat)
         return base_policy(
-            folder, config.data.prompt_template, config.generation, config.precision, memory, config.seed, kind
+            folder, data.prompt_template, generation, config.precision, memory, config.seed, kind, as_chat
         )
 
     def base_policy(self, folder: Path | None = None) -> Policy:
         """Load a plain language model, by default the starting one, frozen and to sample as the config says."""
         config, folder = self.config, folder or self.starting_model()
-        return frozen_policy(folder, config.data.prompt_template, config.generation, config.precision).freeze()
+        template, as_chat = config.data.prompt_template, bool(config.data.as_chat)
+        return frozen_policy(folder, template, config.generation, config.precision, as_chat=as_chat).freeze()
 
     def tuned_policy(self) -> Policy:
         """Load the model that this run made, frozen."""
@@ -82,20 +85,16 @@ class Job:
 
     @cached_property
     def scorers(self) -> Scorers:
-        return Scorers(self.sources, self.config.data.prompt_template, self.config.precision)
+        data = self.config.data
+        return Scorers(self.sources, data.prompt_template, self.config.precision, bool(data.as_chat))
 
     @cached_property
     def prompts(self) -> Prompts:
-        return Prompts.read(self.input("tokenize"), self._prompt_columns)
+        return Prompts.read(self.input("tokenize"))
 
     @property
     def whole_config(self) -> Config:
         return cast(View, self.config).unrestricted()
-
-    def _prompt_columns(self) -> list[str]:
-        data = self.whole_config.data
-        reader, files = Reader(data.columns), self.sources.data(data.prompts) if data.prompts else []
-        return [columns_json(reader.other_columns(row)) for row in reader.rows(files)]
 
     @cached_property
     def reward(self) -> Scorer | None:

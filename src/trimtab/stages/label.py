@@ -64,13 +64,14 @@ def _sampled(job: Job, settings: Label) -> Iterator[Samples]:
     config, policy = job.config, job.base_policy()
     preparation = Preparation(job.whole_config.data, job.sources, policy.codec)
     given = [(prompt, preparation.columns(row)) for row, prompt in preparation.prompts()]
+    limit = policy.codec.room_for_prompt(config.generation.max_new_tokens, config.data.max_length)
     total, rng = settings.comparisons, generator("label", config.seed)
     for start in range(0, total, COMPARISONS_PER_BATCH):
         stop = min(start + COMPARISONS_PER_BATCH, total)
         chosen = shuffled(len(given), config.seed, start, stop)
-        prompts = [policy.codec.prompt(given[row][0], config.data.max_length, given[row][1]) for row in chosen]
+        prompts = [policy.codec.prompt(given[row][0], limit, given[row][1]) for row in chosen]
         samples = sample(policy, [prompt for prompt in prompts for _ in range(settings.samples)], rng)
         if start == 0:
-            warn_if_cut_off(samples, config.generation)
+            warn_if_cut_off(samples, config.generation, bool(config.data.as_chat))
         yield samples
         job.emit(StepDone(stop, total))

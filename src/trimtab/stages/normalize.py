@@ -17,7 +17,7 @@ def run(job: Job) -> Results:
     config, spec = job.config, job.config.reward.scorer
     prompts = draw_prompts(job.prompts.tuning, config.normalize.samples, config.seed)
     samples = sample(job.base_policy(), prompts, generator("normalize", config.seed))
-    warn_if_cut_off(samples, config.generation)
+    warn_if_cut_off(samples, config.generation, bool(config.data.as_chat))
     # The policy is gone by now, so the stage never holds two models.
     if spec:
         scorer, identity = job.scorers.load(spec), digest(dump(spec, job.sources.digest, for_key=True))

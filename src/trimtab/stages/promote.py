@@ -4,11 +4,12 @@ import shutil
 import time
 from dataclasses import replace
 
+from trimtab import __version__
 from trimtab.data.adapter_folders import digests_beneath, is_adapter
 from trimtab.models.policy_files import save_generation
 from trimtab.serving import package
 from trimtab.stages.catalog import tuned_by
-from trimtab.stages.changes import made_with
+from trimtab.stages.changes import RELEASE, made_with
 from trimtab.stages.job import Job, Results
 from trimtab.stages.keys import Keys
 from trimtab.stages.verdict import Champion, decide
@@ -93,7 +94,8 @@ def _decide(job: Job, registry: Registry, version: Version, champion: Version | 
 
 def _casts_doubt(rolled_back: Version, recipe: str, champion: Version | None) -> bool:
     """Return whether a rollback speaks against these settings. It does until a later version of them is serving."""
-    its_recipe = rolled_back.tags.get(RECIPE)  # release 0.1.0 recorded none, so its versions may have had any
+    # A version from another release may have had any settings.
+    its_recipe = rolled_back.tags.get(RECIPE) if rolled_back.tags.get(RELEASE) == __version__ else None
     if champion and champion.number > rolled_back.number and its_recipe in (None, champion.tags.get(RECIPE)):
         return False
     return its_recipe in (None, recipe)
@@ -115,7 +117,8 @@ def _register(job: Job, registry: Registry) -> Version:
         tags[BASE_DIGEST] = " ".join(digests_beneath(config.model, job.sources))
     model = job.sources.scratch / "model"
     prompts = job.prompts.evaluation
-    package(job.input(tuned), model, tuned_on_chat=any(not isinstance(prompt.content, str) for prompt in prompts))
+    tuned_on_chat = bool(config.data.as_chat) or any(not isinstance(prompt.content, str) for prompt in prompts)
+    package(job.input(tuned), model, tuned_on_chat)
     try:
         if tuned == "sft":  # it is served as it was evaluated
             save_generation(model / POLICY, config.generation)

@@ -24,7 +24,7 @@ from trimtab.stages.sft import demonstrations
 def contest_on_rows(challenge: Challenge) -> dict[Entry, Finding]:
     """Compare the models' likelihoods of all held-out rows. There is nothing more to draw, so it looks once."""
     job = challenge.job
-    codec = Codec.load(job.tuned_model(), job.config.data.prompt_template)
+    codec = Codec.of(job.tuned_model(), job.config.data)
     rivals = (saved_codec(with_base(each, job.sources)) for each in challenge.champion.values())
     if any(_format(rival) != _format(codec) for rival in rivals):
         raise UnfairContest("They have different tokenizers or templates. Set evaluate.judge, which reads text.")

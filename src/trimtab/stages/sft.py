@@ -8,8 +8,10 @@ from trimtab.data.demonstrations import write_demonstrations
 from trimtab.data.token_tables import Split
 from trimtab.data.turns import end_of_turn
 from trimtab.distributed import ranks
+from trimtab.evaluation.improvement import improvement
 from trimtab.methods.sft import SFT, as_demonstration
-from trimtab.models.policy_files import base_policy, save_policy
+from trimtab.models.policy import Policy
+from trimtab.models.policy_files import save_policy
 from trimtab.stages.job import Job, Results
 from trimtab.stages.origin import record_origin
 from trimtab.training.loop import train
@@ -17,12 +19,11 @@ from trimtab.training.loop import train
 
 def run(job: Job) -> Results:
     config = job.config
-    folder = job.original_model()
-    codec = Codec.load(folder, config.data.prompt_template)
+    codec = Codec.of(job.original_model(), config.data)
     rows = demonstrations(job, codec)
     # Its key holds no `generation`, so the saved model gets room for the longest demonstration.
     generation = Generation(max_new_tokens=min(codec.context // 2, max(sum(row["trained"]) for row in rows.train)))
-    policy = base_policy(folder, config.data.prompt_template, generation, config.precision, config.sft, config.seed)
+    policy = job.policy_to_tune(config.sft, Policy, generation)
     policy.add_end_tokens(end_of_turn(codec))
     learner = SFT(
         policy, rows.train.map(as_demonstration), rows.validation.map(as_demonstration), config.sft, config.seed
@@ -32,6 +33,8 @@ def run(job: Job) -> Results:
     resumed_from = train(learner, config.seed, job.emit, job.checkpoints)
     results = {"steps": learner.steps, "resumed_from": resumed_from, "train_seconds": time.monotonic() - started}
     results |= learner.finish(learner.steps)
+    gains = learner.held_out_gains()
+    results |= improvement(gains.rows, rows.validation.column("prompt_id"), gains.moved, rows.held_out)
     policy.make_plain()
     if ranks.is_rank_zero():
         save_policy(policy, job.folder)

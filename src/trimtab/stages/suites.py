@@ -8,6 +8,7 @@ from trimtab.data.content import Prompt
 from trimtab.data.records import Reader
 from trimtab.data.rows import blaming
 from trimtab.data.sources import Sources
+from trimtab.data.truncation import fit_prompts
 from trimtab.errors import InputError
 from trimtab.models.policy import Policy
 from trimtab.sampling.sampler import Samples, sample
@@ -21,7 +22,7 @@ def read_suites(config: Config, sources: Sources) -> dict[str, list[Prompt]]:
     if not config.evaluate.suites:
         return {}
     data = config.data
-    codec = Codec.load(base_model(config.model, data, sources, weights=False), data.prompt_template)
+    codec = Codec.of(base_model(config.model, data, sources, weights=False), data)
     reader = Reader.of(data, codec.tokenizer)
     suites: dict[str, list[Prompt]] = {}
     for name, suite in config.evaluate.suites.items():
@@ -29,15 +30,18 @@ def read_suites(config: Config, sources: Sources) -> dict[str, list[Prompt]]:
         for row in reader.rows(sources.data(suite.prompts)):
             content, columns = reader.prompt(row), reader.other_columns(row)
             with blaming(row):
-                suites[name].append(codec.prompt(content, data.max_length, columns))
+                suites[name].append(codec.prompt(content, columns=columns))
         if not suites[name]:
             raise InputError(f"evaluate.suites.{name}: {suite.prompts} has no prompts. Add some, or remove the suite.")
+        limit = codec.room_for_prompt(config.generation.max_new_tokens, data.max_length)
+        suites[name] = fit_prompts(codec, suites[name], limit, f"evaluate.suites.{name}")
     return suites
 
 
 def answer(policy: Policy, prompts: Sequence[Prompt], max_length: int, seed: object) -> Samples:
     """Sample with the policy's own tokenizer and templates, which need not be this run's."""
-    encoded = [policy.codec.prompt(prompt.content, max_length, prompt.columns) for prompt in prompts]
+    limit = policy.codec.room_for_prompt(policy.generation.max_new_tokens, max_length)
+    encoded = [policy.codec.prompt(prompt.content, limit, prompt.columns) for prompt in prompts]
     return sample(policy, encoded, generator("answer", seed))
 
 

@@ -30,8 +30,8 @@ def run(job: Job) -> Results:
 
 def prepare(config: Config, sources: Sources, labels: list[DataFile], folder: Path) -> Report:
     data = config.data
-    codec = Codec.load(base_model(config.model, data, sources, weights=False), data.prompt_template)
-    reward_codec = Codec.load(backbone_model(config, sources, weights=False), data.prompt_template)
+    codec = Codec.of(base_model(config.model, data, sources, weights=False), data)
+    reward_codec = Codec.of(backbone_model(config, sources, weights=False), data)
     preparation = Preparation(data, sources, codec, codec.tokenizer.get_vocab() == reward_codec.tokenizer.get_vocab())
     reader = Reader.of(data, reward_codec.tokenizer, preparation.reads_token_ids)
     comparisons = ComparisonWriter(data, sources, reader, reward_codec, config.policy_data)
@@ -40,7 +40,7 @@ def prepare(config: Config, sources: Sources, labels: list[DataFile], folder: Pa
         report |= comparisons.write(labels, folder)
     elif data.validation:  # its labels are not made yet
         report |= comparisons.check_validation(data.validation, folder)
-    prompts, held_out = preparation.write_prompts(folder)
+    prompts, held_out = preparation.write_prompts(config.generation.max_new_tokens, folder)
     if data.texts:
         report |= preparation.write_texts(held_out, config.rewards_in_texts, folder)
     return report | prompts

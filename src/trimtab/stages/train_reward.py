@@ -20,10 +20,9 @@ def run(job: Job) -> Results:
     config, tokens = job.config, job.input("tokenize")
     rows = Split.read(tokens, Comparison, list(Comparison._fields))
     backbone = job.input("sft") if "sft" in job.inputs else backbone_model(job.whole_config, job.sources)
-    model = RewardModel.new(
-        backbone, config.data.prompt_template, config.precision, config.seed, config.reward_training
-    )
-    method = RewardModelling(model, rows.train, config.reward_training)
+    data, settings = config.data, config.reward_training
+    model = RewardModel.new(backbone, data.prompt_template, config.precision, config.seed, settings, bool(data.as_chat))
+    method = RewardModelling(model, rows.train, settings)
 
     started = time.monotonic()
     resumed_from = train(method, config.seed, job.emit, job.checkpoints)

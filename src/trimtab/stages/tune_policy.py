@@ -12,6 +12,7 @@ from trimtab.data.split import prompt_id
 from trimtab.data.token_tables import Records, Split
 from trimtab.distributed import ranks
 from trimtab.evaluation.alarm import MonitoredLearner
+from trimtab.evaluation.improvement import improvement
 from trimtab.evaluation.measurement import Evaluator
 from trimtab.methods.base import Task
 from trimtab.methods.rollouts import Environment
@@ -40,6 +41,9 @@ def run(job: Job) -> Results:
         results |= metrics | {"alarm": alarm is not None}
         job.reasons += filter(None, [alarm])
     results |= learner.finish(results["steps"])
+    if gains := learner.held_out_gains():
+        rows = Split.read(job.input("tokenize"), columns=["prompt_id"])
+        results |= improvement(gains.rows, rows.validation.column("prompt_id"), gains.moved, rows.held_out)
     _publish(job, policy)
     if ranks.is_rank_zero():
         record_origin(job, _trained_prompts(task), _target(job, learner))

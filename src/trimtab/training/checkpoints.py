@@ -1,8 +1,7 @@
 """Save and load the training state with torch.distributed.checkpoint. The caller decides where the files are stored.
 
 Each rank writes a part: its own rows of every sharded tensor, as safetensors. Part 0 also holds the replicated tensors
-and `checkpoint.json`, with the format's version and every tensor's whole shape. Release 0.1.0 wrote one unsharded
-safetensors file and no such index, which reads as a checkpoint of one part.
+and `checkpoint.json`, with the format's version and every tensor's whole shape.
 """
 
 import warnings
@@ -87,8 +86,7 @@ class _PartsReader(dcp.HuggingFaceStorageReader):
     """Its base class infers shapes from the rows that it finds, but a rank has only the parts that it needs."""
 
     def read_metadata(self) -> dcp.Metadata:
-        index = Path(self.path) / INDEX
-        shapes = from_json(index.read_bytes(), "The checkpoint")["shapes"] if index.exists() else {}
+        shapes = from_json((Path(self.path) / INDEX).read_bytes(), "The checkpoint")["shapes"]
         metadata = super().read_metadata()
         for key, shape in shapes.items():
             cast(dcp.TensorStorageMetadata, metadata.state_dict_metadata[key]).size = torch.Size(shape)

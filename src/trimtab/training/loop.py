@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -47,6 +47,11 @@ class Step:
             self.logged[name].append(float(value))
 
 
+class Gains(NamedTuple):
+    rows: Tensor  # how much better than its start the model does on each row
+    moved: float  # how far their log-probabilities have moved, in nats
+
+
 class Learner(nn.Module, Generic[B]):
     """A training algorithm: its batches and its loss. Keep all state in parameters and buffers, so it is saved."""
 
@@ -76,6 +81,10 @@ class Learner(nn.Module, Generic[B]):
         """Do any work that follows the last step, and return metrics for the stage."""
         return {}
 
+    def held_out_gains(self) -> Gains | None:
+        """After `finish`, return how the model has improved on held-out rows, if it learns from rows."""
+        return None
+
     def describe_target(self) -> dict[str, Any] | None:
         """Return the distribution that tuning aims at, if it has a closed form, for `generate --qrs`."""
         return None
@@ -96,6 +105,7 @@ def train(learner: Learner[Any], seed: int, emit: Subscriber, checkpoints: Check
     warn_of_long_warmup(settings, learner.steps)
     for network in learner.networks():
         network.shard()
+        network.dither()
     optimizer = make_optimizer(learner.parameter_groups(), settings)
     peak_rates = [group["lr"] for group in optimizer.param_groups]
     resumed_from = 0
@@ -131,7 +141,7 @@ def accumulate(learner: Learner[B], batch: B) -> dict[str, float]:
     """Accumulate this rank's share of the gradient over micro-batches. Return the means over the global batch."""
     means: dict[str, Tensor] = {}
     sizes = network.sizes(batch) if (network := next(iter(learner.networks()), None)) else batch.lengths()
-    for micro_batch in ranks.micro_batches(sizes, learner.settings.micro_batch_tokens):
+    for micro_batch in ranks.micro_batches(sizes, learner.settings.tokens_a_pass):
         part = batch.take(micro_batch.rows)
         share = micro_batch.counts * learner.count(part) / learner.count(batch)
         terms = learner.loss(part)

@@ -9,7 +9,7 @@ from trimtab.models.policy_files import base_policy
 from trimtab.sampling.vllm.weights import checkpoint_weights
 
 
-def perturbed(folder, generation=Generation(), lora_rank=None, precision="fp32", spread=0.02):  # noqa: B008
+def perturbed(folder, generation=Generation(max_new_tokens=24), lora_rank=None, precision="fp32", spread=0.02):  # noqa: B008
     """Return a policy that has moved from its base model, and its reference."""
     policy = base_policy(folder, "{prompt}", generation, precision, MemorySettings(lora_rank=lora_rank))
     reference, rng = policy.reference(), torch.Generator().manual_seed(0)

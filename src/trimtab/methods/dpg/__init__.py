@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from trimtab.config.setting import setting
+from trimtab.config.sizing import Workload
 from trimtab.methods.base import SamplingMethod, Task
 
 Divergence = Literal["forward_kl", "reverse_kl", "tv", "js"]
@@ -13,10 +14,9 @@ Divergence = Literal["forward_kl", "reverse_kl", "tv", "js"]
 @dataclass(frozen=True, kw_only=True)
 class DPGSettings(SamplingMethod):
     curves: ClassVar = {"target_tv": "Total variation from the target", "effective_samples": "Effective sample size"}
+    smallest_batch = fewest_steps = 64
 
     method: Literal["dpg"] = "dpg"
-    steps: int = setting(60, "Steps of tuning.", ge=1, le=10**7)
-    batch_size: int = setting(64, "Responses a step.", ge=1, le=65_536)
     divergence: Divergence | None = setting(
         None, "What is minimised. Default: `reverse_kl` online if all constraints are moments, else `js`."
     )
@@ -37,6 +37,9 @@ class DPGSettings(SamplingMethod):
         """Reverse KL learns from every sample, so it is the least noisy. A pointwise constraint makes it infinite."""
         only_moments = moments and all(moment not in (None, 0, 1) for moment in moments)
         return self.divergence or ("reverse_kl" if only_moments and not self.offline else "js")
+
+    def group_size(self, workload: Workload) -> int:
+        return self.samples_per_prompt
 
     def extra_bytes(self, memory: Any) -> float:
         return memory.copy() * (2 if self.offline else 1)  # the reference, and the proposal

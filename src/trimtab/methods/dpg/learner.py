@@ -68,7 +68,7 @@ class DPG(Learner[WeightedResponses]):
             raise InputError("One response cannot estimate its prompt's Z. Set policy.samples_per_prompt to 2 or more.")
         self.divergence = settings.divergence_for([constraint.moment for constraint in task.constraints])
         self.reference = task.policy.reference()
-        self.environment = Environment(self.reference, task.reward, settings.micro_batch_tokens)
+        self.environment = Environment(self.reference, task.reward, settings.tokens_a_pass)
         self.proposal = task.policy.frozen_copy() if settings.offline else task.policy
         self.target = Target(task.constraints, settings.beta)
         self.dual = DualAscent(len(task.constraints), 0 if settings.offline else settings.dual_rate)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from trimtab.config.setting import setting
+from trimtab.config.setting import Planned, planned, setting
+from trimtab.config.sizing import Choices, Workload, steps_for
 from trimtab.methods.base import Method, Task
 
 
@@ -12,12 +13,12 @@ class ILQLSettings(Method):
     learns_from = "texts"
     policy_class = "trimtab.methods.ilql.steering:SteeredPolicy"
     curves: ClassVar = {"q_loss": "Q loss", "lm_loss": "Language-model loss"}
+    smallest_batch = 16
 
     method: Literal["ilql"] = "ilql"
-    steps: int = setting(120, "Steps of tuning.", ge=1, le=10**7)
-    batch_size: int = setting(16, "Texts a step.", ge=1, le=65_536)
-    learning_rate: float = setting(1e-4, "The language model's rate at the end of the warm-up.", gt=0)
-    head_learning_rate: float = setting(1e-3, "The same for the Q and V heads.", gt=0)
+    steps: Planned[int] = planned("Steps of tuning.", ge=1, le=10**7)
+    batch_size: Planned[int] = planned("Texts a step.", ge=1, le=65_536)
+    head_learning_rate: float = setting(1e-3, "The rate of the Q and V heads.", gt=0)
     head_width: int = setting(256, "The hidden width of those heads.", ge=1, le=65_536)
     gamma: float = setting(0.99, "The discount.", gt=0, le=1)
     tau: float = setting(0.7, "The expectile of Q that V learns.", gt=0, lt=1)
@@ -32,6 +33,11 @@ class ILQLSettings(Method):
     max_repetition: float = setting(0.1, "A beta that repeats more than this cannot be best.", ge=0, le=1)
     sweep_every: int = setting(60, "Steps between sweeps. The last step has one too.", ge=1)
     sweep_samples: int = setting(64, "Responses for each beta in those sweeps.", ge=1, le=10**6)
+
+    def choices(self, workload: Workload) -> Choices:
+        choices = super().choices(workload)
+        steps = steps_for(workload.rows, self.batch_size or choices["batch_size"].value, fewest=128, most=16_384)
+        return choices | {"steps": steps}
 
     def extra_bytes(self, memory: Any) -> float:
         # Two Q heads at 16 bytes a weight, with their gradients and Adam's moments, and their targets at 4.

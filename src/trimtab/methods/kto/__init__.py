@@ -10,6 +10,7 @@ from trimtab.methods.preference import PreferenceSettings
 @dataclass(frozen=True, kw_only=True)
 class KTOSettings(PreferenceSettings):
     learns_from = "feedback"
+    smallest_batch = 16  # its estimate of the KL comes from the batch
 
     method: Literal["kto"] = "kto"
 

@@ -56,7 +56,7 @@ class OnlineLearner(Learner[Experience]):
         super().__init__()
         self.policy, self.prompts, self.settings, self.steps = task.policy, task.prompts, settings, settings.steps
         self.reference = task.policy.reference()
-        self.environment = Environment(self.reference, task.reward, settings.micro_batch_tokens)
+        self.environment = Environment(self.reference, task.reward, settings.tokens_a_pass)
         self.register_buffer("kl_coef", torch.tensor(settings.kl_coef, dtype=torch.float64))
         self.register_buffer("negative_kl_steps", torch.tensor(0))
         self.kept_pass: PolicyOutput | None = None
@@ -68,11 +68,6 @@ class OnlineLearner(Learner[Experience]):
     def prepared(self, minibatch: Experience) -> Experience:
         """What must be computed over a whole minibatch, before it is split."""
         return minibatch
-
-    @property
-    def updates_on_all_rows(self) -> bool:
-        """Whether a step's first update takes all of its responses."""
-        return self.settings.minibatches == 1
 
     def forward(self, batch: Experience) -> PolicyOutput:
         """The policy's forward pass, for a loss. A kept pass serves once, and only for all of the step's rows."""
@@ -108,7 +103,7 @@ class OnlineLearner(Learner[Experience]):
     def _read(self, samples: Responses, budget: int) -> PolicyOutput:
         """Read fresh samples. Where the first update would make the very same pass, it is made once and kept."""
         passes = ranks.world_size * len(ranks.micro_batches(self.policy.sizes(samples), budget))
-        if passes > 1 or not self.updates_on_all_rows:
+        if passes > 1 or self.settings.minibatches > 1:
             return self.policy.read(samples, budget)
         self.kept_pass = self.policy(samples)
         return PolicyOutput(self.kept_pass.logp.detach(), self.kept_pass.values.detach())
@@ -131,10 +126,6 @@ class GroupLearner(OnlineLearner):
 
     settings: GroupSettings
 
-    @property
-    def updates_on_all_rows(self) -> bool:
-        return super().updates_on_all_rows and not self.settings.skip_tied_groups
-
     def advantages(self, rollouts: Rollouts) -> Tensor:
         """Return each response's advantage: [groups, samples per prompt]."""
         raise NotImplementedError
@@ -150,4 +141,6 @@ class GroupLearner(OnlineLearner):
             return minibatch
         # If all are tied, one row stays, so that the optimiser still takes its step with a gradient of zero.
         kept = minibatch.take(minibatch.advantages.nonzero().flatten().tolist() or [0])
+        if len(kept.logp) < len(minibatch.logp):
+            self.kept_pass = None  # it is of no use now, and would hold its memory through the next pass
         return replace(kept, advantages=kept.advantages * self.count(kept) / self.count(minibatch))

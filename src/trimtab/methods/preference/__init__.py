@@ -3,20 +3,26 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from trimtab.config.setting import setting
+from trimtab.config.rates import PREFERENCES
+from trimtab.config.setting import Planned, planned, setting
+from trimtab.config.sizing import Choices, Workload, epochs_for
 from trimtab.methods.base import Method
 
 
 @dataclass(frozen=True, kw_only=True)
 class PreferenceSettings(Method):
     curves: ClassVar = {"loss": "Training loss", "margin": "Implicit reward of good responses over bad ones"}
+    rates = PREFERENCES
 
     beta: float = setting(
         0.1, "The scale of the implicit reward. A higher one keeps the model closer to its start.", gt=0
     )
-    learning_rate: float = setting(5e-6, "The rate at the end of the warm-up.", gt=0)
-    epochs: float = setting(1.0, "Passes over the data.", gt=0, le=10_000)
-    batch_size: int = setting(16, "Comparisons, or rows of feedback, a step.", ge=1, le=65_536)
+    epochs: Planned[float] = planned("Passes over the data.", gt=0, le=10_000)
+    batch_size: Planned[int] = planned("Comparisons, or rows of feedback, a step.", ge=1, le=65_536)
+
+    def choices(self, workload: Workload) -> Choices:
+        choices = super().choices(workload)
+        return choices | {"epochs": epochs_for(workload.rows, self.batch_size or choices["batch_size"].value)}
 
     def extra_bytes(self, memory: Any) -> float:
         return 0  # the reference's log-probabilities are stored, so no second model is held

@@ -18,7 +18,7 @@ from trimtab.methods.base import Task
 from trimtab.methods.preference import PreferenceSettings
 from trimtab.methods.reward_modelling import Comparison, Comparisons
 from trimtab.models.policy import Policy, Responses
-from trimtab.training.loop import Learner, Step
+from trimtab.training.loop import Gains, Learner, Step
 from trimtab.training.randomness import Epochs
 
 ROWS_READ_AT_ONCE = 1024
@@ -60,6 +60,7 @@ class PreferenceLearner(Learner[Any]):
     settings: PreferenceSettings
     reference_logp: Tensor  # [rows, most responses]
     held_out_reference_logp: Tensor
+    held_out_ratios: Tensor  # once training has finished
 
     def __init__(self, task: Task, settings: PreferenceSettings) -> None:
         super().__init__()
@@ -82,7 +83,7 @@ class PreferenceLearner(Learner[Any]):
         self.held_out_reference_logp.copy_(self.read(self.held_out))
 
     def read(self, rows: Iterable[Comparison]) -> Tensor:
-        return read_logprobs(self.policy, rows, self.width, self.settings.micro_batch_tokens)
+        return read_logprobs(self.policy, rows, self.width, self.settings.tokens_a_pass)
 
     def batch_of(self, step: Step) -> Graded:
         if step.number == 1:
@@ -95,5 +96,11 @@ class PreferenceLearner(Learner[Any]):
         return logp - batch.reference_logp.to(logp)
 
     def finish(self, step: int) -> dict[str, float]:
-        ratios = self.read(self.held_out) - self.held_out_reference_logp
-        return {"accuracy": self.accuracy(ratios, self.held_out).mean().item()}
+        self.held_out_ratios = self.read(self.held_out) - self.held_out_reference_logp
+        return {"accuracy": self.accuracy(self.held_out_ratios, self.held_out).mean().item()}
+
+    def held_out_gains(self) -> Gains:
+        """The starting model's log-ratios are all 0, so its accuracy is that of chance."""
+        ratios = self.held_out_ratios
+        gains = self.accuracy(ratios, self.held_out) - self.accuracy(torch.zeros_like(ratios), self.held_out)
+        return Gains(gains, ratios.abs().amax(1).mean().item())

@@ -51,9 +51,9 @@ class Blueprint(NamedTuple):
         heads = getattr(text, "num_attention_heads", 1)
         head_width = getattr(text, "head_dim", None) or text.hidden_size // heads
         key_width = head_width * (getattr(text, "num_key_value_heads", None) or heads)
-        tokens = max(MIN_CACHE_TOKENS, settings.batch_size * (PROMPT_TOKENS + settings.max_new_tokens))
+        tokens = max(MIN_CACHE_TOKENS, settings.rows_at_once * (PROMPT_TOKENS + settings.max_new_tokens))
         cache_bytes = tokens * text.num_hidden_layers * 2 * key_width * dtype.itemsize
-        return cls(config.to_json_string(), dtype, settings.batch_size, cache_bytes, settings.static)
+        return cls(config.to_json_string(), dtype, settings.rows_at_once, cache_bytes, settings.static)
 
 
 @dataclass

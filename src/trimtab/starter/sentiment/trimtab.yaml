@@ -4,11 +4,12 @@ name: happy-endings # the MLflow experiment
 model: distilbert/distilgpt2 # a hub id, a folder, or an s3:// or models:/ URI
 
 data:
-  prompts: prompts.txt # one a line; a tenth are held out for evaluation
+  prompts: prompts.txt # one a line; some are held out for evaluation
   # With comparisons of your own (prompt, chosen, rejected), set this and remove `label`:
   # preferences: preferences.jsonl
 
 # Model-labelled comparisons: the base model answers each prompt four times, and a classifier picks the best.
+# A reward model learns them.
 label:
   scorer: &sentiment {classifier: distilbert/distilbert-base-uncased-finetuned-sst-2-english, label: POSITIVE}
   comparisons: 320
@@ -19,9 +20,7 @@ generation: {max_new_tokens: 16}
 
 policy:
   method: ppo # or rloo, grpo, dpg, ilql
-  steps: 14
-  learning_rate: 1.4e-4
-  kl_coef: 0.05 # a higher price keeps the model closer to the base
+  steps: 14 # few, so that it ends soon
 
 evaluate:
   samples: 192

@@ -1,4 +1,7 @@
-"""Find what is wrong with a config's models, scorers and data before any weights are loaded."""
+"""Find what is wrong with a config's models, scorers and data before any weights are loaded.
+
+The config must have been planned.
+"""
 
 import logging
 import tempfile
@@ -15,19 +18,18 @@ from trimtab.data.records import Reader
 from trimtab.data.sources import Sources
 from trimtab.data.tally import Report
 from trimtab.errors import InputError
-from trimtab.models.families import check_policy, check_reward_backbone
+from trimtab.models.families import check_reward_backbone
+from trimtab.preflight.advice import warn_of_long_warmups, warn_of_short_limits
+from trimtab.preflight.trial import try_scorers, tuning_prompts
 from trimtab.sampling.sampler import check_engine
 from trimtab.scorers.loading import Scorers
-from trimtab.stages.advice import warn_of_long_warmups, warn_of_short_limits
 from trimtab.stages.base_model import base_model, check_new_tokens
 from trimtab.stages.suites import check_gate, read_suites
 from trimtab.stages.tokenize import prepare
-from trimtab.stages.trial import try_scorers, tuning_prompts
 
 
 def check_models(config: Config, sources: Sources) -> None:
     check_engine(config.generation.engine, resolve_name(config.policy.policy_class), config.platform is not None)
-    check_policy(sources.model(config.model, weights=False), config.model)
     if config.trains_reward:
         check_reward_backbone(sources.model(config.backbone, weights=False), config.backbone)
     codec = Codec.load(base_model(config.model, config.data, sources, weights=False))
@@ -44,7 +46,7 @@ def check_data(config: Config, sources: Sources) -> Report:
     with tempfile.TemporaryDirectory(dir=sources.scratch) as folder:
         report, data = {}, config.data
         if data.demonstrations:
-            codec = Codec.load(base_model(config.model, data, sources, weights=False), data.prompt_template)
+            codec = Codec.of(base_model(config.model, data, sources, weights=False), data)
             report = write_demonstrations(data, sources, codec, Path(folder))
         return report | prepare(config, sources, [], Path(folder))
 
@@ -80,7 +82,7 @@ def quietly() -> Iterator[None]:
 
 def _preparation(config: Config, sources: Sources) -> Preparation:
     model = base_model(config.model, config.data, sources, weights=False)
-    return Preparation(config.data, sources, Codec.load(model, config.data.prompt_template))
+    return Preparation(config.data, sources, Codec.of(model, config.data))
 
 
 def _check_corpus_scorer(config: Config, sources: Sources) -> None:

@@ -4,28 +4,28 @@ import json
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import partial, reduce
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
-from pydantic import BaseModel
 
+from trimtab.config.changing import value_at, with_settings
 from trimtab.config.platform import Platform
 from trimtab.config.schema import Config
-from trimtab.data.sources import Sources
-from trimtab.data.tally import Report
-from trimtab.stages.catalog import gpus_of, stages_of
-from trimtab.stages.memory_estimate import Estimator, hardware_of
+from trimtab.config.sizing import Choice
+from trimtab.preflight.memory_estimate import Estimator, hardware_of
+from trimtab.preflight.plan import Plan
+from trimtab.stages.catalog import SECTIONS, gpus_of
+from trimtab.stages.keys import MEMORY_ONLY
 
 log = logging.getLogger(__name__)
 
 Settings = dict[str, Any]  # values by dotted path, as `--set` takes them
 
 GPU_MEMORY = "80Gi"
+HEADROOM = 0.9  # the plan fills no more of the memory than this if it can help it, since the estimate is only that
 MANY_ROWS = 4096  # below this, the rows themselves take no memory to speak of
-_TRAINING = {"sft": "sft", "train-reward": "reward", "tune-policy": "policy"}  # each stage's section
 _COUNTS = {
     "label": ("label.comparisons", "label.samples"),
     "normalize": ("normalize.samples",),
@@ -34,10 +34,25 @@ _COUNTS = {
 }
 
 
-def plan_memory(config: Config, sources: Sources, report: Report) -> dict[str, Any]:
+def fit_memory(plan: Plan, estimator: Estimator, stages: Iterable[str]) -> None:
+    """Add to the plan the memory settings that these stages need, of those that the user left open."""
+    given = plan.config
+    for stage in stages:
+        peak, available = partial(_peak_with, estimator, plan.config, stage), _available(given, stage)
+        if not available or peak({}) <= HEADROOM * available:
+            continue
+        remedies = [each for each in _remedies(given, stage) if all(_is_open(given, path) for path in each)]
+        settings = _settings_that_fit(peak, HEADROOM * available, remedies) or _settings_that_fit(
+            peak, available, remedies
+        )
+        why = f"{stage} would need {_gigabytes(peak({}))} GB of {_gigabytes(available)} GB without it"
+        plan.adopt({path: Choice(value, why) for path, value in (settings or {}).items()})
+
+
+def check_memory(config: Config, estimator: Estimator, stages: Iterable[str]) -> dict[str, Any]:
     """Return `validate`'s results about memory, and warn of each stage that will not fit."""
-    estimator, needed, shortfalls = Estimator(sources, report), {}, {}
-    for stage in stages_of(config):
+    needed, shortfalls = {}, {}
+    for stage in stages:
         peak, available = partial(_peak_with, estimator, config, stage), _available(config, stage)
         needed[stage] = _gigabytes(peak({}))
         if available and peak({}) > available:
@@ -47,6 +62,12 @@ def plan_memory(config: Config, sources: Sources, report: Report) -> dict[str, A
             where = "each GPU" if hardware_of(config, stage).gpu else "its host"
             _warn(stage, needed[stage], where, available_gb, settings, memory_gb)
     return {"memory_gb": needed, "does_not_fit": shortfalls}
+
+
+def _is_open(config: Config, path: str) -> bool:
+    """Return whether the plan may set this: it changes no result, and the user has not set it."""
+    section, _, name = path.partition(".")
+    return name in MEMORY_ONLY.get(section, ()) and value_at(config, path) is None
 
 
 def _available(config: Config, stage: str) -> float | None:
@@ -62,7 +83,7 @@ def _available(config: Config, stage: str) -> float | None:
 
 def _remedies(config: Config, stage: str) -> Iterator[Settings]:
     """Yield changes that may save memory, from the least costly to the most."""
-    section = _TRAINING.get(stage)
+    section = SECTIONS.get(stage)
     yield from ({key: MANY_ROWS} for key in ([f"{section}.batch_size"] if section else _COUNTS.get(stage, ())))
     if section:
         yield from ({f"{section}.micro_batch_tokens": 1024}, {f"{section}.gradient_checkpointing": True})
@@ -85,7 +106,7 @@ def _more_gpus(platform: Platform, stage: str) -> Iterator[Settings]:
 
 
 def _settings_that_fit(
-    peak: Callable[[Settings], float], available: float, remedies: Iterator[Settings]
+    peak: Callable[[Settings], float], available: float, remedies: Iterable[Settings]
 ) -> Settings | None:
     """Apply remedies until the stage fits, and then take back each that it can do without."""
     settings: Settings = {}
@@ -103,16 +124,7 @@ def _settings_that_fit(
 
 
 def _peak_with(estimator: Estimator, config: Config, stage: str, settings: Settings) -> float:
-    return estimator.peak(reduce(lambda changed, each: _changed(changed, *each), settings.items(), config), stage)
-
-
-def _changed(section: Any, path: str, value: object) -> Any:
-    """Return a copy of a config, or of a section of it, with another value at a dotted path."""
-    name, _, below = path.partition(".")
-    if isinstance(section, dict):
-        return section | {name: _changed(section[name], below, value)}
-    change = {name: _changed(getattr(section, name), below, value) if below else value}
-    return section.model_copy(update=change) if isinstance(section, BaseModel) else replace(section, **change)
+    return estimator.peak(with_settings(config, settings), stage)
 
 
 def _warn(

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 from statistics import median_high
 
-from trimtab.config.core import Generation, Training
+from trimtab.config.core import Training
 from trimtab.config.schema import Config
 from trimtab.data.codec import Codec
 from trimtab.data.content import Content, Response, as_message
@@ -23,7 +23,6 @@ ROWS = 256  # the first so many of each kind of data are measured
 def warn_of_short_limits(config: Config, preparation: Preparation) -> None:
     """A limit is too short if it cuts most rows."""
     codec, max_new_tokens = preparation.codec, config.generation.max_new_tokens
-    has_responses = is_chat = False
     for role, source in _exchanges(config, preparation).items():
         if not (rows := list(islice(source, ROWS))):
             continue
@@ -31,14 +30,6 @@ def warn_of_short_limits(config: Config, preparation: Preparation) -> None:
         totals = [len(codec.encode(prompt)) + tokens for (prompt, _), tokens in zip(rows, responses, strict=True)]
         _warn_if_short("generation.max_new_tokens", max_new_tokens, f"responses in data.{role}", responses, codec)
         _warn_if_short("data.max_length", config.data.max_length, f"rows of data.{role}", totals, codec)
-        has_responses |= any(responses)
-        is_chat |= not isinstance(rows[0][0], str)
-    if is_chat and not has_responses and max_new_tokens <= Generation.max_new_tokens:
-        log.warning(
-            "generation.max_new_tokens is %d, and most answers to chat prompts are longer, so they would be cut off. "
-            "Unless short answers are the aim, raise it to a few hundred.",
-            max_new_tokens,
-        )
 
 
 def warn_of_long_warmups(config: Config, report: Report) -> None:

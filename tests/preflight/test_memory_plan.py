@@ -9,7 +9,7 @@ import pytest
 
 from tests.project import VOWELS
 from trimtab.models import loading
-from trimtab.stages.memory_plan import _bytes
+from trimtab.preflight.memory_plan import _bytes
 
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
 LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 8192}

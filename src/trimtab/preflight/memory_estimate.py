@@ -7,11 +7,11 @@ from transformers import AutoModel
 from trimtab.config.schema import Config
 from trimtab.config.scorers import ScorerSpec
 from trimtab.data.sources import Sources
-from trimtab.data.tally import Report
 from trimtab.errors import InputError
 from trimtab.methods.memory import policy_peak, reward_peak, rows_bytes, sampling_peak, scoring_peak, sft_peak
 from trimtab.models.hardware import best_device, uses_bf16
 from trimtab.models.memory import LIBRARIES, Hardware, Size
+from trimtab.preflight.facts import Facts
 from trimtab.scorers.loading import models_of
 from trimtab.stages.catalog import STAGES, gpus_of
 from trimtab.stages.label import COMPARISONS_PER_BATCH
@@ -32,21 +32,22 @@ class Estimator:
     """It reads each model's config once, so that many settings can be tried."""
 
     sources: Sources
-    report: Report  # of the data
+    facts: Facts
     _sizes: dict[tuple[str, bool], Size] = field(default_factory=dict)
 
     def peak(self, config: Config, stage: str) -> float:
         hardware = hardware_of(config, stage)
         match stage:
             case "sft":
-                return sft_peak(self._size(config.model), config.sft, self._tokens("demonstrations"), hardware)
+                return sft_peak(self._size(config.model), config.sft, self._tokens(config, "demonstrations"), hardware)
             case "train-reward":
                 row = self._comparison_tokens(config)
                 return reward_peak(self._size(config.backbone, scores=True), config.reward, row, hardware)
             case "tune-policy":
                 return self._tuning(config, hardware)
             case "cache-rewards":
-                return scoring_peak(self._reward(config), self.report["texts"]["rows"], self._tokens("texts"), hardware)
+                rows = self.facts.data["texts"].rows if "texts" in self.facts.data else 1
+                return scoring_peak(self._reward(config), rows, self._tokens(config, "texts"), hardware)
             case "label" if label := config.label:
                 scorer = self._models(label.scorer)
                 comparisons = label.comparisons if scorer else min(label.comparisons, COMPARISONS_PER_BATCH)
@@ -65,7 +66,7 @@ class Estimator:
         if role == "prompts":
             row = self._sample_tokens(config)
         else:
-            row = self._comparison_tokens(config) if role == "preferences" else self._tokens(role)
+            row = self._comparison_tokens(config) if role == "preferences" else self._tokens(config, role)
         judge = self._models(config.evaluate.judge) if config.monitor.checks else []
         scorers = [*self._reward(config), *self._features(config), *judge]
         return policy_peak(self._size(config.model), config.policy, config.generation, row, hardware, scorers)
@@ -79,14 +80,18 @@ class Estimator:
         scoring = max(scoring_peak(sizes, rows, row, hardware) for sizes in scorers)
         return max(sampling, scoring) + rows_bytes(policies * rows, row)
 
-    def _tokens(self, role: str) -> int:
-        return self.report[role]["tokens"]["p90"] if role in self.report else 1
+    def _tokens(self, config: Config, role: str) -> int:
+        return min(self.facts.data[role].row_tokens, config.data.max_length) if role in self.facts.data else 1
 
     def _sample_tokens(self, config: Config) -> int:
-        return self._tokens("prompts") + config.generation.max_new_tokens
+        return min(self.facts.prompt_tokens, config.data.max_length) + config.generation.max_new_tokens
 
     def _comparison_tokens(self, config: Config) -> int:
-        return config.label.samples * self._sample_tokens(config) if config.label else 2 * self._tokens("preferences")
+        return (
+            config.label.samples * self._sample_tokens(config)
+            if config.label
+            else 2 * self._tokens(config, "preferences")
+        )
 
     def _reward(self, config: Config) -> list[Size]:
         return (

@@ -1,0 +1,54 @@
+"""The rules that size a run of training: its batch, and its steps or epochs."""
+
+import math
+from typing import Any, NamedTuple
+
+STEPS_A_PASS = 128  # a batch grows so that one pass over the data takes about this many steps
+FEWEST_STEPS, MOST_EPOCHS = 32, 3
+LARGEST_BATCH, LARGEST_LORA_BATCH = 128, 32  # LoRA loses more than full tuning does from a large batch
+
+
+class Workload(NamedTuple):
+    """What the settings of one training stage are derived from."""
+
+    parameters: int
+    rows: int  # to train on, rounded by `nearest_power_of_two`
+    reward_is_learned: bool = False
+
+
+class Choice(NamedTuple):
+    value: Any
+    why: str
+
+
+Choices = dict[str, Choice]  # by the setting's name
+
+
+def nearest_power_of_two(count: float) -> int:
+    """Round coarsely, so that a few more rows leave the plan as it was."""
+    return 2 ** round(math.log2(max(1, count)))
+
+
+def clamp(value: int, least: int, most: int) -> int:
+    return min(max(value, least), most)
+
+
+def batch_for(rows: int, smallest: int, lora: bool) -> Choice:
+    largest = LARGEST_LORA_BATCH if lora else LARGEST_BATCH
+    why = f"for about {rows:,} training rows; it grows with them, from {smallest} to {largest}"
+    return Choice(clamp(rows // STEPS_A_PASS, smallest, largest), why)
+
+
+def epochs_for(rows: int, batch_size: int) -> Choice:
+    epochs = clamp(math.ceil(FEWEST_STEPS * batch_size / rows), 1, MOST_EPOCHS)
+    enough = "enough for" if epochs == 1 else "too few for"
+    return Choice(float(epochs), f"about {rows:,} training rows are {enough} {FEWEST_STEPS} steps in one pass")
+
+
+def steps_for(rows: int, rows_a_step: int, fewest: int, most: int) -> Choice:
+    why = f"one pass over about {rows:,} training rows, {rows_a_step} a step, within {fewest} to {most:,} steps"
+    return Choice(clamp(rows // rows_a_step, fewest, most), why)
+
+
+def in_words(parameters: int) -> str:
+    return f"{parameters / 1e9:.3g} B" if parameters >= 1e9 else f"{parameters / 1e6:.3g} M"

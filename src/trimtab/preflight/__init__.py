@@ -1,0 +1,1 @@
+"""All that happens before weights load: the plan, checks, advice and the memory estimate."""

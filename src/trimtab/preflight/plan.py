@@ -1,0 +1,118 @@
+"""The plan: a value and a reason for each setting that depends on the model or the data, unless the user set it.
+
+It is a function of the config and the facts alone. Counts and lengths are rounded to powers of two, so that a few more
+rows seldom change it. docs/plan.md gives the rules.
+"""
+
+import json
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from trimtab.config.changing import value_at, with_settings
+from trimtab.config.core import NEW_TOKENS
+from trimtab.config.schema import Config
+from trimtab.config.sizing import Choice, Choices, Workload, clamp, nearest_power_of_two
+from trimtab.preflight.facts import Facts
+from trimtab.stages.catalog import SECTIONS
+
+FEWEST_NEW_TOKENS, SHORTEST_MAX_LENGTH = 16, 512
+FEW_PROMPTS, MANY_PROMPTS = 1500, 50_000
+
+
+@dataclass
+class Plan:
+    config: Config  # with the choices so far
+    choices: Choices = field(default_factory=dict)  # by dotted path, as `--set` takes it
+
+    def choose(self, choices: Choices) -> None:
+        """Adopt the choices for settings that have no value yet."""
+        self.adopt({path: choice for path, choice in choices.items() if value_at(self.config, path) is None})
+
+    def adopt(self, choices: Choices) -> None:
+        self.config = with_settings(self.config, {path: choice.value for path, choice in choices.items()})
+        self.choices |= choices
+
+    def as_json(self) -> dict[str, dict[str, Any]]:
+        return {path: choice._asdict() for path, choice in self.choices.items()}
+
+
+def make_plan(config: Config, facts: Facts, stages: Collection[str]) -> Plan:
+    """Plan all that changes the result of these stages. `memory_plan.py` adds what only makes them fit."""
+    plan = Plan(config)
+    plan.choose({"data.as_chat": _chat(facts), "generation.max_new_tokens": _new_tokens(config, facts)})
+    plan.choose({"data.max_length": _max_length(plan.config, facts), "data.validation_share": _share(facts)})
+    for stage, section in SECTIONS.items():
+        if stage in stages:
+            choices = getattr(config, section).choices(_workload(plan.config, facts, stage))
+            plan.choose({f"{section}.{name}": choice for name, choice in choices.items()})
+    return plan
+
+
+def in_lines(plan: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    """Return a plan's JSON as a person reads it."""
+    settings = {path: f"{path}: {json.dumps(choice['value'])}" for path, choice in plan.items()}
+    width = max(map(len, settings.values()), default=0)
+    return ["Plan:"] * bool(plan) + [f"  {settings[path]:{width}}  # {plan[path]['why']}" for path in plan]
+
+
+def _chat(facts: Facts) -> Choice:
+    if not facts.has_chat_template:
+        return Choice(False, "the model has no chat template")
+    if sum(each.continuations - each.answers for each in facts.data.values()) > 0:
+        return Choice(False, "the responses continue their prompts' text, so they are no answers in a chat")
+    return Choice("template", "the model has a chat template, so it reads a plain prompt as a user's turn")
+
+
+def _new_tokens(config: Config, facts: Facts) -> Choice:
+    if needed := max((each.response_tokens for each in facts.data.values()), default=0):
+        wanted, why = max(_rounded_up(needed), FEWEST_NEW_TOKENS), "it fits at least 95 % of the data's responses"
+    else:
+        wanted, why = NEW_TOKENS, "the data has no responses to go by"
+    if wanted <= config.generation.stop_after:
+        wanted, why = _rounded_up(2 * config.generation.stop_after), "it leaves room to stop after stop_after"
+    # Prompts get eighths of the context, and at most six, so that a slightly longer one changes nothing.
+    eighths = clamp(math.ceil(8 * facts.prompt_tokens / facts.context), 1, 6)
+    if (room := facts.context * (8 - eighths) // 8) < wanted:
+        return Choice(room, f"it is what the prompts leave of the model's {facts.context:,} tokens")
+    return Choice(wanted, why)
+
+
+def _max_length(config: Config, facts: Facts) -> Choice:
+    lengths = [each.row_tokens for each in facts.data.values()]
+    if config.label or not any(each.response_tokens for each in facts.data.values()):  # the responses are sampled
+        lengths.append(facts.prompt_tokens + config.generation.max_new_tokens)
+    if (wanted := _rounded_up(max([SHORTEST_MAX_LENGTH, *lengths]))) > facts.context:
+        return Choice(facts.context, "it is all that the model can read")
+    return Choice(wanted, "it fits the data's rows, but for any far outliers")
+
+
+def _share(facts: Facts) -> Choice:
+    prompts = min((each.prompts for role, each in facts.data.items() if role != "validation"), default=1)
+    if prompts < FEW_PROMPTS:
+        return Choice(0.25, f"of fewer than {FEW_PROMPTS:,} prompts, the gate needs a large share")
+    if prompts < MANY_PROMPTS:
+        return Choice(0.1, f"of {FEW_PROMPTS:,} prompts or more, a tenth is enough for the gate")
+    return Choice(0.02, f"of {MANY_PROMPTS:,} prompts or more, a small share is enough for the gate")
+
+
+def _workload(config: Config, facts: Facts, stage: str) -> Workload:
+    role = {"sft": "demonstrations", "train-reward": "preferences"}.get(stage, config.policy.learns_from)
+    if role in facts.data:
+        rows = facts.data[role].rows
+    elif role == "preferences" and config.label:
+        rows = config.label.comparisons
+    else:
+        rows = facts.source_of_prompts.prompts if facts.source_of_prompts else 1
+    is_split = not (config.data.validation and role in ("preferences", "feedback"))
+    scorers = config.reward.scorer.leaves("").values() if config.reward.scorer else ()
+    return Workload(
+        parameters=facts.backbone_parameters if stage == "train-reward" else facts.parameters,
+        rows=nearest_power_of_two(rows * (1 - is_split * config.data.validation_share)),
+        reward_is_learned=config.trains_reward or any(each.is_learned for each in scorers),
+    )
+
+
+def _rounded_up(length: int) -> int:
+    return 1 << (length - 1).bit_length()
