@@ -14,9 +14,7 @@ label:
   scorer: &sentiment {classifier: distilbert/distilbert-base-uncased-finetuned-sst-2-english, label: POSITIVE}
   comparisons: 320
 
-reward: {batch_size: 8} # a reward model learns those comparisons
-
-generation: {max_new_tokens: 16}
+generation: {max_new_tokens: 16} # this model never stops by itself
 
 policy:
   method: ppo # or rloo, grpo, dpg, ilql
