@@ -10,6 +10,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
+from trimtab.preflight.facts import Facts
 from trimtab.runtime import finish, start
 from trimtab.stages import evaluate, normalize, promote, tokenize, tune_policy
 from trimtab.stages.job import Job
@@ -30,6 +31,7 @@ class Nights:
         monkeypatch.setattr(promote, "decide", self._decide)
         monkeypatch.setattr(promote, "package", _package)
         monkeypatch.setattr(Job, "prompts", SimpleNamespace(evaluation=[]))
+        monkeypatch.setattr(start, "facts_of", lambda *_: Facts(10**5, 10**5, context=96, has_chat_template=False))
         monkeypatch.setattr(start, "_preflight", lambda *_, **__: None)
         monkeypatch.setattr(finish, "report_of", lambda *_, **__: "<p>A report.</p>")
         monkeypatch.setattr("trimtab.runtime.stage.following", lambda *_: nullcontext())  # live curves

@@ -34,7 +34,8 @@ def run_argo(template, launch, scratch, **arguments):
         needs = {key: re.findall(r"([\w-]+)\.Succeeded", task.get("depends", "")) for key, task in tasks.items()}
         for task in map(tasks.get, TopologicalSorter(needs).static_order()):
             if "when" not in task or filled(task["when"]) == "true == true":
-                values = {key: filled(text) for key, text in _by_name(task["arguments"]["parameters"], "value").items()}
+                given = _by_name(task.get("arguments", {}).get("parameters", []), "value")
+                values = {key: filled(text) for key, text in given.items()}
                 outputs = run(task["template"], values)
                 scope.update({f"tasks.{task['name']}.outputs.parameters.{key}": outputs[key] for key in outputs})
         return {}

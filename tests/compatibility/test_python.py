@@ -40,7 +40,9 @@ def test_tune_gives_the_same_events(old, models, tmp_path, call):
 
     kinds = {kind for kind, _ in old_events}
     assert kinds >= {"StepDone", "Metrics", "FreshSamples"} and ("ProposalUpdated" in kinds) == (call == "dpg")
-    events = [(kind, fields) for kind, fields in events if kind in kinds]
-    for (kind, fields), (old_kind, old_fields) in zip(events, old_events, strict=True):
+    assert {kind for kind, _ in events} >= kinds
+    # When a proposal is replaced depends on the numbers, which may change.
+    new, old = ([event for event in each if event[0] in kinds - {"ProposalUpdated"}] for each in (events, old_events))
+    for (kind, fields), (old_kind, old_fields) in zip(new, old, strict=True):
         assert (kind, fields["step"]) == (old_kind, old_fields["step"])
         assert_keeps_keys(fields, old_fields)

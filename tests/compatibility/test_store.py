@@ -41,4 +41,6 @@ def test_its_config_runs_again_and_nothing_stored_is_reused_or_changed(old_run, 
     assert not {stage["uri"] for stage in stages.values()} & {stage["uri"] for stage in old_stages.values()}
     assert stored.items() <= files_in(project.folder / "trimtab-store").items()
     for name in old_stages.keys() - {"promote"}:  # which figures the gate gives depends on its verdict
-        assert_keeps_keys(stages[name]["metrics"], old_stages[name]["metrics"])
+        # A count of flawed rows is there only if there are any, and a plain row is no longer one.
+        old = {key: value for key, value in old_stages[name]["metrics"].items() if not key.endswith("/plain")}
+        assert_keeps_keys(stages[name]["metrics"], old)

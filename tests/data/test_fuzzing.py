@@ -10,7 +10,6 @@ from collections import Counter
 
 import pytest
 import yaml
-from trimtab.data.revisions import was_misread
 
 from tests.data.files import FORMATS, json_lines, saved
 from tests.data.samples import assistant, user, written
@@ -120,7 +119,6 @@ def outcome(read, *arguments, **options):
 
 
 def read_all(files):
-    was_misread(files)
     return list(Reader({}).preferences(files))
 
 
@@ -141,10 +139,9 @@ def test_odd_rows_are_tokenised_or_refused(prepare, plain_codec, chat_codec, tmp
         settings = {
             "codec": rng.choice([plain_codec, chat_codec, chat_codec]),
             "policy_data": rng.choice([None, "preferences"]),
-            "as_chat": rng.choice([None, True, False]),
+            "as_chat": rng.choice(["template", True, False]),
             "max_length": rng.choice([4, 24, 96]),
         }
-        was_misread(saved(tmp_path, "rows.jsonl", content))
         outcomes[outcome(prepare, key, content, **settings)] += 1
     assert outcomes["read"] and outcomes["refused"]
 

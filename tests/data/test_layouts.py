@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -159,12 +160,10 @@ def test_a_side_may_list_several_responses(tmp_path):
     assert comparisons(tmp_path, [row]) == [("p", ["x", "y", "z"], [1, 0, 0])]
 
 
-def test_plain_rows_for_a_chat_model_draw_a_warning_and_one_setting_makes_them_turns(prepare, chat_codec):
-    rows = [{"prompt": "we"} | PAIR]
-    assert "data.as_chat" in prepare("preferences", rows, codec=chat_codec)["warnings"]
-    assert "data.as_chat" not in prepare("preferences", rows, codec=chat_codec, as_chat=False)["warnings"]
-    assert "data.as_chat" not in prepare("preferences", rows)["warnings"]
-    turns = prepare("preferences", rows, codec=chat_codec, as_chat=True, policy_data="preferences")
+@pytest.mark.parametrize("as_chat", ["template", True])
+def test_plain_rows_become_turns_for_a_chat_model(prepare, chat_codec, as_chat):
+    rows, codec = [{"prompt": "we"} | PAIR], replace(chat_codec, as_chat=True)
+    turns = prepare("preferences", rows, codec=codec, as_chat=as_chat, policy_data="preferences")
     assert turns["rendered"] == "<|start|>user\nwe<|end|><|start|>assistant\n⟦good<|end|>⟧"
 
 

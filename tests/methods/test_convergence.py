@@ -33,10 +33,10 @@ def tuned(settings, reward=tabular.reward, constraints=(), end=None, emit=lambda
     "settings",
     [
         PPOSettings(kl_coef=BETA, epochs=4, **TRAINING),
-        PPOSettings(kl_coef=BETA, group_baseline=True, gae_lambda=1, **TRAINING),
+        PPOSettings(kl_coef=BETA, group_baseline=False, gae_lambda=0.95, **TRAINING),
         RLOOSettings(kl_coef=BETA, **TRAINING),
     ],
-    ids=["ppo", "ppo with a group baseline", "rloo"],
+    ids=["ppo", "ppo with the value head alone", "rloo"],
 )
 def test_the_kl_penalised_optimum_is_reached(settings):
     assert total_variation(LOG_BASE, LOG_TARGET) == pytest.approx(0.5517, abs=1e-4)

@@ -68,7 +68,7 @@ def test_the_clipped_loss_survives_a_ratio_that_would_overflow():
 
 
 def test_ppo():
-    settings = PPOSettings(kl_coef=0.5, gae_lambda=0.5, value_coef=0.5, clip=0.2, value_clip=0.4)
+    settings = PPOSettings(kl_coef=0.5, gae_lambda=0.5, value_coef=0.5, clip=0.2, value_clip=0.4, group_baseline=False)
     columns = {"base_logp": per_token(-3, -1, -1, -1), "values": per_token(0, 2, 1, 1)}
     learner, rollouts, output = online(settings, [1.5, 1, 0.5, 1], rewards=torch.tensor([4, 3, 0]), **columns)
     batch = learner.experience(rollouts)
@@ -94,9 +94,9 @@ def test_ppo_with_a_group_baseline(worth_of_prompt):
     columns = {"base_logp": per_token(-3, -1, -1, -1), "values": per_token(0, 2, 1, 1)}
     learner, rollouts, _ = online(settings, [1] * 4, rewards=torch.tensor([4, 2, 0]) + worth_of_prompt, **columns)
     batch = learner.experience(rollouts)
-    # The rewards become 3, 0 and -3, and the first token pays 1 for its KL.
-    assert batch.returns[MASK].tolist() == pytest.approx([2, 3, 0, -3])
-    assert batch.advantages[MASK].tolist() == pytest.approx([2, 1, -1, -4])
+    # The first token pays 1 for its KL, so the returns are 3, 2 and 0, and the others' means 1, 1.5 and 2.5.
+    assert batch.returns[MASK].tolist() == pytest.approx([2, 3, 0.5, -2.5])
+    assert batch.advantages[MASK].tolist() == pytest.approx([2, 1, -0.5, -3.5])
 
 
 @pytest.mark.parametrize(

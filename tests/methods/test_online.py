@@ -48,19 +48,18 @@ def test_a_lasting_negative_kl_is_reported(models, caplog):
     assert "below zero" in caplog.text
 
 
-def test_a_kl_that_has_no_price_is_read_only_now_and_then(models, monkeypatch):
+def test_a_kl_that_has_no_price_is_logged_at_every_step_from_a_few_rows(models, monkeypatch):
     def tuned():
-        method, passes = build(models(), GRPOSettings(kl_coef=0, steps=12, batch_size=4, learning_rate=0.01)), []
-        method.reference.register_forward_hook(lambda *_: passes.append(1))
-        steps = [number for number, values in enumerate(logged(method), 1) if "kl" in values]
-        return method.policy.state_dict(), steps, len(passes)
+        method, rows = build(models(), GRPOSettings(kl_coef=0, steps=4, batch_size=32, learning_rate=0.01)), []
+        method.reference.register_forward_hook(lambda _, inputs, __: rows.append(len(inputs[0].prompts)))
+        return method.policy.state_dict(), [values["kl"] for values in logged(method)], sum(rows)
 
-    weights, steps, passes = tuned()
-    assert (steps, passes) == ([1, 11, 12], 3)
-    monkeypatch.setattr(learner, "STEPS_BETWEEN_KL_READINGS", 1)
-    wanted, _, passes = tuned()
-    assert passes == 12
-    torch.testing.assert_close(weights, wanted, atol=0, rtol=0)
+    weights, kl, rows = tuned()
+    assert rows == 4 * 8 and kl[0] == pytest.approx(0, abs=1e-5) and kl[-1] > 0.1
+    monkeypatch.setattr(learner, "KL_SPACING", 1)
+    same_weights, _, rows = tuned()
+    assert rows == 4 * 32
+    torch.testing.assert_close(weights, same_weights, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("kind", [RLOOSettings, GRPOSettings])

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 from tests.tiny import make_tokenizer
 from trimtab.config.core import Generation
 from trimtab.models.half_precision import dither
-from trimtab.models.policy_files import base_policy, load_policy, save_policy
+from trimtab.models.policy_files import base_policy, save_policy
 from trimtab.sampling.sampler import sample
 from trimtab.training.randomness import generator
 
@@ -42,8 +42,9 @@ def test_the_saved_matrices_are_those_that_training_computed_with(models, tmp_pa
     for name, weight in policy.lm.named_parameters():
         if name.endswith("proj.weight"):
             weight.data *= 1.001  # bf16 would round every one of these back
-    after = policy.read(samples).logp
-    assert not torch.equal(after, before)
+    assert not torch.equal(policy.read(samples).logp, before)
+    computed_with = {name: each.bfloat16() for name, each in policy.lm.named_parameters() if each.dim() == 2}
     policy.make_plain()
     save_policy(policy, tmp_path / "tuned")
-    torch.testing.assert_close(load_policy(tmp_path / "tuned", "bf16").read(samples).logp, after, atol=1e-6, rtol=0)
+    saved = dict(AutoModelForCausalLM.from_pretrained(tmp_path / "tuned", dtype="auto").named_parameters())
+    assert all(torch.equal(saved[name], each) for name, each in computed_with.items())

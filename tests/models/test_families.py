@@ -127,7 +127,7 @@ def test_a_reward_backbone_may_be_an_encoder_but_must_read_text(tmp_path):
     check_reward_backbone(tmp_path, "org/name")
     for family in ("vit", "t5"):
         AutoConfig.for_model(family).save_pretrained(tmp_path)
-        with pytest.raises(InputError, match=r"reward\.backbone: org/name .* no classifier"):
+        with pytest.raises(InputError, match=r"reward\.model: org/name .* no classifier"):
             check_reward_backbone(tmp_path, "org/name")
 
 

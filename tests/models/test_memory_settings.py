@@ -54,7 +54,7 @@ def test_with_lora_the_reference_is_the_same_weights_and_the_policy_is_published
 
 
 def test_an_update_finer_than_bf16_survives_merging(models):
-    policy = build(models("llama"), replace(SETTINGS["rloo"], lora_rank=2), "bf16").policy
+    policy = build(models("llama"), replace(SETTINGS["rloo"], lora_rank=2, lora_alpha=4), "bf16").policy
     layer = policy.backbone.layers[0].mlp.up_proj
     layer.lora_B.default.weight.data.fill_(3e-4)
     base, update = layer.weight.float(), layer.get_delta_weight("default").detach()

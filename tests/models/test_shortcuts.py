@@ -110,7 +110,7 @@ def test_decoding_with_reordered_weights_follows_the_current_ones(models, monkey
         ("ppo", {"minibatches": 1}, 1),
         ("ppo", {}, 0),
         ("rloo", {"micro_batch_tokens": 16}, 0),
-        ("grpo", {"kl_coef": 0, "skip_tied_groups": True}, 0),
+        ("grpo", {"kl_coef": 0, "skip_tied_groups": True}, None),
     ],
 )
 def test_the_update_takes_over_the_pass_that_read_its_samples(models, monkeypatch, name, changes, saved):
@@ -119,11 +119,11 @@ def test_the_update_takes_over_the_pass_that_read_its_samples(models, monkeypatc
 
     def outcome():
         passes.clear()
-        logged(learner := build(models(), settings, "bf16"))
-        return learner.policy.state_dict(), len(passes)
+        steps = logged(learner := build(models(), settings, "bf16"))
+        return learner.policy.state_dict(), len(passes), sum(not values["tied_groups"] for values in steps)
 
-    weights, count = outcome()
+    weights, count, steps_without_ties = outcome()
     monkeypatch.setattr(OnlineLearner, "_read", lambda self, *inputs: self.policy.read(*inputs))
-    plain_weights, plain_count = outcome()
+    plain_weights, plain_count, _ = outcome()
     torch.testing.assert_close(weights, plain_weights, atol=0, rtol=0)
-    assert plain_count - count == saved * settings.steps
+    assert plain_count - count == (steps_without_ties if saved is None else saved * settings.steps)

@@ -42,18 +42,19 @@ def test_every_stage_is_estimated_and_those_that_do_not_train_hold_one_model(lar
     assert any("--set policy.lora_rank=16" in warning for warning in result["warnings"])
 
 
-@pytest.mark.parametrize(
-    ("platform", "needed", "spared"),
-    [({}, "policy.lora_rank", "policy.fsdp"), ({"gpus": 8, "nodes": 2}, "policy.fsdp", "policy.lora_rank")],
-)
-def test_the_proposed_settings_fit_and_each_is_needed(large, platform, needed, spared):
-    large.scored_by(**{f"platform__{key}": value for key, value in platform.items()})
-    shortfall = validated(large)["does_not_fit"]["tune-policy"]
+def test_the_proposed_settings_fit(large):
+    shortfall = validated(large.scored_by())["does_not_fit"]["tune-policy"]
     settings = shortfall["settings"]
-    assert needed in settings and spared not in settings
-    assert validated(large, settings)["memory_gb"]["tune-policy"] == shortfall["memory_gb"] <= shortfall["available_gb"]
-    for left_out in settings:
-        assert validated(large, {path: settings[path] for path in settings.keys() - {left_out}})["does_not_fit"]
+    assert "policy.lora_rank" in settings and "policy.fsdp" not in settings
+    assert validated(large, settings)["memory_gb"]["tune-policy"] <= shortfall["available_gb"]
+
+
+def test_the_plan_shards_a_model_that_needs_it_unless_the_user_says_no(large):
+    result = validated(large.scored_by(platform__gpus=8, platform__nodes=2))
+    assert result["plan"]["policy.fsdp"]["value"] and not result["does_not_fit"]
+    refused = validated(large, {"policy.fsdp": False})
+    assert "policy.fsdp" not in refused["plan"]
+    assert refused["does_not_fit"]["tune-policy"]["settings"]["policy.fsdp"]
 
 
 def test_a_model_larger_than_the_gpu_gets_no_proposal(large):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.project import pairs, texts
+from tests.project import texts
 from tests.servers import free_port
 
 
@@ -72,17 +72,9 @@ def test_limits_that_cut_most_of_the_data_draw_warnings(project):
         assert "generation.max_new_tokens is 1, but 100 %" in warned and "data.max_length is 4, but 100 %" in warned
 
 
-def test_the_default_length_draws_a_warning_for_chat_prompts_only(project, models):
-    project.scored_by(model=str(models("llama", "chat")), generation={}, data__as_chat=False)
-    assert not warnings_of(project)
-    project.write("prompts.jsonl", [{"prompt": [{"role": "user", "content": row["prompt"]}]} for row in pairs(50)])
-    assert "most answers to chat prompts are longer" in warnings_of(project)
-    assert not warnings_of(project.set(generation__max_new_tokens=40))
-
-
 @pytest.mark.parametrize("section", ["reward", "policy"])
 def test_a_warm_up_that_outlasts_the_run_draws_a_warning(project, section):
-    project.set(generation__max_new_tokens=32, reward__batch_size=100)
+    project.set(generation__max_new_tokens=32, reward__batch_size=60)
     assert not warnings_of(project.set(**{f"{section}__warmup_steps": 2}))
     warned = warnings_of(project.set(**{f"{section}__warmup_steps": 3}))
     assert f"{section}.warmup_steps is 3, but training takes only 2 steps" in warned

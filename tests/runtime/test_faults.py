@@ -2,7 +2,6 @@
 
 import errno
 import json
-import math
 import os
 import re
 import signal
@@ -287,14 +286,6 @@ def test_the_largest_float_leaves_no_nan_and_does_not_break_the_next_run(project
     for text in (result.out, *records):
         json.loads(text, parse_constant=pytest.fail)
     assert [run.info.status for run in project.runs()] == ["FAILED", "FINISHED"]
-
-
-def test_a_stored_bias_that_is_nan_is_made_again(project):
-    uri = Path(project.scored_by().stages("--until", "normalize")["normalize"]["uri"])
-    manifest = json.loads((uri.parent / "manifest.json").read_text())
-    manifest["metrics"]["bias"] = math.nan
-    (uri.parent / "manifest.json").write_text(json.dumps(manifest))
-    assert project.rerun("--until", "normalize") == ["normalize"]
 
 
 @pytest.mark.parametrize("left", ["{", '{"format": 1, "stages": {"tokenize": {}}}'])

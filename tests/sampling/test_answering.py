@@ -22,7 +22,7 @@ def answers(policy, contents, **options):
 
 
 def test_a_chat_model_goes_on_until_it_ends_or_its_own_prompt_leaves_no_room(models):
-    policy, longer = chat_policy(models), [{"role": "user", "content": "the food " * 20}]
+    policy, longer = chat_policy(models), [{"role": "user", "content": "the food " * 4}]
     samples = answers(policy, [TURN, longer] * 16)
     ends = zip(samples.lengths(), samples.finished.tolist(), strict=True)
     assert {finished or length == policy.codec.context for length, finished in ends} == {True}

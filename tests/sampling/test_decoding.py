@@ -43,4 +43,4 @@ def test_static_decoding_does_not_wait_for_the_device_at_each_token(models):
         return sum(name in ("_local_scalar_dense", "nonzero", "masked_select", "equal") for name in names)
 
     assert waits(static=True, max_new_tokens=30) == waits(static=True, max_new_tokens=3)
-    assert waits(max_new_tokens=30) > waits(max_new_tokens=3) + 27
+    assert waits(refill=False, max_new_tokens=30) > waits(refill=False, max_new_tokens=3) + 27

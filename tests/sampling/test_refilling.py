@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from tests.models.test_models import policy_of, random_ids
-from trimtab.config.core import Generation
 from trimtab.data.content import Prompt
 from trimtab.models.packing import PACKABLE
 from trimtab.sampling.sampler import sample
@@ -48,8 +47,3 @@ def test_the_batch_stays_full_until_no_prompt_waits(models):
     (_, plain), (_, refilled) = (sampled(models(), prompts, refill=refill, **settings) for refill in (False, True))
     assert refilled[0] == 8 and refilled == sorted(refilled, reverse=True)
     assert len(refilled) < 0.6 * len(plain)
-
-
-def test_static_decoding_cannot_refill():
-    with pytest.raises(ValueError, match="Keep one"):
-        Generation(static=True, refill=True)

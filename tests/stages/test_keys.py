@@ -42,7 +42,9 @@ def with_each_number_or_flag_changed(project, sections):
     for path, value in ((f"{name}.{key}", value) for name in sections for key, value in values[name].items()):
         if not isinstance(value, int | float | None):
             continue
-        candidates = [2, 0.5] if value is None else [not value] if type(value) is bool else [value * 2, value / 2, 1]
+        candidates = (
+            [2, 0.5, True] if value is None else [not value] if type(value) is bool else [value * 2, value / 2, 1]
+        )
         for candidate in (each for each in candidates if each != value):
             try:
                 yield path, read_config(project.file, [f"{path}={candidate}"])

@@ -25,7 +25,7 @@ def test_the_samples_are_the_base_models_whatever_the_rewards_backbone(project, 
     ("is_chat", "stop", "warns"), [(True, [], True), (False, [], False), (True, list(string.printable), False)]
 )
 def test_answers_that_are_mostly_cut_off_draw_a_warning(project, models, is_chat, stop, warns):
-    project.scored_by(model=str(models("llama", "chat")), generation__stop=stop)
+    project.scored_by(model=str(models("llama", "chat")), generation__stop=stop, data__as_chat=False)
     if is_chat:
         project.write("prompts.jsonl", [{"prompt": [{"role": "user", "content": row["prompt"]}]} for row in pairs(50)])
     warnings = project.stages("--until", "normalize")["normalize"]["warnings"]

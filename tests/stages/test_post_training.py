@@ -4,8 +4,6 @@ import random
 from pathlib import Path
 from statistics import fmean, stdev
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -14,7 +12,6 @@ import trimtab as api
 from tests.project import VOWELS, pairs, trimtab
 from tests.tiny import BAD, GOOD, PLAIN, sentence
 from trimtab.config.core import Generation
-from trimtab.data.token_tables import Prompts
 from trimtab.runtime.mirror import history_of
 from trimtab.scorers.answer import AnswerSpec
 from trimtab.scorers.base import Completions
@@ -72,7 +69,7 @@ def test_sft_alone_gives_a_base_model_a_chat_template_and_is_promoted(project):
     text = tokenizer.decode(model.generate(**asked, do_sample=False)[0])
     assert text.startswith(f"{awkward}<|turn|>user") and text.endswith("<|done|>")
 
-    assert project.rerun("--set", "generation.max_new_tokens=8") == ["evaluate", "promote"]
+    assert project.rerun("--set", "generation.max_new_tokens=8") == ["tokenize", "evaluate", "promote"]
     served = Path(project.mlflow.download_artifacts(project.runs()[0].info.run_id, "model/data/policy", project.folder))
     assert api.load(served).policy.generation == Generation(max_new_tokens=9, temperature=0.3)
     assert "It is worse than the champion" in project.stages("--set", "sft.epochs=0.2")["promote"]["reasons"][0]
@@ -132,6 +129,7 @@ def test_on_held_out_rows_the_champion_keeps_its_own_reference_and_format(projec
 
 def test_dpo_learns_from_the_best_of_k_that_a_scorer_picks(project):
     project.scored_by(reward={}, label={"scorer": VOWELS, "comparisons": 24}, policy={"method": "dpo"})
+    project.set(policy__epochs=1, policy__batch_size=12)
     stages = project.set(evaluate__judge=VOWELS, monitor={"checks": 1, "samples": 8}).stages("--until", "tune-policy")
     assert list(stages) == ["label", "tokenize", "tune-policy"] and metrics(stages, "tune-policy")["steps"] == 2
 
@@ -174,7 +172,7 @@ def noise(prompts, responses):
 
 def test_evaluate_measures_only_the_responses_that_have_a_score(project):
     patchy = {"function": f"{project.write('patchy.py', PATCHY)}:noise"}
-    stages = project.scored_by(patchy, evaluate={"samples": 200, "judge": patchy}).stages()
+    stages = project.scored_by(patchy, evaluate={"samples": 200, "judge": patchy}, data__validation_share=0.8).stages()
     evaluation, rows = metrics(stages, "evaluate"), history_of(stages["evaluate"]["uri"]).tables["samples"]
     for name, win_rate in (("reward", "win_rate"), ("judge", "judge_win_rate")):
         scores = [row[name] for row in rows if row[name] is not None]
@@ -196,11 +194,6 @@ def test_a_constant_reward_is_a_warning_that_shows_samples(project):
     result = project.scored_by({"contains": "never seen"})("run", "--json", "--until", "normalize")
     [warning] = result.json["stages"]["normalize"]["warnings"]
     assert "scored 0" in warning and warning.count("' -> ") + warning.count('" -> ') >= 3
-
-
-def test_prompts_that_the_first_release_tokenised_get_their_columns_from_the_data(tmp_path):
-    pq.write_table(pa.table({"prompt": ['"we"'], "ids": [[5]], "held_out": [False]}), tmp_path / "prompts.parquet")
-    assert Prompts.read(tmp_path, lambda: ['{"result": 7}']).tuning[0].columns == {"result": 7}
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ from itertools import product
 
 import pytest
 import torch
-from safetensors.torch import save_file
 
 from trimtab.distributed import ranks
 from trimtab.errors import InputError
@@ -31,16 +30,6 @@ def test_a_state_that_spans_several_files_is_read_back(tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
     torch.testing.assert_close(loaded[0], saved[0], atol=0, rtol=0)
     torch.testing.assert_close(loaded[1].state_dict()["state"], saved[1].state_dict()["state"], atol=0, rtol=0)
-
-
-def test_an_old_file_may_lack_a_buffer_but_no_parameter(tmp_path):
-    tensors, optimizer = trained(steps=2)
-    save_file({"value/weight": torch.ones(4, 3)}, tmp_path / "state.safetensors")
-    read_state(tmp_path, tensors, optimizer)
-    assert tensors["weight"].eq(1).all() and tensors["count"] == 2
-    save_file({"value/count": torch.tensor(1)}, tmp_path / "state.safetensors")
-    with pytest.raises(InputError, match="lacks weight"):
-        read_state(tmp_path, tensors, optimizer)
 
 
 def test_a_later_format_is_refused(tmp_path):

@@ -19,7 +19,7 @@ from trimtab.training.loop import Learner, Step
 log = logging.getLogger(__name__)
 
 NEGATIVE_KL_STEPS = 8
-STEPS_BETWEEN_KL_READINGS = 10  # when the KL has no price, and is read only to be logged and checked
+KL_SPACING = 8  # a KL that has no price is only logged and checked, so it is read on one row in this many
 
 
 @dataclass(frozen=True)
@@ -77,17 +77,12 @@ class OnlineLearner(Learner[Experience]):
     def batches(self, step: Step) -> Iterator[Experience]:
         settings = self.settings
         rows = prompt_rows(len(self.prompts), step, settings.batch_size, settings.samples_per_prompt)
-        reads_kl = settings.kl_coef or (step.number - 1) % STEPS_BETWEEN_KL_READINGS == 0 or step.number == self.steps
         # A policy that is its own base model needs no second pass.
-        environment = self.environment if reads_kl else replace(self.environment, base=self.policy)
+        environment = self.environment if settings.kl_coef else replace(self.environment, base=self.policy)
         rollouts = environment.roll_out(self.policy, [self.prompts[row] for row in rows], step.rng, self._read)
-        rollouts.check_kl(settings.max_token_kl)
-        kl, summary = rollouts.kl.sum(1), rollouts.summary()
-        columns = {"reward": rollouts.rewards, "kl": kl}
-        if not reads_kl:
-            del columns["kl"], summary["kl"]
-        step.emit(FreshSamples(step.number, sample_table(rollouts, **columns)))
-        step.log(**summary, reward=rollouts.rewards.mean(), kl_coef=self.kl_coef)
+        kl = self._kl(rollouts)
+        step.emit(FreshSamples(step.number, sample_table(rollouts, reward=rollouts.rewards, kl=kl)))
+        step.log(**rollouts.summary() | {"kl": kl.nanmean()}, reward=rollouts.rewards.mean(), kl_coef=self.kl_coef)
         if settings.samples_per_prompt > 1:
             step.log(tied_groups=tied_groups(rollouts.rewards, settings.samples_per_prompt).double().mean())
 
@@ -95,7 +90,7 @@ class OnlineLearner(Learner[Experience]):
         for _ in range(settings.epochs):
             for part in torch.randperm(len(rows), generator=step.rng).tensor_split(settings.minibatches):
                 yield self.prepared(experience.take(sorted(part.tolist())))  # sorted, to share prompts
-        self._track_kl(kl.mean().cpu())
+        self._track_kl(kl.nanmean().cpu())
 
     def describe_target(self) -> dict[str, Any] | None:
         return {"beta": float(self.kl_coef), "coefficients": [], "pointwise": []} if self.kl_coef else None
@@ -107,6 +102,18 @@ class OnlineLearner(Learner[Experience]):
             return self.policy.read(samples, budget)
         self.kept_pass = self.policy(samples)
         return PolicyOutput(self.kept_pass.logp.detach(), self.kept_pass.values.detach())
+
+    def _kl(self, rollouts: Rollouts) -> Tensor:
+        """Check and return each response's KL from the reference, with NaN where it was not read."""
+        count = len(rollouts.texts)
+        spacing = 1 if self.settings.kl_coef else min(KL_SPACING, max(1, count // KL_SPACING))
+        read = rollouts.take(range(0, count, spacing))
+        if not self.settings.kl_coef:
+            read = replace(read, base_logp=self.reference.read(read, self.settings.tokens_a_pass).logp)
+        read.check_kl(self.settings.max_token_kl)
+        kl = torch.full_like(rollouts.rewards, torch.nan)
+        kl[::spacing] = read.kl.sum(1)
+        return kl
 
     def _track_kl(self, kl: Tensor) -> None:
         if target := self.settings.kl_target:

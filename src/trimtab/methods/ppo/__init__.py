@@ -18,7 +18,7 @@ class PPOSettings(OnlineSettings):
     )
     value_clip: float = setting(0.2, "How far a value may move from its rollout's and still pay.", gt=0)
     value_coef: float = setting(0.1, "The weight of the value loss.", ge=0)
-    group_baseline: Planned[bool] = planned("Subtract from each reward the mean of the prompt's other responses.")
+    group_baseline: Planned[bool] = planned("Subtract the mean return of the prompt's other responses.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

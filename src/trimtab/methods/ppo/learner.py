@@ -45,7 +45,10 @@ class PPO(OnlineLearner):
     def experience(self, rollouts: Rollouts) -> WithReturns:
         scores = rollouts.rewards
         if self.settings.group_baseline:  # it knows a prompt's worth from the first step, unlike the value head
-            scores = leave_one_out(scores.view(-1, self.settings.samples_per_prompt)).flatten()
+            penalties = float(self.kl_coef) * rollouts.kl.sum(1)
+            scores = (
+                leave_one_out((scores - penalties).view(-1, self.settings.samples_per_prompt)).flatten() + penalties
+            )
         rewards = token_rewards(scores, rollouts.kl, rollouts.mask, float(self.kl_coef))
         advantages = gae(rewards, rollouts.values, self.settings.gamma, self.settings.gae_lambda)
         return WithReturns(**vars(rollouts), advantages=advantages, returns=advantages + rollouts.values)
