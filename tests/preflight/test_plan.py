@@ -64,6 +64,12 @@ def test_rates_for_large_models_lie_in_the_published_ranges(task, size, paramete
         assert low <= getattr(planned(sections, parameters=parameters), section).learning_rate <= high
 
 
+def test_few_responses_are_sampled_where_nothing_scores_them():
+    judged = TASKS["sft"] | {"evaluate": {"judge": VOWELS}}
+    assert [planned(each).evaluate.samples for each in (TASKS["sft"], TASKS["dpo"])] == [32, 32]
+    assert [planned(each).evaluate.samples for each in (judged, TASKS["grpo"], TASKS["ppo"])] == [256] * 3
+
+
 def test_steps_and_batch_grow_with_the_prompts_up_to_a_ceiling():
     policies = [planned(TASKS["grpo"], rows).policy for rows in (50, 400, 7000, 10**6, 10**8)]
     sizes = [(each.steps, each.batch_size) for each in policies]

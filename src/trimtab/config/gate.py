@@ -1,12 +1,13 @@
 """The `evaluate` and `promote` sections."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, cast
 
 from pydantic import AfterValidator, Field, model_validator
 
 from trimtab.config.locations import DataSource
 from trimtab.config.scorers import Name, ScorerSpec
 from trimtab.config.section import Section
+from trimtab.config.setting import PLANNED, Planned
 
 _METRIC_SUFFIXES = ("_base", "_low", "_high", "_target")
 
@@ -26,7 +27,9 @@ class Suite(Section):
 
 
 class Evaluate(Section):
-    samples: int = Field(256, ge=4, le=10**6, description="Responses from each model.")
+    samples: Planned[int] = Field(
+        cast(int, None), ge=4, le=10**6, description="Responses from each model.", json_schema_extra=PLANNED
+    )
     judge: ScorerSpec | None = Field(None, description="A scorer that the policy is not tuned to.")
     suites: dict[Annotated[Name, AfterValidator(_suite_name)], Suite] = Field(
         {}, description="Behaviour that must not get worse, by name."

@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left
 from typing import NamedTuple
 
-# Rates were measured at the first two sizes, distilgpt2's and SmolLM2-135M's. The others follow published recipes.
+# The first two sizes are distilgpt2's and SmolLM2-135M's. From 1 B up, the rates follow published recipes.
 SIZES = (82e6, 135e6, 1e9, 3e9, 8e9, 32e9)
 
 

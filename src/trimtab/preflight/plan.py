@@ -47,6 +47,8 @@ def make_plan(config: Config, facts: Facts, stages: Collection[str]) -> Plan:
         if stage in stages:
             choices = getattr(config, section).choices(_workload(plan.config, facts, stage))
             plan.choose({f"{section}.{name}": choice for name, choice in choices.items()})
+    if "evaluate" in stages:
+        plan.choose({"evaluate.samples": _evaluation_samples(config)})
     return plan
 
 
@@ -95,6 +97,12 @@ def _share(facts: Facts) -> Choice:
     if prompts < MANY_PROMPTS:
         return Choice(0.1, f"of {FEW_PROMPTS:,} prompts or more, a tenth is enough for the gate")
     return Choice(0.02, f"of {MANY_PROMPTS:,} prompts or more, a small share is enough for the gate")
+
+
+def _evaluation_samples(config: Config) -> Choice:
+    if config.has_reward or config.evaluate.judge or config.evaluate.suites or config.policy.named_constraints():
+        return Choice(256, "enough to compare the two models' scores")
+    return Choice(32, "nothing scores the responses, so a few are enough to read and to measure")
 
 
 def _workload(config: Config, facts: Facts, stage: str) -> Workload:

@@ -46,9 +46,8 @@ class PPO(OnlineLearner):
         scores = rollouts.rewards
         if self.settings.group_baseline:  # it knows a prompt's worth from the first step, unlike the value head
             penalties = float(self.kl_coef) * rollouts.kl.sum(1)
-            scores = (
-                leave_one_out((scores - penalties).view(-1, self.settings.samples_per_prompt)).flatten() + penalties
-            )
+            groups = (scores - penalties).view(-1, self.settings.samples_per_prompt)
+            scores = leave_one_out(groups).flatten() + penalties  # which are then paid token by token
         rewards = token_rewards(scores, rollouts.kl, rollouts.mask, float(self.kl_coef))
         advantages = gae(rewards, rollouts.values, self.settings.gamma, self.settings.gae_lambda)
         return WithReturns(**vars(rollouts), advantages=advantages, returns=advantages + rollouts.values)
