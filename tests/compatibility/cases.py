@@ -51,6 +51,7 @@ CASES = {
         "policy": {"method": "dpo", "learning_rate": 0.003},
         "promote": {},
     },
+    "sft": {"data": {"demonstrations": "texts.jsonl"}, "reward": {}, "policy": {}},
     "adapter": {
         "model": "llama",
         "data": PROMPTS,

@@ -24,7 +24,7 @@ class Release(NamedTuple):
 
 
 RELEASES = [
-    Release("4615f4e", config_version=1, artifact_format=1, lacks=("chat", "adapter")),  # the first store
+    Release("4615f4e", config_version=1, artifact_format=1, lacks=("chat", "sft", "adapter")),  # the first store
     Release("4552bf8", config_version=1, artifact_format=1),  # the store with a log of champions
 ]
 

@@ -1,13 +1,16 @@
 """A release's store opens whole, and its configs still run there. Its work is made again, since some was wrong."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 
 from tests.compatibility.cases import CASES
 from tests.compatibility.comparing import assert_keeps_keys, files_in
+from trimtab.config.reading import read_config
 from trimtab.runtime.mirror import history_of
+from trimtab.stages.catalog import stages_of
 from trimtab.store.artifacts import Artifact
 
 pytestmark = pytest.mark.slow
@@ -30,6 +33,22 @@ def test_every_artifact_and_run_record_opens_whole(old_run, case, tmp_path):
         assert history_of(stage["uri"]).points
     runs = project("status", "--json").json["runs"]
     assert project.runs()[0].info.run_id in [run["run_id"] for run in runs if run["status"] == "FINISHED"]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_run_that_never_ended_and_its_logged_config_are_read(old_run, case, tmp_path):
+    project, stages = old_run(case)
+    store = shutil.copytree(project.folder / "trimtab-store", tmp_path / "store")
+    for outcome in store.glob("runs/*/outcome.json"):
+        outcome.unlink()
+    begun = min(store.glob("runs/*/begun.json"), key=lambda file: json.loads(file.read_text())["time"])
+    record = json.loads(begun.read_text())
+    begun.write_text(json.dumps(record | {"process": [*record["process"][:2], 0]}))  # its process is gone
+    oldest = project("status", "--json", "--set", f"store={store}").json["runs"][-1]
+    assert oldest["status"] == "FINISHED" and oldest["stage"] == list(stages)[-1]
+
+    logged = project.mlflow.download_artifacts(project.runs()[0].info.run_id, "config.yaml", str(tmp_path))
+    assert list(stages_of(read_config(Path(logged)))) == list(stages)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -8,6 +8,8 @@ from tests.project import trimtab
 from tests.stand_ins import Nights
 from trimtab.config.reading import read_config
 from trimtab.operations.status import status as status_of
+from trimtab.preflight.facts import Facts
+from trimtab.runtime import start
 from trimtab.store.artifacts import OWN_MANIFEST
 from trimtab.tracking.model_version import FILES_DIGEST, RECIPE
 from trimtab.tracking.registry import POLICY
@@ -115,13 +117,14 @@ def test_a_version_that_was_restored_by_hand_can_be_rolled_back_to(nights, flags
 
 
 @pytest.mark.parametrize("is_from_first_release", [False, True])
-def test_settings_that_were_rolled_back_need_approval_on_new_data(nights, is_from_first_release):
+def test_settings_that_were_rolled_back_need_approval_on_new_data(nights, monkeypatch, is_from_first_release):
     nights.run(1), nights.run(2)
     if is_from_first_release:
         nights.project.mlflow.delete_model_version_tag(nights.registry.name, "2", RECIPE)
     nights.project("rollback")
     with (nights.project.folder / "prompts.jsonl").open("a") as prompts:
         prompts.write('{"prompt": "one more"}\n')
+    monkeypatch.setattr(start, "facts_of", lambda *_: Facts(10**5, 10**5, 1024, False))  # so the plan changes too
     result = nights.run(2)
     assert told(result) == (3, False, 1, False)
     assert "Version 2 was made with the same settings, and was rolled back." in result["reasons"]

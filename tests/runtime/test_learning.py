@@ -24,6 +24,13 @@ def test_a_run_learns_at_a_sound_rate_and_nothing_at_a_tiny_one(project, method,
     assert project.runs()[-1].data.tags["trimtab.learned"] == "false"
 
 
+def test_a_stage_that_learned_nothing_is_named_beside_one_that_did(project):
+    with_method(project, "sft").set(data__preferences="pairs.jsonl", policy={"method": "dpo", "learning_rate": 1e-12})
+    outcome = project.run("--set", "sft.learning_rate=0.01")
+    [reason] = outcome["reasons"]
+    assert outcome["learned"] and "tune-policy learned nothing" in reason and "Raise policy.learning_rate" in reason
+
+
 def test_answers_that_are_all_cut_off_and_tie_name_the_limit(project):
     outcome = project.learning(steps=2, reward={"scorer": {"contains": ["never written"]}}, normalize=False).run()
     assert outcome["learned"] is False and "Raise generation.max_new_tokens, which is 6" in outcome["reasons"][-1]

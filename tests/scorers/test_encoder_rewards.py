@@ -11,10 +11,12 @@ from tests.project import trimtab
 from tests.tiny import make_tokenizer, save_model
 from tests.training.test_training import Folders
 from trimtab.config.core import RewardSettings
+from trimtab.data.codec import Codec
 from trimtab.errors import Stopped
 from trimtab.methods.reward_modelling import Comparison, RewardModelling
 from trimtab.models.packing import Branch
 from trimtab.models.reward import RewardModel
+from trimtab.scorers.base import Completions
 from trimtab.scorers.neural import load_reward_model
 from trimtab.tracking.events import StepDone
 from trimtab.training.loop import train
@@ -101,3 +103,10 @@ def test_a_run_tunes_a_policy_to_an_encoder(project):
     project.write("rows.jsonl", [{"prompt": "the food", "response": " was good"}])
     [row] = trimtab("score", folder, project.folder / "rows.jsonl").lines
     assert [row["score"]] == pytest.approx(plain_scores(folder, ["the food was good"]), abs=1e-4)
+
+
+def test_a_chat_models_answer_does_not_run_into_its_plain_prompt(models):
+    batch = Completions(["the food", "the food", ""], ["good", " good", "good"])
+    assert batch.texts("{prompt}", as_chat=True) == ["the food\n\ngood", "the food good", "good"]
+    codec = Codec.load(models(), as_chat=True)
+    assert codec.scored_ids("the food", "good") == codec.ids("the food\n\ngood")

@@ -127,6 +127,13 @@ def test_on_held_out_rows_the_champion_keeps_its_own_reference_and_format(projec
     assert not reworded["metrics"]["promoted"] and "different tokenizers or templates" in reworded["reasons"][0]
 
 
+def test_held_out_rows_do_not_compare_a_champion_that_read_them_as_plain_text(project, models):
+    project.set(model=str(models("llama", "chat")), reward={}, policy={"method": "dpo"} | QUICKLY, promote={})
+    assert metrics(project.set(data__as_chat=False).stages(), "promote")["promoted"]
+    gate = project.set(data__as_chat="template").stages()["promote"]
+    assert not gate["metrics"]["promoted"] and "another data.as_chat" in gate["reasons"][0]
+
+
 def test_dpo_learns_from_the_best_of_k_that_a_scorer_picks(project):
     project.scored_by(reward={}, label={"scorer": VOWELS, "comparisons": 24}, policy={"method": "dpo"})
     project.set(policy__epochs=1, policy__batch_size=12)

@@ -32,7 +32,9 @@ def generate(
     file: DataFile,
     samples: Annotated[int, typer.Option(min=1, help="Responses for each prompt.")] = 1,
     seed: int = 0,
-    max_new_tokens: Annotated[int | None, typer.Option(min=1, help="Default: as in tuning.")] = None,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(min=1, help="Default: as in tuning, or until a chat model ends its answer.")
+    ] = None,
     temperature: Annotated[float | None, typer.Option(min=0, help="0 is greedy. Default: as in tuning.")] = None,
     beta: Annotated[float | None, typer.Option(help="ILQL's steering strength. Default: the saved one.")] = None,
     best_of: Annotated[int, typer.Option(min=1, help="Keep the best of this many, by the reward.")] = 1,

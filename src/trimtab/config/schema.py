@@ -160,6 +160,14 @@ class Config(Section):
         return self.model_dump(mode="json", exclude={"tracking_uri": True, "platform": {"webhook"}})
 
     @model_validator(mode="after")
+    def _without_idle_sections(self) -> Self:
+        """A run's record spells out every section with its release's defaults, even those that the run did not use."""
+        if not self.model_fields_set >= {"sft", "reward", "normalize", "cache", "policy", "monitor"}:
+            return self
+        idle: dict[str, Any] = {} if self.data.demonstrations else {"sft": SFTSettings()}
+        return self.model_copy(update=idle | ({} if self.tunes_policy else {"policy": _default_policy()}))
+
+    @model_validator(mode="after")
     def _parts_fit(self) -> Self:
         data = self.data
         if self.label and data.preferences:

@@ -23,6 +23,7 @@ from trimtab.data.content import (
     as_text,
     fill_template,
     prefill_of,
+    set_apart,
     without_reasoning,
 )
 from trimtab.data.messages import as_turns
@@ -117,6 +118,8 @@ class Codec:
         answer = list(map(as_message, responses))
         text: str = answer[0]["content"] if answer else ""
         if isinstance(prompt, str):
+            if self.as_chat and not self.tokenizer.chat_template:  # a reward model for a chat model's answers
+                text = set_apart(prompt, text)
             ids = self.ids(f"{fill_template(self.template, prompt)}{text}")
             return ids if ids[: len(self._opening)] == self._opening else self._opening + ids
         if self.appends_tokens and not self.tokenizer.chat_template:  # an encoder, which reads dialogues as text

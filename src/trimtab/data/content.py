@@ -34,6 +34,11 @@ def as_text(prompt: Content, response: str) -> str:
     return "\n\n".join([*(turn["content"] for turn in prompt), response])
 
 
+def set_apart(prompt: Content, answer: str) -> str:
+    """Return a chat model's answer as it follows a plain prompt in one text. Its first word has no space before it."""
+    return f"\n\n{answer}" if prompt and isinstance(prompt, str) and answer[:1].strip() else answer
+
+
 def as_message(response: Response) -> Message:
     return {"role": "assistant", "content": response} if isinstance(response, str) else response
 

@@ -18,10 +18,12 @@ from trimtab.stages.label import COMPARISONS_PER_BATCH
 from trimtab.store.artifacts import Artifact
 
 
-def hardware_of(config: Config, stage: str) -> Hardware:
+def hardware_of(config: Config, stage: str, processes: int = 1) -> Hardware:
     """Return what a stage runs on: its pods or, without a `platform` section, this computer."""
     if not (platform := config.platform):
-        return Hardware(uses_bf16(config.precision, best_device()), gpu=best_device().type == "cuda")
+        has_gpu = best_device().type == "cuda"  # processes on a CPU share its memory, so sharding would save none
+        ranks = processes if has_gpu and STAGES[stage].gpus == "all" else 1
+        return Hardware(uses_bf16(config.precision, best_device()), ranks, has_gpu)
     gpus = gpus_of(stage, platform)
     ranks = platform.nodes_for(stage) * max(1, gpus) if STAGES[stage].gpus == "all" else 1
     return Hardware(config.precision != "fp32" if gpus else uses_bf16(config.precision, best_device()), ranks, gpus > 0)
@@ -33,10 +35,11 @@ class Estimator:
 
     sources: Sources
     facts: Facts
+    processes: int = 1  # that train on this computer
     _sizes: dict[tuple[str, bool], Size] = field(default_factory=dict)
 
     def peak(self, config: Config, stage: str) -> float:
-        hardware = hardware_of(config, stage)
+        hardware = hardware_of(config, stage, self.processes)
         match stage:
             case "sft":
                 return sft_peak(self._size(config.model), config.sft, self._tokens(config, "demonstrations"), hardware)

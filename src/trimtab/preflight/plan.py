@@ -91,8 +91,10 @@ def _max_length(config: Config, facts: Facts) -> Choice:
 
 
 def _share(facts: Facts) -> Choice:
-    prompts = min((each.prompts for role, each in facts.data.items() if role != "validation"), default=1)
-    if prompts < FEW_PROMPTS:
+    counts = [each.prompts for role, each in facts.data.items() if role != "validation"]
+    if (prompts := min(counts, default=1)) < FEW_PROMPTS:
+        if max(counts, default=1) >= MANY_PROMPTS:
+            return Choice(0.1, "the gate needs a large share of the smallest file, which is costly in the largest")
         return Choice(0.25, f"of fewer than {FEW_PROMPTS:,} prompts, the gate needs a large share")
     if prompts < MANY_PROMPTS:
         return Choice(0.1, f"of {FEW_PROMPTS:,} prompts or more, a tenth is enough for the gate")

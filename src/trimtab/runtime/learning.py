@@ -21,20 +21,33 @@ def has_learned(results: Mapping[str, Record]) -> bool | None:
     return False if any("learned" in each for each in metrics) else None
 
 
-def why_nothing(config: Config, results: Mapping[str, Record]) -> str:
-    """Explain a run for which `has_learned` is false."""
-    return f"The run learned nothing that held-out rows can show. {_cause(config, results)}"
+def why_nothing(config: Config, results: Mapping[str, Record]) -> list[str]:
+    """Explain each training stage that learned nothing. One may, although the run as a whole did learn."""
+    stages, has_gained = [stage for stage in ("sft", "tune-policy") if stage in results], has_learned(results)
+    if has_gained and len(stages) < 2:
+        return []
+    subjects = {stage: f"The stage {stage}" if len(stages) > 1 else "The run" for stage in stages}
+    return [
+        f"{subjects[stage]} learned nothing that held-out rows can show. {_cause(config, results, stage)}"
+        for stage in stages
+        if _measured(results, stage).get("learned") is False
+    ]
 
 
-def _cause(config: Config, results: Mapping[str, Record]) -> str:
-    stage = tuned_by(results)
+def _measured(results: Mapping[str, Record], stage: str) -> Record:
+    """A method that samples has no held-out rows of its own, so `evaluate` measures it."""
+    own = results[stage]["metrics"]
+    return own if "learned" in own or stage != tuned_by(results) else results.get("evaluate", {}).get("metrics", {})
+
+
+def _cause(config: Config, results: Mapping[str, Record], stage: str) -> str:
     section = SECTIONS[stage]
     settings = getattr(config, section)
     rate = f"{section}.learning_rate, which is {settings.learning_rate:g}"
     if settings.learning_rate < LOWEST_RATE:
         return f"No model learns at so low a rate. Raise {rate}, or remove it to get the plan's."
 
-    measured = next(result["metrics"] for result in results.values() if "learned" in result["metrics"])
+    measured = _measured(results, stage)
     if measured["improvement_high"] < 0:
         return f"The model got worse, so the rate may be too high. Lower {rate}."
     evaluation = results.get("evaluate", {}).get("metrics", {})

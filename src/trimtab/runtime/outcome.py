@@ -58,8 +58,8 @@ def read_outcome(execution: Execution, abandoned: bool = False) -> Record:
     run_id, report = execution.read("mlflow").get("run_id"), f"{execution.folder}/{REPORT}"
     outcome = make_outcome(execution.config.name, execution.name, results, failure, run_id, report)
     outcome["plan"] = execution.choices
-    if outcome["learned"] is False:
-        outcome["reasons"] = [*outcome["reasons"], why_nothing(execution.config, results)]
+    if not failure:
+        outcome["reasons"] = [*outcome["reasons"], *why_nothing(execution.config, results)]
     return outcome | execution.read("advice") | ({} if "promote" in results else look_up_champion(execution))
 
 

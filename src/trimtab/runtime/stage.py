@@ -147,7 +147,8 @@ def _compute(
     folder.mkdir()
     # Nothing that came from a model that changed meanwhile may be stored. A step's events precede its checkpoint.
     emit = broadcast(emit, lambda event: sources.require_unchanged())
-    job = Job(draft.key, config, inputs, folder, execution.store, sources, emit, checkpoints, execution.open_run)
+    unplanned, store = execution.unplanned, execution.store
+    job = Job(draft.key, config, unplanned, inputs, folder, store, sources, emit, checkpoints, execution.open_run)
     with collecting_warnings() as warnings:
         metrics = module.run(job)
     sources.require_unchanged()

@@ -87,7 +87,8 @@ def _preflight(execution: Execution, record: Record, first: str) -> None:
     config, plan, stages = execution.config, Plan(execution.config), record["stages"]
     require_keys(config.key_variables)
     with temporary_sources(config.tracking_uri, config.allow_pickle) as sources:
-        sources.pins, estimator = record["pins"], Estimator(sources, Facts.from_record(record["facts"]))
+        sources.pins = record["pins"]
+        estimator = Estimator(sources, Facts.from_record(record["facts"]), execution.begun["processes"] or 1)
         checks.check_models(config, sources)
         report = {}
         if first in ("sft", "label"):  # they come before `tokenize`, which would find bad data

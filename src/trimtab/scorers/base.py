@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
-from trimtab.data.content import Content, as_text, fill_template, without_reasoning
+from trimtab.data.content import Content, as_text, fill_template, set_apart, without_reasoning
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,10 @@ class Completions:
         """The responses without their reasoning."""
         return [without_reasoning(response) for response in self.responses]
 
-    def texts(self, template: str) -> list[str]:
+    def texts(self, template: str, as_chat: bool = False) -> list[str]:
         """Return each prompt and its answer as one text, for a model that has no chat template."""
-        pairs = zip(self.prompts, self.answers, strict=True)
+        answers = map(set_apart, self.prompts, self.answers) if as_chat else self.answers
+        pairs = zip(self.prompts, answers, strict=True)
         return [as_text(fill_template(template, prompt), response) for prompt, response in pairs]
 
 

@@ -23,7 +23,7 @@ class ClassifierSpec(Spec):
         from trimtab.scorers.neural import load_classifier
 
         folder = context.sources.model(self.classifier)
-        return load_classifier(folder, self._label_index(folder), context.template, context.precision)
+        return load_classifier(folder, self._label_index(folder), context.template, context.precision, context.as_chat)
 
     def check(self, context: "Scorers") -> None:
         self._label_index(context.sources.model(self.classifier, weights=False))

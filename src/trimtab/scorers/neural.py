@@ -51,8 +51,10 @@ class EncoderScorer:
 class Classifier:
     """The log-odds of one label or, if the outputs are independent, its logit."""
 
-    def __init__(self, model: PreTrainedModel, folder: Path, label: int, template: str, precision: Precision) -> None:
-        self.model, self.label, self.template = model.to(best_device()), label, template
+    def __init__(
+        self, model: PreTrainedModel, folder: Path, label: int, template: str, precision: Precision, as_chat: bool
+    ) -> None:
+        self.model, self.label, self.template, self.as_chat = model.to(best_device()), label, template, as_chat
         self.tokenizer, context = load_tokenizer(folder)
         self.tokenizer.truncation_side = "left"  # the response matters most
         self.limit = readable_tokens(model, self.tokenizer, context)
@@ -61,7 +63,7 @@ class Classifier:
             cast_frozen_to_bf16(model.requires_grad_(False))
 
     def __call__(self, batch: Completions) -> Scores:
-        ids = self.tokenizer(batch.texts(self.template), truncation=True, max_length=self.limit)
+        ids = self.tokenizer(batch.texts(self.template, self.as_chat), truncation=True, max_length=self.limit)
         logits = by_length(self._logits, [row or [self.tokenizer.eos_token_id] for row in ids["input_ids"]])
         if logits.shape[1] == 1 or self.model.config.problem_type == "multi_label_classification":
             return Scores(logits[:, self.label].tolist())
@@ -89,8 +91,9 @@ def load_reward_model(folder: Path, template: str, precision: Precision, as_chat
     codec = Codec.load(folder, template, as_chat)
     if hasattr(model, "score") and not codec.appends_tokens:
         return CausalScorer(RewardModel(model, codec, precision))
-    return Classifier(model, folder, 0, template, precision)
+    return Classifier(model, folder, 0, template, precision, as_chat)
 
 
-def load_classifier(folder: Path, label: int, template: str, precision: Precision) -> Classifier:
-    return Classifier(load_frozen(AutoModelForSequenceClassification, folder), folder, label, template, precision)
+def load_classifier(folder: Path, label: int, template: str, precision: Precision, as_chat: bool = False) -> Classifier:
+    model = load_frozen(AutoModelForSequenceClassification, folder)
+    return Classifier(model, folder, label, template, precision, as_chat)

@@ -32,4 +32,4 @@ class SimilaritySpec(Spec):
             encoder.encode, batch_size=64, convert_to_tensor=True, normalize_embeddings=True, show_progress_bar=False
         )
         review = embed([self.review])[0]
-        return lambda batch: Scores((embed(batch.texts(context.template)) @ review).tolist())
+        return lambda batch: Scores((embed(batch.texts(context.template, context.as_chat)) @ review).tolist())

@@ -21,7 +21,7 @@ SUBJECTS = {
 
 def made_with(job: Job) -> dict[str, str]:
     """Return the tags for a version: a digest of each subject, by the content of its files and not their names."""
-    values = Keys(job.whole_config, job.sources).hashed
+    values = Keys(job.unplanned, job.sources).hashed
     trained = job.inputs.get("train-reward")
     subjects = {
         "model": values["model"],

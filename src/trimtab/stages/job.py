@@ -31,6 +31,7 @@ Results = dict[str, Any]  # a stage's metrics
 class Job:
     key: str
     config: Config  # only the part that is in the stage's key
+    unplanned: Config  # all of it, as the user gave it
     inputs: dict[str, Artifact]
     folder: Path  # becomes the artifact
     store: Store

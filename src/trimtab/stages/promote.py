@@ -102,8 +102,8 @@ def _casts_doubt(rolled_back: Version, recipe: str, champion: Version | None) ->
 
 
 def _recipe(job: Job) -> str:
-    """Return a digest of how the model was tuned, whatever the data and the seed."""
-    values = Keys(job.whole_config, job.sources).hashed
+    """Return a digest of how the model was tuned, whatever the data, the plan that follows from it, and the seed."""
+    values = Keys(job.unplanned, job.sources).hashed
     return digest([values.get(section) for section in _RECIPE_SECTIONS])[:16]
 
 

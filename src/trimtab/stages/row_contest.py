@@ -1,6 +1,6 @@
 """The contest of a run with no judge or reward: which model finds the held-out rows more likely."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from trimtab.data.adapter_folders import with_base
 from trimtab.data.codec import Codec
+from trimtab.data.content import Prompt
 from trimtab.data.token_tables import Records, Split
 from trimtab.errors import InputError
 from trimtab.evaluation.gate import LeadTrial
@@ -26,8 +27,12 @@ def contest_on_rows(challenge: Challenge) -> dict[Entry, Finding]:
     job = challenge.job
     codec = Codec.of(job.tuned_model(), job.config.data)
     rivals = (saved_codec(with_base(each, job.sources)) for each in challenge.champion.values())
-    if any(_format(rival) != _format(codec) for rival in rivals):
-        raise UnfairContest("They have different tokenizers or templates. Set evaluate.judge, which reads text.")
+    prompts = job.prompts.evaluation
+    if any(_format(rival, prompts) != _format(codec, prompts) for rival in rivals):
+        raise UnfairContest(
+            "They have different tokenizers or templates, or another data.as_chat. "
+            "Set evaluate.judge, which reads text."
+        )
     split = Split.read(job.input("tokenize")) if "tune-policy" in job.inputs else demonstrations(job, codec)
     ids = split.validation.column("prompt_id")
     if not (rows := split.validation.take([row for row, id_ in enumerate(ids) if id_ not in challenge.seen])):
@@ -35,9 +40,9 @@ def contest_on_rows(challenge: Challenge) -> dict[Entry, Finding]:
 
     measure, read = _row_reader(challenge, rows)
     scores = {model: read(model).double() for model in (CHALLENGER, *challenge.rivals)}
-    prompts, [look] = torch.tensor(rows.column("prompt_id")), plan_looks(len(rows), len(rows))
+    groups, [look] = torch.tensor(rows.column("prompt_id")), plan_looks(len(rows), len(rows))
     measure += " (there is no judge or reward)"
-    trial = LeadTrial(measure, prompts, [look], only_these_prompts=challenge.is_all(prompts))
+    trial = LeadTrial(measure, groups, [look], only_these_prompts=challenge.is_all(groups))
     return {
         Entry(LEAD, rival): trial.weigh(scores[CHALLENGER], scores[rival], torch.arange(len(rows)), rival, look)
         for rival in challenge.rivals
@@ -72,5 +77,6 @@ def _reference_of(challenge: Challenge, model: str) -> Path:
         raise UnfairContest(f"The model that it was tuned from is gone, so set evaluate.judge. {fault}") from fault
 
 
-def _format(codec: Codec) -> tuple[object, ...]:
-    return codec.tokenizer.get_vocab(), codec.tokenizer.chat_template, codec.template
+def _format(codec: Codec, prompts: Sequence[Prompt]) -> tuple[object, ...]:
+    are_turns = [codec.is_chat(prompt.content) for prompt in prompts]
+    return codec.tokenizer.get_vocab(), codec.tokenizer.chat_template, codec.template, are_turns
