@@ -5,7 +5,7 @@ BIN := $(CURDIR)/.venv/bin
 ENV := .venv/installed
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test lint tools pipeline kills gpu-check image container-check cluster-check
+.PHONY: demo test quick lint tools pipeline kills gpu-check image container-check cluster-check
 .PHONY: bench bench-agreement bench-memory bench-data bench-rates
 
 demo: $(ENV)
@@ -14,6 +14,10 @@ demo: $(ENV)
 
 test: $(ENV)
 	$(BIN)/pytest -n 2 --dist worksteal
+
+quick: $(ENV)
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" tests/gate/test_trials.py tests/test_layout.py \
+	    $(addprefix tests/,config data evaluation methods models preflight sampling scorers training)
 
 lint: $(ENV)
 	$(BIN)/ruff check .

@@ -70,7 +70,7 @@ def our_loss(method, rows, reference, tuned, folder):
         learner.read_reference()
     policy.lm.load_state_dict(tuned.state_dict())
     step = Step(1 if method == "sft" else 2, 0, lambda event: None)  # the first would read the reference again
-    loss = learner.loss(next(learner.batches(step)))["loss"].item()
+    loss = learner.means(next(learner.batches(step)))["loss"].item()
     if method == "kto":
         print(f"  (its KL term is {step.logged['mismatched_kl'][0]:.3f})")
     return loss, learner.schedule.rows(step.number)

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from trimtab.config.gate import Promote
-from trimtab.evaluation.gate import LeadTrial
-from trimtab.evaluation.sequential import CHALLENGER, Draw, Entry, Finding, Scored, hold_contest, plan_looks
+from trimtab.gate.sequential import CHALLENGER, Draw, Entry, Finding, Scored, hold_contest, plan_looks
+from trimtab.gate.trials import LeadTrial
 from trimtab.training.randomness import generator
 
 CHAMPION = "the champion"

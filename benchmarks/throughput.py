@@ -51,7 +51,7 @@ def main() -> None:
             whole = model.generate(rows, attention_mask=torch.ones_like(rows), do_sample=True, top_k=0, **lengths)
         with autocast(device, policy.bf16):
             own = logp(model)
-            returns = torch.rand_like(own) - 0.1 * (own.detach() - logp(method.environment.base.lm))
+            returns = torch.rand_like(own) - 0.1 * (own.detach() - logp(method.source.reference.lm))
         (-returns * own).mean().backward()
 
     name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"

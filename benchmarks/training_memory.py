@@ -76,7 +76,7 @@ def long_update(folder, plain):
     samples = WeightedSamples(
         prompts, tokens, tokens >= 0, [""] * 8, ones, zeros, zeros, importance=ones, gaps=0 * ones
     )
-    batch = Experience(**vars(samples), base_logp=zeros, rewards=ones, reward_details=[{}] * 8, advantages=ones)
+    batch = Experience(**vars(samples), reference_logp=zeros, rewards=ones, reward_details=[{}] * 8, advantages=ones)
     accumulate(learner_of(policy, prompts, noise, RLOOSettings(micro_batch_tokens=ids.numel())), batch)
     return peak_bytes()
 

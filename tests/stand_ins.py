@@ -10,12 +10,13 @@ from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
+from trimtab.gate import promotion
+from trimtab.gate.decision import Decision
 from trimtab.preflight.facts import Facts
+from trimtab.registry.client import MODEL, POLICY, Registry
 from trimtab.runtime import finish, start
-from trimtab.stages import evaluate, normalize, promote, tokenize, tune_policy
+from trimtab.stages import evaluate, normalize, tokenize, tune_policy
 from trimtab.stages.job import Job
-from trimtab.stages.verdict import Verdict
-from trimtab.tracking.registry import MODEL, POLICY, Registry
 from trimtab.tracking.server import connect, database_file
 
 WEIGHTS, WEIGHT_BYTES = "model.safetensors", 100_000
@@ -28,8 +29,8 @@ class Nights:
         for stage, metrics in ((tokenize, {}), (normalize, {"gain": 1.0, "bias": 0.0}), (evaluate, {})):
             monkeypatch.setattr(stage, "run", lambda job, metrics=metrics: metrics)
         monkeypatch.setattr(tune_policy, "run", _tune)
-        monkeypatch.setattr(promote, "decide", self._decide)
-        monkeypatch.setattr(promote, "package", _package)
+        monkeypatch.setattr(promotion, "decide", self._decide)
+        monkeypatch.setattr(promotion, "package", _package)
         monkeypatch.setattr(Job, "prompts", SimpleNamespace(evaluation=[]))
         monkeypatch.setattr(start, "facts_of", lambda *_: Facts(10**5, 10**5, context=96, has_chat_template=False))
         monkeypatch.setattr(start, "_preflight", lambda *_, **__: None)
@@ -75,10 +76,10 @@ class Nights:
 
     def _decide(self, job, champion):
         if champion and not champion.folder:
-            return Verdict(True, ["It is the champion already."], {})
+            return Decision(True, ["It is the champion already."], {})
         ours, theirs = _strength(job.input("tune-policy")), _strength(champion.folder) if champion else 0
         self.contests.append((ours, theirs))
-        return Verdict(ours > theirs, [f"Its strength is {ours}, against {theirs}."], {"lead": ours - theirs})
+        return Decision(ours > theirs, [f"Its strength is {ours}, against {theirs}."], {"lead": ours - theirs})
 
 
 def copy_of(database, folder):

@@ -8,7 +8,7 @@ from torch import nn
 
 from trimtab.config.core import Generation
 from trimtab.data.content import Prompt
-from trimtab.models.policy import Policy, Responses
+from trimtab.models.policy import Policy, Trajectories
 
 PROMPT = Prompt("", [0])
 SEQUENCES = torch.tensor(list(itertools.product(range(5), repeat=3)))
@@ -75,7 +75,7 @@ def has_zero(prompts, responses):
 
 
 def everything():
-    return Responses([PROMPT] * len(SEQUENCES), SEQUENCES, torch.ones_like(SEQUENCES, dtype=torch.bool))
+    return Trajectories([PROMPT] * len(SEQUENCES), SEQUENCES, torch.ones_like(SEQUENCES, dtype=torch.bool))
 
 
 def exact(scorer):

@@ -13,8 +13,8 @@ from tests.project import ROOT
 from trimtab.config.registry import METHODS
 
 SOURCE = ROOT / "src/trimtab"
-LAYERS = """cli operations backends runtime preflight stages evaluation methods scorers sampling training models
-distributed data tracking store config""".split()  # noqa: SIM905
+LAYERS = """cli operations backends runtime preflight stages gate evaluation methods rollouts scorers sampling training
+models distributed data registry tracking store config""".split()  # noqa: SIM905
 HIDE_PIPELINE_PACKAGES = """
 import sys
 sys.modules.update(dict.fromkeys(["pydantic", "mlflow", "datasets", "kfp", "boto3", "pyarrow", "typer", "matplotlib"]))
@@ -54,6 +54,7 @@ def test_the_config_reference_is_fresh():
 def test_the_training_core_runs_without_the_pipelines_packages():
     folders = ("training", "models", "sampling", "distributed")
     files = [*SOURCE.glob("methods/*/learner.py"), *(path for name in folders for path in SOURCE.glob(f"{name}/*.py"))]
+    files.remove(SOURCE / "models/roles.py")  # it reads a whole config
     modules = [".".join(path.relative_to(SOURCE.parent).with_suffix("").parts) for path in files]
     code = f"{HIDE_PIPELINE_PACKAGES}\nfor name in sys.argv[1:]: __import__(name)"
     command = [sys.executable, "-c", code, *modules, "trimtab.evaluation.alarm", "trimtab.tuned"]

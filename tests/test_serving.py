@@ -16,9 +16,9 @@ from tests.project import pairs
 from trimtab.config.core import Generation
 from trimtab.errors import InputError
 from trimtab.models.policy_files import base_policy, save_policy
+from trimtab.registry.client import POLICY
 from trimtab.serving import package
 from trimtab.store.artifacts import Manifest, Store
-from trimtab.tracking.registry import POLICY
 from trimtab.tuned import TunedModel
 
 SEED = {"seed": 3}

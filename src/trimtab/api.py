@@ -26,20 +26,20 @@ from trimtab.data.truncation import fit_prompts
 from trimtab.data.turns import end_of_turn
 from trimtab.errors import InputError
 from trimtab.methods.base import Task
-from trimtab.methods.rollouts import draw_prompts
 from trimtab.methods.sft import SFT, as_demonstration
 from trimtab.models.policy import Policy
 from trimtab.models.policy_files import base_policy
+from trimtab.models.roles import check_new_tokens, original_model
 from trimtab.preflight.measuring import Exchange, measure
 from trimtab.preflight.memory_estimate import Estimator
 from trimtab.preflight.memory_plan import fit_memory
 from trimtab.preflight.plan import Plan, make_plan
+from trimtab.rollouts.source import draw_prompts
 from trimtab.sampling.sampler import sample
 from trimtab.scorers.base import Scorer, TextFunction
 from trimtab.scorers.function import users_function
 from trimtab.scorers.loading import Scorers
 from trimtab.scorers.scoring import Constraint, Feature, fit_normalization, score
-from trimtab.stages.base_model import base_model, check_new_tokens
 from trimtab.stages.catalog import SECTIONS
 from trimtab.tracking.events import Subscriber, broadcast
 from trimtab.training.loop import Learner, train
@@ -111,7 +111,7 @@ def tune(
         scorer = _scorer(scorers, reward, "reward") if reward else None
         wanted = [_constraint(scorers, each, number) for number, each in enumerate(constraints, start=1)]
         watched = [Feature(name, _scorer(scorers, each, name)) for name, each in (features or {}).items()]
-        folder = base_model(config.model, data, sources)
+        folder = original_model(config.model, data, sources)
         rows = None if asked else _tokenized(learns_from, data, sources, folder)
         tuned = base_policy(folder, prompt_template, sampling, "auto", settings, seed, kind, bool(data.as_chat))
         base = Base.of(config.model, sources)
@@ -182,7 +182,7 @@ def _tokenized(role: str, data: Data, sources: Sources, model: Path) -> Split:
 
 def _read_prompts(given: Sequence[Content | Mapping[str, Any]], config: Config, sources: Sources) -> list[Prompt]:
     """Return the prompts with their columns. They get their ids once the plan has said how the model reads them."""
-    codec = Codec.of(base_model(config.model, config.data, sources, weights=False), config.data)
+    codec = Codec.of(original_model(config.model, config.data, sources, weights=False), config.data)
     reader = Reader.of(config.data, codec.tokenizer)
 
     def read(each: Content | Mapping[str, Any]) -> Prompt:

@@ -16,10 +16,10 @@ from mlflow.types import ParamSchema, ParamSpec
 from trimtab.data.adapter_folders import is_adapter
 from trimtab.data.content import Content
 from trimtab.errors import InputError
+from trimtab.registry.client import damage_in
 from trimtab.sampling.answering import answering
 from trimtab.sampling.sampler import Samples
 from trimtab.serving_formats import OpenAIRequest, as_plain, from_json_text, read_prompts
-from trimtab.tracking.model_files import damage_in
 from trimtab.training.randomness import generator
 from trimtab.tuned import TunedModel
 

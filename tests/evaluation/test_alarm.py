@@ -49,7 +49,7 @@ def monitored(models, judge, stop_early, checks=4):
     settings = RLOOSettings(steps=12, learning_rate=1e-2, kl_coef=0.0, schedule="constant")
     prompts = [policy.codec.prompt(f"the {n}") for n in range(20)]
     method = learner_of(policy, prompts, share_of_vowels, settings)
-    evaluator = Evaluator(method.environment, [Feature("judge", from_function(judge))])
+    evaluator = Evaluator(method.source, [Feature("judge", from_function(judge))])
     watched = MonitoredLearner(
         method, policy, evaluator, prompts, MonitorSettings(checks=checks, stop_early=stop_early), 0
     )
@@ -110,4 +110,4 @@ def test_stopping_early_keeps_the_judges_favourite(models):
     watched = monitored(models, opposite, stop_early=True)
     metrics, alarm = watched.conclude()
     assert alarm is None and metrics["kept_step"] == 0 < metrics["steps"] == metrics["flagged_at"] < 12
-    torch.testing.assert_close(watched.policy.state_dict(), watched.evaluator.environment.base.state_dict())
+    torch.testing.assert_close(watched.policy.state_dict(), watched.evaluator.source.reference.state_dict())

@@ -123,14 +123,14 @@ def test_a_whole_dpg_step_has_that_gradient(divergence, baseline, pointwise):
     learner.baseline.fill_(baseline)
     learner.target.pointwise.fill_(pointwise)
     rollouts = replace(
-        learner.environment.roll_out(policy, [PROMPT] * 125, generator(0)),
+        learner.source.roll_out(policy, [PROMPT] * 125, generator(0)),
         tokens=tabular.SEQUENCES,
         texts=tabular.TEXTS,
         logp=torch.full((125, 3), -math.log(5), dtype=torch.float64),
-        base_logp=tabular.new_policy().read(tabular.everything()).logp,
+        reference_logp=tabular.new_policy().read(tabular.everything()).logp,
         rewards=exact(tabular.reward),
     )
-    learner.environment = SimpleNamespace(roll_out=lambda *_: rollouts, reward=None, budget=1000)
+    learner.source = SimpleNamespace(roll_out=lambda *_: rollouts, reward=None, budget=1000)
     accumulate(learner, next(learner.batches(Step(2, 0, lambda event: None))))
 
     log_p = (LOG_TARGET + exact(tabular.has_zero).log()).log_softmax(0) if pointwise else LOG_TARGET

@@ -91,9 +91,9 @@ def test_the_weight_multiplies_all_of_a_responses_loss(sampled_by, kind):
     learner.policy.lm.head.weight.data *= 0.5
     batch = next(learner.batches(Step(1, 0, lambda event: None)))
     unweighted = replace(batch, importance=torch.ones(125))
-    alone = torch.stack([learner.loss(unweighted.take([row]))["loss"] for row in range(125)])
+    alone = torch.stack([learner.means(unweighted.take([row]))["loss"] for row in range(125)])
     assert batch.importance.std() > 0.1
-    torch.testing.assert_close(learner.loss(batch)["loss"], (batch.importance * alone).mean())
+    torch.testing.assert_close(learner.means(batch)["loss"], (batch.importance * alone).mean())
 
 
 @pytest.mark.slow

@@ -35,8 +35,8 @@ def per_token(*values):
 def online(settings, ratios, **columns):
     """Return a learner, its rollouts, and what its policy now outputs: those probability ratios, and values of 1."""
     learner = learner_of(tabular.new_policy(), [tabular.PROMPT], None, settings)
-    rollouts = learner.environment.roll_out(learner.policy, [tabular.PROMPT] * 3, generator(0))
-    rollouts = replace(rollouts, mask=MASK, logp=per_token(-1, -1, -1, -1), **columns)
+    rollouts = learner.source.roll_out(learner.policy, [tabular.PROMPT] * 3, generator(0))
+    rollouts = replace(rollouts, mask=MASK, sampled=MASK, logp=per_token(-1, -1, -1, -1), **columns)
     logp = rollouts.logp + per_token(*map(log, ratios))
     output = PolicyOutput(logp.requires_grad_(), per_token(1, 1, 1, 1).requires_grad_())
     learner.policy.forward = lambda batch: output
@@ -69,7 +69,7 @@ def test_the_clipped_loss_survives_a_ratio_that_would_overflow():
 
 def test_ppo():
     settings = PPOSettings(kl_coef=0.5, gae_lambda=0.5, value_coef=0.5, clip=0.2, value_clip=0.4, group_baseline=False)
-    columns = {"base_logp": per_token(-3, -1, -1, -1), "values": per_token(0, 2, 1, 1)}
+    columns = {"reference_logp": per_token(-3, -1, -1, -1), "values": per_token(0, 2, 1, 1)}
     learner, rollouts, output = online(settings, [1.5, 1, 0.5, 1], rewards=torch.tensor([4, 3, 0]), **columns)
     batch = learner.experience(rollouts)
     # The first response's token rewards are -1 and 4, so its TD errors are 1 and 2.
@@ -77,7 +77,7 @@ def test_ppo():
     assert batch.returns[MASK].tolist() == pytest.approx([2, 4, 3, 0])
     assert learner.prepared(batch).advantages[MASK].tolist() == pytest.approx([3**-0.5] * 3 + [-(3**0.5)])
 
-    terms = learner.loss(batch)
+    terms = learner.means(batch)
     terms["loss"].backward()
     actor = (-2.4 - 2 - 1 + 1) / 4
     critic = (1.6**2 + 3**2 + 2**2 + 1**2) / 2 / 4  # the first value is clipped to 0.4
@@ -91,7 +91,7 @@ def test_ppo():
 @pytest.mark.parametrize("worth_of_prompt", [0, 100])
 def test_ppo_with_a_group_baseline(worth_of_prompt):
     settings = PPOSettings(kl_coef=0.5, gae_lambda=1, group_baseline=True, samples_per_prompt=3, batch_size=3)
-    columns = {"base_logp": per_token(-3, -1, -1, -1), "values": per_token(0, 2, 1, 1)}
+    columns = {"reference_logp": per_token(-3, -1, -1, -1), "values": per_token(0, 2, 1, 1)}
     learner, rollouts, _ = online(settings, [1] * 4, rewards=torch.tensor([4, 2, 0]) + worth_of_prompt, **columns)
     batch = learner.experience(rollouts)
     # The first token pays 1 for its KL, so the returns are 3, 2 and 0, and the others' means 1, 1.5 and 2.5.
@@ -109,12 +109,12 @@ def test_a_group_baseline_needs_whole_groups(samples, message):
 
 def test_rloo():
     settings = RLOOSettings(kl_coef=0.5, samples_per_prompt=3, batch_size=3)
-    columns = {"base_logp": per_token(-2, -2, -1, -1), "rewards": torch.tensor([7, 2, 0])}
+    columns = {"reference_logp": per_token(-2, -2, -1, -1), "rewards": torch.tensor([7, 2, 0])}
     learner, rollouts, output = online(settings, [1.1, 1.1, 1, 1], **columns)
     batch = learner.experience(rollouts)
     assert batch.advantages.tolist() == pytest.approx([6 - 1, 2 - 3, 0 - 4])  # the returns are 6, 2 and 0
 
-    loss = learner.loss(batch)["loss"]
+    loss = learner.means(batch)["loss"]
     loss.backward()
     assert loss.item() == pytest.approx((-1.2 * 5 + 1 + 4) / 3), "the first response's ratio of 1.21 is clipped"
     assert (3 * output.logp.grad[MASK]).tolist() == pytest.approx([0, 0, 1, 4])
@@ -122,12 +122,12 @@ def test_rloo():
 
 def test_grpo():
     settings = GRPOSettings(kl_coef=0.5, samples_per_prompt=3, batch_size=3)
-    columns = {"base_logp": per_token(-1 + log(1.5), -1, -1 + log(2), -1), "rewards": torch.tensor([5.0, 3, 1])}
+    columns = {"reference_logp": per_token(-1 + log(1.5), -1, -1 + log(2), -1), "rewards": torch.tensor([5.0, 3, 1])}
     learner, rollouts, output = online(settings, [1.5, 1, 1, 1], **columns)
     batch = learner.experience(rollouts)
     assert batch.advantages.tolist() == pytest.approx([1, 0, -1], abs=1e-4)
 
-    loss = learner.loss(batch)["loss"]
+    loss = learner.means(batch)["loss"]
     loss.backward()
     # Only the third token differs from the base model. Its k3 is 2 - log 2 - 1, with a gradient of 1 - 2.
     assert loss.item() == pytest.approx((-1.2 - 1 + 0 + 1 + 0.5 * (1 - log(2))) / 4, abs=1e-4)
@@ -144,7 +144,7 @@ def test_ilql():
     for name, bias in {"v": [1], "q1": [5, 5], "q2": [0, log(3)], "target1": [4, 0], "target2": [3, 2]}.items():
         getattr(heads, name).outer.bias.data = torch.tensor(bias, dtype=torch.float64)
 
-    terms = learner.loss(next(learner.batches(Step(1, 0, lambda event: None))))
+    terms = learner.means(next(learner.batches(Step(1, 0, lambda event: None))))
     # Q's targets are 0.5 + 0.5 * 1 and 3. The smaller target head gives 3 and 0, so the advantages are 2 and -1.
     q = ((5 - 1) ** 2 + (0 - 1) ** 2 + (5 - 3) ** 2 + (log(3) - 3) ** 2) / 2
     value = (0.7 * 2**2 + 0.3 * 1**2) / 2
@@ -164,7 +164,9 @@ def test_ilql():
 def test_the_reward_model():
     scores = torch.tensor([0, log(3), 0, 0, log(2)], requires_grad=True)
     rows = [Comparison([], [[1], [2]], [1]), Comparison([], [[1], [2], [3]], [0, 2])]
-    loss = RewardModelling(lambda branches: scores, rows, RewardSettings(batch_size=16)).loss(Comparisons(rows))["loss"]
+    loss = RewardModelling(lambda branches: scores, rows, RewardSettings(batch_size=16)).means(Comparisons(rows))[
+        "loss"
+    ]
     loss.backward()
     # The softmaxes are (1/4, 3/4) and (1/4, 1/4, 1/2). Two best responses share the label.
     assert loss.item() == pytest.approx((log(4 / 3) + (log(4) + log(2)) / 2) / 2)

@@ -9,8 +9,8 @@ from tests import tabular
 from tests.tabular import BETA, LOG_BASE, LOG_TARGET, PROMPT, exact, frequencies, total_variation
 from trimtab.errors import TrimtabError
 from trimtab.methods.quasi_rejection import QuasiRejection, acceptance_rate, highest_ceiling
-from trimtab.methods.rollouts import Environment
 from trimtab.methods.target import Target
+from trimtab.rollouts.source import RolloutSource
 from trimtab.scorers.base import from_function
 from trimtab.training.randomness import generator
 
@@ -19,7 +19,7 @@ REWARD = from_function(tabular.reward)
 
 def rejection():
     base = tabular.new_policy()
-    return QuasiRejection(base, Environment(base, REWARD), Target([], BETA), generator(0))
+    return QuasiRejection(base, RolloutSource(base, REWARD), Target([], BETA), generator(0))
 
 
 def test_quasi_rejection_follows_the_capped_target():

@@ -16,9 +16,9 @@ from trimtab.methods.base import Task
 from trimtab.methods.dpo import DPOSettings
 from trimtab.methods.kto import KTOSettings
 from trimtab.methods.kto.learner import KTO
-from trimtab.methods.preference.learner import Graded
+from trimtab.methods.preference.learner import WithReference
 from trimtab.methods.reward_modelling import Comparison, comparison_loss
-from trimtab.methods.sft import SFT, Demonstrations, row_losses
+from trimtab.methods.sft import SFT, as_trajectories, row_losses
 from trimtab.models.policy_files import base_policy
 from trimtab.training.loop import Step, train
 from trimtab.training.randomness import Epochs, generator
@@ -65,7 +65,7 @@ def test_dpo_on_sampled_pairs_reaches_the_kl_penalised_optimum():
 def test_the_dpo_loss_over_all_pairs_is_least_at_that_optimum():
     learner = learner_on([Comparison([0], RESPONSES, [0])], DPOSettings(beta=BETA))
     learner.read_reference()
-    everything = Graded(learner.rows, learner.reference_logp)
+    everything = WithReference(learner.rows, learner.reference_logp)
     pairs = torch.tensor(list(itertools.permutations(range(125), 2)))
     chance, first_wins = (REWARDS[pairs[:, 0]] - REWARDS[pairs[:, 1]]).sigmoid(), torch.tensor([True, False])
     solver = torch.optim.LBFGS(
@@ -92,7 +92,7 @@ def moved_batch(learner):
 
 
 def assert_same_loss_and_gradient(learner, batch, wanted):
-    found, weight = learner.loss(batch)["loss"], learner.policy.lm.head.weight
+    found, weight = learner.means(batch)["loss"], learner.policy.lm.head.weight
     torch.testing.assert_close(found, wanted)
     torch.testing.assert_close(torch.autograd.grad(found, weight), torch.autograd.grad(wanted, weight))
 
@@ -104,7 +104,7 @@ def test_dpo_by_hand_with_a_pair_and_a_tie_among_three():
     ]
     learner = learner_on(rows, DPOSettings(beta=0.3, epochs=2))
     first = next(learner.batches(Step(1, 0, lambda event: None)))
-    assert learner.loss(first)["loss"].item() == pytest.approx((math.log(2) + math.log(3)) / 2)
+    assert learner.means(first)["loss"].item() == pytest.approx((math.log(2) + math.log(3)) / 2)
 
     batch, log_ratio = moved_batch(learner := learner_on(rows, DPOSettings(beta=0.3, epochs=2, batch_size=2)))
     u = 0.3 * log_ratio
@@ -158,7 +158,7 @@ def test_packed_demonstrations_lose_what_each_loses_alone_in_plain_transformers(
             trained
         )
     wanted = total.item() / sum(sum(row.trained) for row in rows)
-    loss = SFT(policy, rows, rows, planned(SFTSettings()), 0).loss(Demonstrations.of(rows, policy.device))["loss"]
+    loss = SFT(policy, rows, rows, planned(SFTSettings()), 0).means(as_trajectories(rows, policy.device))["loss"]
     assert loss.item() == pytest.approx(wanted, abs=1e-5) == row_losses(policy, rows).mean().item()
 
 

@@ -11,9 +11,9 @@ import pytest
 
 from tests.stand_ins import WEIGHT_BYTES, WEIGHTS, Nights, copy_of
 from trimtab.config.reading import read_config
+from trimtab.gate import promotion
 from trimtab.runtime import cleaning
 from trimtab.runtime.cleaning import delete_garbage, find_garbage
-from trimtab.stages import promote
 from trimtab.store.storage import storage_for
 from trimtab.tracking.server import database_file
 
@@ -133,7 +133,7 @@ def test_retention_keeps_what_people_adapters_and_other_configs_rely_on(nights, 
         f"{name}-copy", nights.registry.version(3).source, nights.registry.version(3).run_id
     )
     with monkeypatch.context() as patch:
-        patch.setattr(promote, "is_adapter", lambda folder: True)
+        patch.setattr(promotion, "is_adapter", lambda folder: True)
         nights.run(10, f"model=models:/{name}/4", "promote.approval=manual")
 
     nights.days_passed = 30

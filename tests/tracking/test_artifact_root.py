@@ -9,10 +9,9 @@ from requests import Session
 
 from tests.project import trimtab
 from trimtab.errors import InputError
+from trimtab.registry.client import POLICY, Registry, write_manifest
 from trimtab.store.artifacts import Manifest
 from trimtab.tracking import run as run_module
-from trimtab.tracking.model_files import write_manifest
-from trimtab.tracking.registry import POLICY, Registry
 from trimtab.tracking.run import Run
 
 pytestmark = pytest.mark.slow

@@ -67,7 +67,7 @@ def approve(
 ) -> None:
     """Give the champion alias to a version that passed the gate and waits for a person."""
     from trimtab.config.reading import read_config
-    from trimtab.operations.champion import approve
+    from trimtab.registry.approval import approve
 
     def show(result: Result) -> None:
         say(f"The champion of {result['name']} is version {version}{'' if result['champion_changed'] else ' already'}.")
@@ -88,7 +88,7 @@ def rollback(
 ) -> None:
     """Give the champion alias back to the previous champion. A first champion is withdrawn."""
     from trimtab.config.reading import read_config
-    from trimtab.operations.champion import roll_back
+    from trimtab.registry.approval import roll_back
 
     restored = "The champion of {name} is version {champion} again, in place of version {rolled_back}."
     withdrawn = "Version {rolled_back} is withdrawn. {name} has no champion, so models:/{name}@champion will not load."

@@ -4,10 +4,11 @@ import shlex
 
 from trimtab.cli.output import Result, cell, say, show_table
 from trimtab.config.schema import Config
+from trimtab.models.lineage import tuned_by
 from trimtab.redaction import without_login
 from trimtab.runtime.mirror import history_of
 from trimtab.runtime.outcome import in_words
-from trimtab.stages.catalog import STAGES, tuned_by
+from trimtab.stages.catalog import STAGES
 
 SAMPLES = 5
 COMPARED = {

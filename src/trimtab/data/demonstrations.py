@@ -12,7 +12,7 @@ from trimtab.data.rows import blaming
 from trimtab.data.sources import Sources
 from trimtab.data.split import is_held_out, prompt_id
 from trimtab.data.tally import Report, Tally
-from trimtab.data.token_tables import DEMONSTRATIONS, TableWriter
+from trimtab.data.token_tables import DEMONSTRATIONS, Split, TableWriter
 from trimtab.data.truncation import fit, leaving_room
 from trimtab.data.turns import Demonstration, encode_dialogue, is_partly_unrendered, marked
 
@@ -74,3 +74,10 @@ def _leads(prompt: Content) -> Iterator[Content]:
     if not isinstance(prompt, str):
         yield from (prompt[:place] for place, turn in enumerate(prompt) if place and turn["role"] == "assistant")
         yield prompt
+
+
+def read_demonstrations(data: Data, sources: Sources, codec: Codec) -> Split:
+    folder = sources.scratch / "demonstrations"
+    folder.mkdir(exist_ok=True)
+    write_demonstrations(data, sources, codec, folder)
+    return Split.read(folder)

@@ -20,10 +20,10 @@ from trimtab.data.folders import data_files
 from trimtab.data.scorer_files import local_imports
 from trimtab.data.watching import Watch
 from trimtab.errors import InputError
+from trimtab.registry.client import Registry
 from trimtab.store.artifacts import Artifact, Store
 from trimtab.store.hashing import digest, file_digest
 from trimtab.store.storage import storage_for
-from trimtab.tracking.registry import Registry
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin")
 _MODEL_SUFFIXES = (".json", ".txt", ".jinja", ".model", ".tiktoken", *_WEIGHT_SUFFIXES)

@@ -12,8 +12,8 @@ from trimtab.config.core import MonitorSettings
 from trimtab.data.content import Prompt
 from trimtab.evaluation.intervals import Resampling
 from trimtab.evaluation.measurement import Evaluator
-from trimtab.methods.rollouts import draw_prompts
 from trimtab.models.policy import Policy
+from trimtab.rollouts.source import draw_prompts
 from trimtab.tracking.events import Metrics
 from trimtab.training.loop import Learner, Step
 from trimtab.training.randomness import generator
@@ -60,7 +60,7 @@ class MonitoredLearner(Learner[Any]):
         super().__init__()
         self.method, self.settings, self.steps = method, method.settings, method.steps
         self.policy, self.evaluator, self.seed = policy, evaluator, seed
-        self.reference = evaluator.environment.base  # registered as a submodule, so that FSDP shards it too
+        self.reference = evaluator.source.reference  # registered as a submodule, so that FSDP shards it too
         self.prompts = draw_prompts(prompts, settings.samples, seed)
         self.check_steps = sorted({ceil(check * self.steps / settings.checks) for check in range(settings.checks + 1)})
         self.favourite = policy.frozen_copy() if settings.stop_early else None  # the weights of the best check
@@ -79,8 +79,8 @@ class MonitoredLearner(Learner[Any]):
     def loss(self, batch: Any) -> dict[str, Tensor]:
         return self.method.loss(batch)
 
-    def count(self, batch: Any) -> int:
-        return self.method.count(batch)
+    def weights(self, batch: Any) -> Tensor:
+        return self.method.weights(batch)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         return self.method.parameter_groups()

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from trimtab.evaluation.gate import MIN_PROMPTS
-from trimtab.evaluation.intervals import Resampling
+from trimtab.evaluation.intervals import PROMPTS_FOR_A_LEAD, Resampling
 
 LEAST_MOVE = 1e-3  # in nats; a model that has moved less is still its start, however consistent the change
 
@@ -16,6 +15,6 @@ def improvement(gains: Tensor, prompts: Sequence[object], moved: float, held_out
         return {}
     mean = Resampling(prompts).mean(gains)
     learned = mean.low > 0 and moved > LEAST_MOVE
-    is_evidence = held_out and len(gains) >= MIN_PROMPTS
+    is_evidence = held_out and len(gains) >= PROMPTS_FOR_A_LEAD
     verdict = {"learned": learned} if is_evidence or moved <= LEAST_MOVE else {}
     return mean.as_metrics("improvement") | {"moved": moved} | verdict

@@ -15,6 +15,7 @@ from torch import Tensor
 from trimtab.training.randomness import generator
 
 ROUNDS = 400
+PROMPTS_FOR_A_LEAD = 7  # with fewer, an equal model wins on all of them more than once in a hundred
 MIN_PROMPTS = 5  # with fewer, responses are resampled, and the interval holds for those prompts only
 
 

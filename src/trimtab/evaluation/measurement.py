@@ -10,8 +10,8 @@ from torch import Tensor
 
 from trimtab.data.content import Prompt
 from trimtab.evaluation.intervals import Estimate, Resampling
-from trimtab.methods.rollouts import Environment, Rollouts
 from trimtab.models.policy import Policy
+from trimtab.rollouts.source import Rollouts, RolloutSource
 from trimtab.sampling.sampler import Samples
 from trimtab.scorers.scoring import Feature, repetition, score_or_nan, without_stand_ins
 
@@ -30,12 +30,12 @@ class Measured(NamedTuple):
 
 @dataclass(frozen=True)
 class Evaluator:
-    environment: Environment
+    source: RolloutSource
     features: Sequence[Feature] = ()  # the judge and the constraints
 
     def measure(self, policy: Policy, prompts: Sequence[Prompt], rng: torch.Generator) -> Measured:
-        rollouts = self.environment.roll_out(policy, prompts, rng)
-        scores = reward_columns(rollouts) if self.environment.reward else {}
+        rollouts = self.source.roll_out(policy, prompts, rng)
+        scores = reward_columns(rollouts) if self.source.reward else {}
         return measured(rollouts, scores | {each.name: feature_column(each, rollouts) for each in self.features})
 
 
@@ -57,7 +57,7 @@ def measured(rollouts: Rollouts, scores: dict[str, Tensor]) -> Measured:
     """Add the measurements that need no scorer."""
     columns = scores | {
         "kl": rollouts.kl.sum(1),
-        "length": rollouts.mask.sum(1),
+        "length": rollouts.sampled.sum(1),
         "finished": rollouts.finished,
         "repetition": torch.tensor([repetition(text) for text in rollouts.texts]),
     }
@@ -90,3 +90,9 @@ def distinct(texts: Sequence[str], n: int) -> Callable[[Tensor], float]:
 def estimate_mean(values: Tensor, resampling: Resampling) -> Estimate:
     is_binary = ((values == 0) | (values == 1) | values.isnan()).all()
     return resampling.share(values) if is_binary else resampling.mean(values)
+
+
+def closeness(features: Tensor, targets: Tensor) -> Tensor:
+    """Return one value a row, whose mean is minus the distance from the features' means to their targets."""
+    gaps = features - targets
+    return -(gaps * torch.ones_like(targets).copysign(gaps.mean(0))).sum(1)

@@ -17,6 +17,7 @@ from trimtab.tracking.history import HISTORY
 Row = dict[str, Any]
 
 SCORES = ("reward", "reward_raw", "judge", "kl", "length")
+BASE = "the base model"  # as a rival, in verdicts and tables
 WORSE = "worse"  # the table of the responses that got worse most
 WORSE_ROWS = 3  # for each measure
 

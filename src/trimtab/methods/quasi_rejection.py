@@ -7,9 +7,9 @@ from torch import Tensor
 
 from trimtab.data.content import Prompt
 from trimtab.errors import TrimtabError
-from trimtab.methods.rollouts import Environment
 from trimtab.methods.target import Target
 from trimtab.models.policy import Policy
+from trimtab.rollouts.source import RolloutSource
 
 PILOT_SAMPLES = 128
 MAX_DRAWS_FACTOR = 20  # give up after this many times the expected draws
@@ -32,8 +32,8 @@ def highest_ceiling(log_weights: Tensor, acceptance: float) -> float:
 class QuasiRejection:
     """Quasi-rejection sampling (Eikema et al. 2022). It samples min(P, C * policy), where P is the target."""
 
-    def __init__(self, policy: Policy, environment: Environment, target: Target, rng: torch.Generator) -> None:
-        self.policy, self.environment, self.target, self.rng = policy, environment, target, rng
+    def __init__(self, policy: Policy, source: RolloutSource, target: Target, rng: torch.Generator) -> None:
+        self.policy, self.source, self.target, self.rng = policy, source, target, rng
 
     def sample(self, prompt: Prompt, count: int, acceptance: float) -> list[str]:
         """Return `count` responses. A pilot sample sets the ceiling C so that about `acceptance` of draws are kept."""
@@ -63,6 +63,6 @@ class QuasiRejection:
         return accepted[:count]
 
     def _propose(self, prompt: Prompt, count: int) -> tuple[list[str], Tensor]:
-        rollouts = self.environment.roll_out(self.policy, [prompt] * count, self.rng)
+        rollouts = self.source.roll_out(self.policy, [prompt] * count, self.rng)
         log_score = self.target.log_score(rollouts, self.target.features(rollouts))
         return rollouts.texts, log_score - rollouts.logp.sum(1).cpu()

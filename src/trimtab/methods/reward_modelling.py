@@ -75,7 +75,7 @@ class RewardModelling(Learner[Comparisons]):
 
     def loss(self, batch: Comparisons) -> dict[str, Tensor]:
         scores, best = batch.table(self.model(batch.branches()))
-        return {"loss": comparison_loss(scores, best).mean(), "train_accuracy": hits(scores, best).mean()}
+        return {"loss": comparison_loss(scores, best), "train_accuracy": hits(scores, best)}
 
     def _comparisons(self, seed: int, start: int, count: int) -> Comparisons:
         stop = min(start + count, self.settings.epochs * len(self.data))

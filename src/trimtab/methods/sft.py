@@ -4,8 +4,7 @@ Rows are packed without attending to each other, and rows that open with the sam
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,29 +14,23 @@ from trimtab.data.batching import INFERENCE_TOKENS, Padded, pad, pad_to_mask
 from trimtab.data.content import Prompt
 from trimtab.data.turns import Demonstration
 from trimtab.distributed import ranks
-from trimtab.models.policy import Policy, Responses
+from trimtab.models.policy import Policy, Trajectories
 from trimtab.training.loop import Gains, Learner, Step
 from trimtab.training.randomness import Epochs
 
 
-@dataclass(frozen=True)
-class Demonstrations(Responses):
-    trained: Tensor  # [rows, longest], true where the token earns loss
-
-    @classmethod
-    def of(cls, rows: Sequence[Demonstration], device: torch.device) -> Self:
-        starts = [row.trained.index(True) for row in rows]
-        tokens, mask = pad([row.ids[start:] for row, start in zip(rows, starts, strict=True)], device)
-        trained, _ = pad([row.trained[start:] for row, start in zip(rows, starts, strict=True)], device)
-        return cls(
-            [Prompt("", row.ids[:start]) for row, start in zip(rows, starts, strict=True)], tokens, mask, trained.bool()
-        )
+def as_trajectories(rows: Sequence[Demonstration], device: torch.device) -> Trajectories:
+    """A row's prompt is all that comes before its first trained token."""
+    starts = [(row, row.trained.index(True)) for row in rows]
+    tokens, mask = pad([row.ids[start:] for row, start in starts], device)
+    trained, _ = pad([row.trained[start:] for row, start in starts], device)
+    return Trajectories([Prompt("", row.ids[:start]) for row, start in starts], tokens, mask, sampled=trained.bool())
 
 
-def token_losses(policy: Policy, batch: Demonstrations) -> Tensor:
-    """Return the loss of each trained token: [trained tokens]. Only those go through the output head."""
-    states = policy.states(batch)[batch.trained[batch.mask]]
-    return -policy.logprobs(states, batch.tokens[batch.trained], temperature=1)
+def token_losses(policy: Policy, batch: Trajectories) -> Tensor:
+    """Return each trained token's loss, and 0 for the others: [rows, longest]."""
+    logp = policy.logprobs(policy.states(batch), batch.tokens[batch.sampled], temperature=1)
+    return pad_to_mask(-logp, batch.sampled)
 
 
 @torch.no_grad()
@@ -45,15 +38,15 @@ def row_losses(policy: Policy, rows: Sequence[Demonstration], budget: int = INFE
     """Return each row's summed loss, over the mean count of trained tokens. Their mean is the loss in nats a token."""
 
     def compute(part: range) -> list[Tensor]:
-        batch = Demonstrations.of([rows[row] for row in part], policy.device)
-        return [pad_to_mask(token_losses(policy, batch), batch.trained).sum(1), batch.trained.sum(1)]
+        batch = as_trajectories([rows[row] for row in part], policy.device)
+        return [token_losses(policy, batch).sum(1), batch.sampled.sum(1)]
 
     lengths = [len(row.ids) for row in rows]
     sums, counts = ranks.gathered(compute, lengths if policy.packs else [Padded(1, n) for n in lengths], budget)
     return (sums / counts.double().mean()).cpu()
 
 
-class SFT(Learner[Demonstrations]):
+class SFT(Learner[Trajectories]):
     settings: SFTSettings
     base_losses: Tensor  # of each held-out row, before training and after it
     losses: Tensor
@@ -72,16 +65,16 @@ class SFT(Learner[Demonstrations]):
         self.steps = self.schedule.steps
         self.register_buffer("base_losses", torch.zeros(len(held_out), dtype=torch.float64))
 
-    def batches(self, step: Step) -> Iterator[Demonstrations]:
+    def batches(self, step: Step) -> Iterator[Trajectories]:
         if step.number == 1:
             self.base_losses.copy_(self._held_out_losses())
-        yield Demonstrations.of([self.rows[row] for row in self.schedule.rows(step.number)], self.policy.device)
+        yield as_trajectories([self.rows[row] for row in self.schedule.rows(step.number)], self.policy.device)
 
-    def loss(self, batch: Demonstrations) -> dict[str, Tensor]:
-        return {"loss": token_losses(self.policy, batch).mean()}
+    def loss(self, batch: Trajectories) -> dict[str, Tensor]:
+        return {"loss": token_losses(self.policy, batch)}
 
-    def count(self, batch: Demonstrations) -> int:
-        return int(batch.trained.sum())
+    def weights(self, batch: Trajectories) -> Tensor:
+        return batch.sampled
 
     def finish(self, step: int) -> dict[str, float]:
         self.losses = self._held_out_losses()

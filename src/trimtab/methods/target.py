@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from trimtab.errors import InputError
-from trimtab.methods.rollouts import Rollouts
+from trimtab.rollouts.source import Rollouts
 from trimtab.sampling.sampler import Samples
 from trimtab.scorers.scoring import Constraint
 
@@ -39,7 +39,7 @@ class Target(nn.Module):
 
     def log_score(self, rollouts: Rollouts, features: Tensor) -> Tensor:
         """Return the unnormalised log P of each response: [rows]."""
-        return rollouts.base_logp.double().sum(1).cpu() + self.log_tilt(features, rollouts.rewards)
+        return rollouts.reference_logp.double().sum(1).cpu() + self.log_tilt(features, rollouts.rewards)
 
     def log_tilt(self, features: Tensor, rewards: Tensor) -> Tensor:
         """Return log P - log a, the log of the factor by which the target reweights the base model."""

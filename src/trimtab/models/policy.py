@@ -1,8 +1,8 @@
-"""A causal language model as a policy: it samples responses, and reads back their log-probabilities."""
+"""A causal language model as a policy: it samples trajectories, and reads back their log-probabilities."""
 
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -26,10 +26,18 @@ HEAD_GAIN = 8  # the check enlarges the logits, since a soft cap barely changes 
 
 
 @dataclass(frozen=True)
-class Responses(Batch):
+class Trajectories(Batch):
+    """What follows each prompt: the policy's tokens and, between them, any that it did not choose."""
+
     prompts: list[Prompt]
     tokens: Tensor  # [rows, longest]
-    mask: Tensor  # [rows, longest], true where the token counts
+    mask: Tensor  # [rows, longest], false at the padding
+    # [rows, longest], true where the policy chose the token, or is taught to. Only those earn loss. Default: `mask`.
+    sampled: Tensor = field(default=cast(Tensor, None), kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.sampled is None:
+            object.__setattr__(self, "sampled", self.mask)
 
     def ids(self) -> list[list[int]]:
         return [row[:n] for row, n in zip(self.tokens.tolist(), self.mask.sum(1).tolist(), strict=True)]
@@ -39,7 +47,7 @@ class Responses(Batch):
 
 
 class PolicyOutput(NamedTuple):
-    logp: Tensor  # [rows, longest], zero at the padding
+    logp: Tensor  # [rows, longest], zero where the token was not sampled
     values: Tensor
 
 
@@ -76,12 +84,12 @@ class Policy(Network):
         """The base model, to measure the KL from. With LoRA it shares this policy's weights."""
         return self.frozen_copy().freeze()
 
-    def states(self, responses: Responses) -> Tensor:
-        """The final hidden state before each response token: [tokens, width]."""
-        pairs = zip(responses.prompts, responses.ids(), strict=True)
+    def states(self, trajectories: Trajectories) -> Tensor:
+        """The final hidden state before each sampled token: [tokens, width]."""
+        pairs = zip(trajectories.prompts, trajectories.ids(), strict=True)
         branches = [Branch(prompt.ids, ids[:-1], len(ids)) for prompt, ids in pairs]
         self._check_head()
-        return self.final_states(branches)
+        return self.final_states(branches)[trajectories.sampled[trajectories.mask]]
 
     def head(self, decoding: bool = False) -> Head:
         """Return the function from states to logits. These may be shifted by a constant at each position."""
@@ -93,15 +101,16 @@ class Policy(Network):
     def logprobs(self, states: Tensor, tokens: Tensor, temperature: float) -> Tensor:
         return token_logprobs(self.head(), states, tokens, self.vocabulary, temperature)
 
-    def forward(self, responses: Responses) -> PolicyOutput:
-        states, mask = self.states(responses), responses.mask
-        logp = self.logprobs(states, responses.tokens[mask], self.generation.temperature)
+    def forward(self, trajectories: Trajectories) -> PolicyOutput:
+        states, mask = self.states(trajectories), trajectories.sampled
+        logp = self.logprobs(states, trajectories.tokens[mask], self.generation.temperature)
         return PolicyOutput(pad_to_mask(logp, mask), pad_to_mask(self.values(states), mask))
 
     @torch.no_grad()
-    def read(self, responses: Responses, budget: int = INFERENCE_TOKENS) -> PolicyOutput:
+    def read(self, trajectories: Trajectories, budget: int = INFERENCE_TOKENS) -> PolicyOutput:
         """`forward` without gradients, for any number of responses."""
-        return PolicyOutput(*ranks.gathered(lambda rows: self(responses.take(rows)), self.sizes(responses), budget))
+        sizes = self.sizes(trajectories)
+        return PolicyOutput(*ranks.gathered(lambda rows: self(trajectories.take(rows)), sizes, budget))
 
     def next_token_scores(self, logits: Tensor, states: Tensor) -> Tensor:
         """Return the scores whose softmax is sampled. A subclass can steer sampling here."""

@@ -3,9 +3,9 @@
 from typing import Any
 
 from trimtab.config.schema import Config
+from trimtab.registry.client import Registry
 from trimtab.runtime.cleaning import delete_garbage, find_garbage
 from trimtab.store.artifacts import Store
-from trimtab.tracking.registry import Registry
 
 DEFAULT_DAYS = 30
 

@@ -15,11 +15,11 @@ from trimtab.operations.cluster_checks import cluster_checks
 from trimtab.preflight.facts import facts_of
 from trimtab.preflight.plan import make_plan
 from trimtab.redaction import redacted
+from trimtab.registry.client import Registry
+from trimtab.registry.versions import predecessors
 from trimtab.stages.catalog import stages_of
 from trimtab.stages.keys import Keys
 from trimtab.store.storage import storage_for
-from trimtab.tracking.model_version import predecessors
-from trimtab.tracking.registry import Registry
 from trimtab.tracking.run import Run
 from trimtab.tracking.server import connect, explained
 

@@ -18,17 +18,17 @@ from trimtab.data.rows import Row, blaming
 from trimtab.data.sources import Sources
 from trimtab.errors import InputError
 from trimtab.methods.quasi_rejection import QuasiRejection
-from trimtab.methods.rollouts import Environment
 from trimtab.methods.target import Target
+from trimtab.models.lineage import Origin
 from trimtab.models.policy import Policy
 from trimtab.models.policy_files import frozen_policy, load_policy
+from trimtab.rollouts.source import RolloutSource
 from trimtab.sampling.answering import answering, limit_for
 from trimtab.sampling.best_of_n import best_of_n
 from trimtab.scorers.base import Completions, Scorer
 from trimtab.scorers.loading import Scorers
 from trimtab.scorers.reward_model import RewardModelSpec
 from trimtab.scorers.scoring import Constraint, score
-from trimtab.stages.origin import Origin
 from trimtab.store.artifacts import Artifact
 from trimtab.training.randomness import generator
 from trimtab.tuned import check_count
@@ -123,7 +123,7 @@ def _rejection(
     target.coefficients.copy_(torch.tensor(saved["coefficients"], dtype=torch.float64))
     target.pointwise.copy_(torch.tensor(saved["pointwise"]))
     base = frozen_policy(scorers.sources.model(origin.base), scorers.template, policy.generation, "auto")
-    return QuasiRejection(policy, Environment(base, reward), target, rng)
+    return QuasiRejection(policy, RolloutSource(base, reward), target, rng)
 
 
 def _artifact(source: str) -> Artifact | None:

@@ -8,15 +8,16 @@ from typing import NamedTuple
 
 from trimtab.config.grid import Combination, describe
 from trimtab.config.schema import Config
+from trimtab.gate.decision import standing_faults
 from trimtab.operations.comparison import shared_scores
 from trimtab.runtime.execution import Record
-from trimtab.stages.verdict import standing_faults
+from trimtab.stages.catalog import by_full_name
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class Trial:
+class SweepRun:
     combination: Combination
     config: Config
     outcome: Record = field(default_factory=dict)
@@ -41,10 +42,10 @@ class Trial:
 
 class Measure(NamedTuple):
     name: str
-    of: Callable[[Trial], float]  # higher is better
+    of: Callable[[SweepRun], float]  # higher is better
 
 
-def measure_for(trials: Sequence[Trial]) -> Measure:
+def measure_for(trials: Sequence[SweepRun]) -> Measure:
     """Return the first measure that all the trials have, in the order in which the gate picks its referee."""
 
     def all_have(name: str, stage: str = "evaluate") -> bool:
@@ -63,16 +64,16 @@ def measure_for(trials: Sequence[Trial]) -> Measure:
     return Measure("loss", lambda trial: -trial.stages.get("sft", {}).get("metrics", {}).get("loss", math.inf))
 
 
-def best_of(trials: Sequence[Trial], measure: Measure) -> Trial:
+def best_of(trials: Sequence[SweepRun], measure: Measure) -> SweepRun:
     """A run that has an alarm or breaks a limit would be refused, so it ranks below all that do not."""
 
-    def rank(trial: Trial) -> tuple[bool, float]:
+    def rank(trial: SweepRun) -> tuple[bool, float]:
         metrics = {stage: result["metrics"] for stage, result in trial.stages.items()}
-        return not standing_faults(trial.config, metrics), measure.of(trial)
+        return not standing_faults(trial.config, by_full_name(metrics)), measure.of(trial)
 
     return max(trials, key=rank)
 
 
-def _closeness(trial: Trial) -> float:
+def _closeness(trial: SweepRun) -> float:
     names = trial.config.policy.named_constraints()
     return -sum(abs(trial.metrics[name] - trial.metrics[f"{name}_target"]) for name in names)

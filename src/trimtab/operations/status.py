@@ -4,12 +4,11 @@ import logging
 from dataclasses import asdict
 
 from trimtab.config.schema import Config
+from trimtab.registry.client import Registry
+from trimtab.registry.versions import Change, Version, number_of, state_of
 from trimtab.runtime.execution import Execution, Record
+from trimtab.runtime.history import executions
 from trimtab.runtime.outcome import read_outcome
-from trimtab.runtime.past import executions
-from trimtab.tracking.model_version import Change, Version, number_of
-from trimtab.tracking.registry import Registry
-from trimtab.tracking.standing import state_of
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +39,7 @@ def _reign(champion: Version | None, last: Change | None) -> Record:
     if last and last.champion != number_of(champion):
         return {"since": None, "why": ["The alias was moved by hand."]}
     passes = [verdict for verdict in champion.verdicts if verdict.passed] if champion else []
-    if not last:  # release 0.1.0 recorded no changes
+    if not last:  # the earliest registries have no record of changes
         return {"since": None, "why": passes[0].reasons if passes else []}
     deed = {"approved": ["A person approved it."], "rolled back": [f"Version {last.previous} was rolled back."]}
     reasons = [reason for verdict in passes if verdict.name == last.verdict for reason in verdict.reasons]

@@ -17,7 +17,7 @@ from trimtab.errors import InputError, Stopped, TrimtabError
 from trimtab.evaluation.frontier import frontier
 from trimtab.evaluation.scores import read_scores
 from trimtab.operations.comparison import differences, shared_scores
-from trimtab.operations.ranking import Trial, best_of, measure_for
+from trimtab.operations.ranking import SweepRun, best_of, measure_for
 from trimtab.runtime.execution import Execution, Record
 from trimtab.runtime.faults import retry_transient
 from trimtab.stages.catalog import stages_of
@@ -30,12 +30,12 @@ CHART = "sweep.png"
 TITLES = {"reward_raw": "Reward, raw", "judge": "Judge's score"}
 
 # Runs a trial until a stage, or to the end for "". It fills in the outcome, even if it then raises.
-Runner = Callable[[Trial, str, Record], None]
+Runner = Callable[[SweepRun, str, Record], None]
 
 
-def trials_of(file: Path, sets: Sequence[str], grid: Sequence[str]) -> list[Trial]:
+def trials_of(file: Path, sets: Sequence[str], grid: Sequence[str]) -> list[SweepRun]:
     """Return a trial for each combination. Every config is checked here, before any of them runs."""
-    trials = [Trial(each, read_config(file, [*sets, *as_overrides(each)])) for each in combinations(grid)]
+    trials = [SweepRun(each, read_config(file, [*sets, *as_overrides(each)])) for each in combinations(grid)]
     for trial in trials:
         stages_of(trial.config)
         if trial.config.rewards_in_texts and not trial.config.evaluate.judge:
@@ -43,7 +43,7 @@ def trials_of(file: Path, sets: Sequence[str], grid: Sequence[str]) -> list[Tria
     return trials
 
 
-def sweep(trials: Sequence[Trial], run: Runner, result: Record) -> None:
+def sweep(trials: Sequence[SweepRun], run: Runner, result: Record) -> None:
     """Fill in `result` as the sweep goes, so that a stopped one still names its runs."""
     with _parent_run(trials[0]) as parent:
         result.update(run_id=parent.id, grid=[t.combination for t in trials], runs=[t.outcome for t in trials])
@@ -63,7 +63,7 @@ def sweep(trials: Sequence[Trial], run: Runner, result: Record) -> None:
             parent.set_tags({"trimtab.best": result["best"], "trimtab.verdict": result["verdict"]})
 
 
-def _run_all(trials: Sequence[Trial], run: Runner, parent: Run) -> list[Trial]:
+def _run_all(trials: Sequence[SweepRun], run: Runner, parent: Run) -> list[SweepRun]:
     """Return the trials that finished. One that fails, as by a runaway KL, does not end the sweep."""
     failures = []
     for number, trial in enumerate(trials, start=1):
@@ -80,7 +80,7 @@ def _run_all(trials: Sequence[Trial], run: Runner, parent: Run) -> list[Trial]:
     return [trial for trial in trials if trial.outcome.get("status") == "FINISHED"]
 
 
-def _gate(best: Trial, run: Runner, parent: Run) -> None:
+def _gate(best: SweepRun, run: Runner, parent: Run) -> None:
     """Run the best trial to the end. All but `promote` is cached, so its outcome just gains the verdict."""
     if best.metrics.get("shares_prompts"):
         log.warning("There are too few held-out prompts to give the gate its own. It reuses those that chose the run.")
@@ -93,7 +93,7 @@ def _gate(best: Trial, run: Runner, parent: Run) -> None:
     best.outcome.update(gated, **own, stages=gated["stages"] | best.stages, gate_run_id=gated["run_id"])
 
 
-def _draw(trials: Sequence[Trial], best: Trial, parent: Run) -> str:
+def _draw(trials: Sequence[SweepRun], best: SweepRun, parent: Run) -> str:
     """Store the chart beside the best run's report and in MLflow, and return its URI."""
     titles = TITLES | {name: name for name in best.config.policy.named_constraints()}
     scores = {name: title for name, title in titles.items() if all(name in trial.metrics for trial in trials)}
@@ -114,7 +114,7 @@ def _nest(outcome: Record, name: str, under: str | None, parent: Run) -> None:
 
 
 @contextmanager
-def _parent_run(trial: Trial) -> Iterator[Run]:
+def _parent_run(trial: SweepRun) -> Iterator[Run]:
     def create() -> Run:
         with explained(trial.config.tracking_uri):
             run = Run(trial.config.tracking_uri, trial.config.name, f"sweep-{uuid.uuid4().hex}", time.time())

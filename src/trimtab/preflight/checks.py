@@ -18,13 +18,13 @@ from trimtab.data.records import Reader
 from trimtab.data.sources import Sources
 from trimtab.data.tally import Report
 from trimtab.errors import InputError
+from trimtab.evaluation.suites import check_gate, read_suites
 from trimtab.models.families import check_reward_backbone
+from trimtab.models.roles import check_new_tokens, original_model
 from trimtab.preflight.advice import warn_of_long_warmups, warn_of_short_limits
 from trimtab.preflight.trial import try_scorers, tuning_prompts
 from trimtab.sampling.sampler import check_engine
 from trimtab.scorers.loading import Scorers
-from trimtab.stages.base_model import base_model, check_new_tokens
-from trimtab.stages.suites import check_gate, read_suites
 from trimtab.stages.tokenize import prepare
 
 
@@ -32,7 +32,7 @@ def check_models(config: Config, sources: Sources) -> None:
     check_engine(config.generation.engine, resolve_name(config.policy.policy_class), config.platform is not None)
     if config.trains_reward:
         check_reward_backbone(sources.model(config.backbone, weights=False), config.backbone)
-    codec = Codec.load(base_model(config.model, config.data, sources, weights=False))
+    codec = Codec.load(original_model(config.model, config.data, sources, weights=False))
     codec.room_for_prompt(config.generation.max_new_tokens)
     check_new_tokens(config.model, config.data, sources, bool(config.data.demonstrations and not config.sft.lora_rank))
     for spec in config.scorers.values():
@@ -46,7 +46,7 @@ def check_data(config: Config, sources: Sources) -> Report:
     with tempfile.TemporaryDirectory(dir=sources.scratch) as folder:
         report, data = {}, config.data
         if data.demonstrations:
-            codec = Codec.of(base_model(config.model, data, sources, weights=False), data)
+            codec = Codec.of(original_model(config.model, data, sources, weights=False), data)
             report = write_demonstrations(data, sources, codec, Path(folder))
         return report | prepare(config, sources, [], Path(folder))
 
@@ -81,7 +81,7 @@ def quietly() -> Iterator[None]:
 
 
 def _preparation(config: Config, sources: Sources) -> Preparation:
-    model = base_model(config.model, config.data, sources, weights=False)
+    model = original_model(config.model, config.data, sources, weights=False)
     return Preparation(config.data, sources, Codec.of(model, config.data))
 
 

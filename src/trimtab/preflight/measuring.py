@@ -18,8 +18,8 @@ from trimtab.data.split import prompt_id
 from trimtab.data.turns import encode_turn
 from trimtab.models.families import check_policy, check_reward_backbone, reward_class
 from trimtab.models.loading import load_skeleton
+from trimtab.models.roles import original_model
 from trimtab.preflight.facts import DataFacts, Facts
-from trimtab.stages.base_model import base_model
 
 SAMPLE = 1024  # rows of each role
 MOST_PROMPTS = 2**17  # no setting depends on whether there are more
@@ -44,7 +44,7 @@ def measure(config: Config, sources: Sources, prompts: Iterable[Exchange] = ()) 
         check_reward_backbone(backbone, config.backbone)
         backbone_parameters = load_skeleton(backbone, reward_class(backbone)).num_parameters()
 
-    codec = Codec.of(base_model(config.model, config.data, sources, weights=False), config.data)
+    codec = Codec.of(original_model(config.model, config.data, sources, weights=False), config.data)
     codec = replace(codec, as_chat=config.data.as_chat is not False)  # the longer reading, if the plan is to choose
     roles = {"prompts": prompts} | dict(_exchanges(config, sources, codec))
     data = {role: facts for role, exchanges in roles.items() if (facts := _measure_role(exchanges, codec))}

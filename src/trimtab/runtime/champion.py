@@ -4,13 +4,12 @@ import logging
 from collections.abc import Mapping
 
 from trimtab.errors import TransientError, TrimtabError
+from trimtab.models.lineage import tuned_by
+from trimtab.registry.client import Registry
+from trimtab.registry.versions import number_of, standing
 from trimtab.runtime.execution import Execution, Record
-from trimtab.stages.catalog import tuned_by
 from trimtab.store.artifacts import Artifact
-from trimtab.tracking.model_version import number_of
 from trimtab.tracking.past_runs import find_run
-from trimtab.tracking.registry import Registry
-from trimtab.tracking.standing import standing
 
 log = logging.getLogger(__name__)
 

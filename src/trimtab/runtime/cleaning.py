@@ -9,13 +9,13 @@ from pathlib import Path
 
 from trimtab.config.schema import Config
 from trimtab.errors import TrimtabError
+from trimtab.registry.client import Registry
+from trimtab.registry.versions import Version
 from trimtab.runtime.execution import Execution
 from trimtab.runtime.usage import PastRun, Usage
 from trimtab.stages.catalog import STAGES, stages_of
 from trimtab.store.artifacts import Store
-from trimtab.tracking.model_version import Version
 from trimtab.tracking.past_runs import delete_run
-from trimtab.tracking.registry import Registry
 
 log = logging.getLogger(__name__)
 

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from statistics import fmean
 
 from trimtab.config.schema import Config
+from trimtab.models.lineage import tuned_by
 from trimtab.runtime.execution import Record
 from trimtab.runtime.mirror import history_of
-from trimtab.stages.catalog import SECTIONS, tuned_by
+from trimtab.stages.catalog import SECTIONS
 
 LOWEST_RATE = 1e-8  # a tenth of the lowest in any published recipe
 BARELY_MOVED = 0.01  # nats

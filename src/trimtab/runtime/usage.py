@@ -10,15 +10,15 @@ from typing import Any
 
 from trimtab.config.schema import Config
 from trimtab.errors import InputError
+from trimtab.models.lineage import ORIGIN, tuned_by
 from trimtab.redaction import redacted
+from trimtab.registry.client import Registry, search_versions
+from trimtab.registry.versions import ARTIFACT_URI, BASE_DIGEST, DIGEST, Version, number_of, predecessors
 from trimtab.runtime.execution import Execution, Record
-from trimtab.runtime.past import executions
-from trimtab.stages.catalog import STAGES, tuned_by
-from trimtab.stages.origin import ORIGIN
+from trimtab.runtime.history import executions
+from trimtab.stages.catalog import STAGES
 from trimtab.store.artifacts import Artifact
-from trimtab.tracking.model_version import ARTIFACT_URI, BASE_DIGEST, DIGEST, Version, number_of, predecessors
 from trimtab.tracking.past_runs import find_run
-from trimtab.tracking.registry import Registry, search_versions
 
 DAY = 86400
 

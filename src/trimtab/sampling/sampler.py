@@ -17,18 +17,18 @@ from trimtab.data.content import Prompt
 from trimtab.data.truncation import fit_prompts
 from trimtab.distributed.sharding import gathered_weights
 from trimtab.errors import InputError
-from trimtab.models.policy import Policy, PolicyOutput, Responses
+from trimtab.models.policy import Policy, PolicyOutput, Trajectories
 
 log = logging.getLogger(__name__)
 
 BUILTIN = "builtin"
 MAX_IMPORTANCE = 3.0
 
-Reading = Callable[[Responses, int], PolicyOutput]  # takes the place of `Policy.read`
+Reading = Callable[[Trajectories, int], PolicyOutput]  # takes the place of `Policy.read`
 
 
 @dataclass(frozen=True)
-class Samples(Responses):
+class Samples(Trajectories):
     texts: list[str]
     finished: Tensor  # [rows]: it ended on a stop token or, if there are none, on an end token
     logp: Tensor  # [rows, longest], under the distribution that the tokens were sampled from

@@ -61,7 +61,7 @@ class _Scored:
         config, normalize = job.config, job.inputs["normalize"]
         self.per_token, self.scored, self.offset = config.cache.per_token, 0, 0.0
         scorer, self.normalization = job.scorers.raw(normalize, config.reward.scorer)
-        model = job.original_model(weights=False)
+        model = job.models.original(weights=False)
         self.codec = Codec.of(model, config.data)
         self.scorer = PrefixScorer(scorer, self.codec)
         key = [

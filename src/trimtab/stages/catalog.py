@@ -3,9 +3,9 @@
 The work of a stage is the function `run` in the module of the same name. This module imports no torch.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from trimtab.config.platform import Platform
 from trimtab.config.schema import Config
@@ -205,9 +205,10 @@ def stages_of(config: Config, until: str = "") -> dict[str, list[str]]:
     return {name: [other for other in STAGES[name].upstream if other in relevant[name]] for name in wanted}
 
 
-def tuned_by(stages: Collection[str]) -> str:
-    """Return which of these stages made the model that is evaluated and promoted."""
-    return "tune-policy" if "tune-policy" in stages else "sft"
+def by_full_name(metrics: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """Return each stage's metrics under the names that `promote.limits` takes. Those of `evaluate` need no prefix."""
+    prefixed = {f"{STAGES[stage].prefix}/{name}": value for stage in metrics for name, value in metrics[stage].items()}
+    return {**metrics["evaluate"], **prefixed}
 
 
 def gpus_of(step: str, platform: Platform) -> int:

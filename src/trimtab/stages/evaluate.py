@@ -17,21 +17,26 @@ from trimtab.data.content import Prompt
 from trimtab.data.split import divide, prompt_id
 from trimtab.errors import InputError
 from trimtab.evaluation.alarm import alarm
-from trimtab.evaluation.gate import closeness
 from trimtab.evaluation.improvement import improvement
 from trimtab.evaluation.intervals import Estimate, Resampling
-from trimtab.evaluation.measurement import Measured, estimate_mean, feature_column, measured, reward_columns, wins
-from trimtab.evaluation.scores import WORSE, worst_drops
-from trimtab.methods.rollouts import Rollouts, draw_prompts, rewards_of, sample_table
+from trimtab.evaluation.measurement import (
+    Measured,
+    closeness,
+    estimate_mean,
+    feature_column,
+    measured,
+    reward_columns,
+    wins,
+)
+from trimtab.evaluation.scores import BASE, WORSE, worst_drops
+from trimtab.evaluation.suites import answer, read_suites
+from trimtab.models.lineage import Origin, tuned_by
 from trimtab.models.policy import Policy
+from trimtab.rollouts.source import Rollouts, draw_prompts, rewards_of, sample_table
 from trimtab.sampling.cut_off import warn_if_cut_off
 from trimtab.sampling.sampler import Samples, WeightedSamples, sample_for_ratios
 from trimtab.scorers.scoring import Feature, above, raw_scores, repetition, score_in_detail
-from trimtab.stages.catalog import tuned_by
-from trimtab.stages.contest import BASE
 from trimtab.stages.job import Job, Results
-from trimtab.stages.origin import Origin
-from trimtab.stages.suites import answer, read_suites
 from trimtab.tracking.events import FreshSamples
 from trimtab.training.randomness import generator
 
@@ -64,7 +69,7 @@ def run(job: Job) -> Results:
     tuned = _sample_tuned(job, prompts, suites)
     base, base_logp, vocabulary = _sample_base(job, prompts, suites, tuned.samples)
     has_sft_reference = {"sft", "tune-policy"} <= job.inputs.keys()
-    reference_logp = job.base_policy().read(tuned.samples).logp if has_sft_reference else base_logp
+    reference_logp = job.models.reference().read(tuned.samples).logp if has_sft_reference else base_logp
     original_logp = _original_logp(job, tuned.samples, base_logp, vocabulary)
 
     before, after, variants = _score(job, base.samples, tuned.samples, reference_logp, tuned.variants)
@@ -101,7 +106,7 @@ def run(job: Job) -> Results:
 
 
 def _sample_tuned(job: Job, prompts: Sequence[Prompt], suites: Mapping[str, Sequence[Prompt]]) -> Sampled:
-    policy, seed = job.tuned_policy(), job.config.seed
+    policy, seed = job.models.tuned_policy(), job.config.seed
     samples = sample_for_ratios(policy, prompts, generator("evaluate", seed))
     return Sampled(
         samples, _answer_suites(job, policy, suites), job.config.policy.sample_variants(policy, prompts, seed)
@@ -112,7 +117,7 @@ def _sample_base(
     job: Job, prompts: Sequence[Prompt], suites: Mapping[str, Sequence[Prompt]], tuned: Samples
 ) -> tuple[Sampled, Tensor, int]:
     """Also return its log-probabilities of the tuned model's responses, and the size of its vocabulary."""
-    base = job.base_policy(folder=job.original_model())
+    base = job.models.load_plain(job.models.original())
     samples = sample_for_ratios(base, prompts, generator("evaluate base", job.config.seed))
     return Sampled(samples, _answer_suites(job, base, suites), {}), base.read(tuned).logp, base.vocabulary
 
@@ -129,7 +134,7 @@ def _original_logp(job: Job, tuned: Samples, base_logp: Tensor, vocabulary: int)
     model = parent.original["model"]
     try:
         folder = replace(job.sources, pins={f"model {model}": parent.original["pin"]}).model(model)
-        original = job.base_policy(folder=folder)
+        original = job.models.load_plain(folder)
         if original.vocabulary != vocabulary:
             raise InputError("it has another vocabulary.")
     except InputError as error:
@@ -163,7 +168,7 @@ def _columns(feature: Feature, *batches: Samples) -> list[Tensor]:
 
 def _unrewarded(samples: WeightedSamples, reference_logp: Tensor) -> Rollouts:
     rewards, details = samples.logp.new_zeros(len(samples.texts)), [dict[str, float]()] * len(samples.texts)
-    return Rollouts(**vars(samples), base_logp=reference_logp, rewards=rewards, reward_details=details)
+    return Rollouts(**vars(samples), reference_logp=reference_logp, rewards=rewards, reward_details=details)
 
 
 def _rewarded(job: Job, pair: Sequence[Rollouts], variants: Sequence[Samples]) -> tuple[list[Rollouts], list[Columns]]:

@@ -1,23 +1,20 @@
 """What a stage is given to work with."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
-from trimtab.config.core import Generation, MemorySettings
 from trimtab.config.schema import Config
-from trimtab.data.adapter_folders import is_adapter, with_base
 from trimtab.data.sources import Sources
 from trimtab.data.token_tables import Prompts
-from trimtab.models.policy import Policy
-from trimtab.models.policy_files import base_policy, frozen_policy, load_policy
+from trimtab.models.lineage import ORIGIN, Origin
+from trimtab.models.roles import Models
 from trimtab.scorers.base import Scorer
 from trimtab.scorers.loading import Scorers
-from trimtab.stages.base_model import base_model
-from trimtab.stages.catalog import tuned_by
-from trimtab.stages.keys import View
+from trimtab.stages.catalog import by_full_name
+from trimtab.stages.keys import Keys, View
 from trimtab.store.artifacts import Artifact, Store
 from trimtab.tracking.events import Subscriber
 from trimtab.tracking.run import Run
@@ -47,42 +44,32 @@ class Job:
     def write(self, name: str, record: dict[str, Any]) -> None:
         (self.folder / name).write_bytes(to_json(record))
 
-    def original_model(self, weights: bool = True) -> Path:
-        return base_model(self.config.model, self.config.data, self.sources, weights)
-
-    def starting_model(self) -> Path:
-        """Return the model that tuning starts from, and measures its KL from: that of `sft`, if there is one."""
-        return self.input("sft") if "sft" in self.inputs else self.original_model()
-
-    def tuned_model(self) -> Path:
-        """Return the model that this run made. An adapter comes joined with its base model."""
-        tuned = self.input(tuned_by(self.inputs))
-        # The adapter may be from a run that had the same base model elsewhere.
-        return with_base(tuned, self.sources, base=self.starting_model()) if is_adapter(tuned) else tuned
-
-    def policy_to_tune(
-        self, memory: MemorySettings, kind: type[Policy], generation: Generation | None = None
-    ) -> Policy:
-        """Load the starting model, by default to sample as the config says."""
-        config, folder, data = self.config, self.starting_model(), self.config.data
-        generation, as_chat = generation or config.generation, bool(data.as_chat)
-        return base_policy(
-            folder, data.prompt_template, generation, config.precision, memory, config.seed, kind, as_chat
+    def record_origin(self, trained_prompts: Iterable[int], target: dict[str, Any] | None = None) -> None:
+        model = self.config.model
+        parent = Origin.read(self.input("sft") if "sft" in self.inputs else self.sources.model(model))
+        itself = {"model": model, "pin": asdict(self.sources.pin("model", model))}
+        origin = Origin(
+            base=self.models.name_of_start,
+            original=parent.original if parent else itself,
+            trained_prompts=sorted({*trained_prompts, *(parent.trained_prompts if parent else ())}),
+            normalize=self.inputs["normalize"].uri if "normalize" in self.inputs else None,
+            target=target,
+            scorers=self.scorers.record(),
         )
+        self.write(ORIGIN, vars(origin))
 
-    def base_policy(self, folder: Path | None = None) -> Policy:
-        """Load a plain language model, by default the starting one, frozen and to sample as the config says."""
-        config, folder = self.config, folder or self.starting_model()
-        template, as_chat = config.data.prompt_template, bool(config.data.as_chat)
-        return frozen_policy(folder, template, config.generation, config.precision, as_chat=as_chat).freeze()
+    @cached_property
+    def models(self) -> Models:
+        return Models(self.config, self.sources, self.inputs)
 
-    def tuned_policy(self) -> Policy:
-        """Load the model that this run made, frozen."""
-        return self.load_policy(self.tuned_model()) if "tune-policy" in self.inputs else self.base_policy()
+    @cached_property
+    def hashed_settings(self) -> dict[str, Any]:
+        """The settings that the user gave, with each file and model replaced by the hash of its content."""
+        return Keys(self.unplanned, self.sources).hashed
 
-    def load_policy(self, folder: Path) -> Policy:
-        """Load a tuned policy or adapter, frozen and to sample as this run's config says."""
-        return load_policy(with_base(folder, self.sources), self.config.precision, self.config.generation).freeze()
+    @property
+    def upstream_metrics(self) -> dict[str, Any]:
+        return by_full_name({stage: artifact.manifest.metrics for stage, artifact in self.inputs.items()})
 
     @cached_property
     def scorers(self) -> Scorers:

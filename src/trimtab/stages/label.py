@@ -61,7 +61,7 @@ def run(job: Job) -> Results:
 
 def _sampled(job: Job, settings: Label) -> Iterator[Samples]:
     """Yield batches of comparisons, with the responses of each next to each other."""
-    config, policy = job.config, job.base_policy()
+    config, policy = job.config, job.models.reference()
     preparation = Preparation(job.whole_config.data, job.sources, policy.codec)
     given = [(prompt, preparation.columns(row)) for row, prompt in preparation.prompts()]
     limit = policy.codec.room_for_prompt(config.generation.max_new_tokens, config.data.max_length)

@@ -2,7 +2,7 @@
 
 from trimtab.config.locations import dump
 from trimtab.evaluation.diagnostics import correlation
-from trimtab.methods.rollouts import draw_prompts, sample_table
+from trimtab.rollouts.source import draw_prompts, sample_table
 from trimtab.sampling.cut_off import warn_if_cut_off
 from trimtab.sampling.sampler import sample
 from trimtab.scorers.loading import NORMALIZATION
@@ -16,7 +16,7 @@ from trimtab.training.randomness import generator
 def run(job: Job) -> Results:
     config, spec = job.config, job.config.reward.scorer
     prompts = draw_prompts(job.prompts.tuning, config.normalize.samples, config.seed)
-    samples = sample(job.base_policy(), prompts, generator("normalize", config.seed))
+    samples = sample(job.models.reference(), prompts, generator("normalize", config.seed))
     warn_if_cut_off(samples, config.generation, bool(config.data.as_chat))
     # The policy is gone by now, so the stage never holds two models.
     if spec:

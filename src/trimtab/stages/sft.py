@@ -4,8 +4,7 @@ import time
 
 from trimtab.config.core import Generation
 from trimtab.data.codec import Codec
-from trimtab.data.demonstrations import write_demonstrations
-from trimtab.data.token_tables import Split
+from trimtab.data.demonstrations import read_demonstrations
 from trimtab.data.turns import end_of_turn
 from trimtab.distributed import ranks
 from trimtab.evaluation.improvement import improvement
@@ -13,17 +12,16 @@ from trimtab.methods.sft import SFT, as_demonstration
 from trimtab.models.policy import Policy
 from trimtab.models.policy_files import save_policy
 from trimtab.stages.job import Job, Results
-from trimtab.stages.origin import record_origin
 from trimtab.training.loop import train
 
 
 def run(job: Job) -> Results:
     config = job.config
-    codec = Codec.of(job.original_model(), config.data)
-    rows = demonstrations(job, codec)
+    codec = Codec.of(job.models.original(), config.data)
+    rows = read_demonstrations(config.data, job.sources, codec)
     # Its key holds no `generation`, so the saved model gets room for the longest demonstration.
     generation = Generation(max_new_tokens=min(codec.context // 2, max(sum(row["trained"]) for row in rows.train)))
-    policy = job.policy_to_tune(config.sft, Policy, generation)
+    policy = job.models.policy_to_tune(config.sft, Policy, generation)
     policy.add_end_tokens(end_of_turn(codec))
     learner = SFT(
         policy, rows.train.map(as_demonstration), rows.validation.map(as_demonstration), config.sft, config.seed
@@ -38,12 +36,5 @@ def run(job: Job) -> Results:
     policy.make_plain()
     if ranks.is_rank_zero():
         save_policy(policy, job.folder)
-        record_origin(job, rows.train.column("prompt_id"))
+        job.record_origin(rows.train.column("prompt_id"))
     return results | {"rows": len(rows.train), "held_out": rows.held_out}
-
-
-def demonstrations(job: Job, codec: Codec) -> Split:
-    folder = job.sources.scratch / "demonstrations"
-    folder.mkdir(exist_ok=True)
-    write_demonstrations(job.config.data, job.sources, codec, folder)
-    return Split.read(folder)

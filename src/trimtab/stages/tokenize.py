@@ -9,7 +9,7 @@ from trimtab.data.preparation import Preparation
 from trimtab.data.records import Reader
 from trimtab.data.sources import DataFile, Sources
 from trimtab.data.tally import Report
-from trimtab.stages.base_model import backbone_model, base_model
+from trimtab.models.roles import backbone_model, original_model
 from trimtab.stages.job import Job, Results
 from trimtab.stages.label import COMPARISONS
 
@@ -30,7 +30,7 @@ def run(job: Job) -> Results:
 
 def prepare(config: Config, sources: Sources, labels: list[DataFile], folder: Path) -> Report:
     data = config.data
-    codec = Codec.of(base_model(config.model, data, sources, weights=False), data)
+    codec = Codec.of(original_model(config.model, data, sources, weights=False), data)
     reward_codec = Codec.of(backbone_model(config, sources, weights=False), data)
     preparation = Preparation(data, sources, codec, codec.tokenizer.get_vocab() == reward_codec.tokenizer.get_vocab())
     reader = Reader.of(data, reward_codec.tokenizer, preparation.reads_token_ids)

@@ -8,7 +8,7 @@ from trimtab.distributed import ranks
 from trimtab.evaluation.diagnostics import diagnose
 from trimtab.methods.reward_modelling import Comparison, RewardModelling
 from trimtab.models.reward import RewardModel
-from trimtab.stages.base_model import backbone_model
+from trimtab.models.roles import backbone_model
 from trimtab.stages.job import Job, Results
 from trimtab.tracking.events import FreshSamples
 from trimtab.training.loop import train

@@ -15,18 +15,17 @@ from trimtab.evaluation.alarm import MonitoredLearner
 from trimtab.evaluation.improvement import improvement
 from trimtab.evaluation.measurement import Evaluator
 from trimtab.methods.base import Task
-from trimtab.methods.rollouts import Environment
 from trimtab.models.policy import Policy
 from trimtab.models.policy_files import save_policy
+from trimtab.rollouts.source import RolloutSource
 from trimtab.scorers.scoring import Feature
 from trimtab.stages.job import Job, Results
-from trimtab.stages.origin import record_origin
 from trimtab.training.loop import Learner, train
 
 
 def run(job: Job) -> Results:
     config = job.config
-    policy = job.policy_to_tune(config.policy, resolve_name(config.policy.policy_class))
+    policy = job.models.policy_to_tune(config.policy, resolve_name(config.policy.policy_class))
     task = _task(job, policy)
     learner = config.policy.build(task)
     monitored = _monitored(job, learner, policy)
@@ -46,7 +45,7 @@ def run(job: Job) -> Results:
         results |= improvement(gains.rows, rows.validation.column("prompt_id"), gains.moved, rows.held_out)
     _publish(job, policy)
     if ranks.is_rank_zero():
-        record_origin(job, _trained_prompts(task), _target(job, learner))
+        job.record_origin(_trained_prompts(task), _target(job, learner))
     return results
 
 
@@ -56,8 +55,7 @@ def _publish(job: Job, policy: Policy) -> None:
     if job.config.policy.publish == "adapter":
         from trimtab.models.adapters import Adapter
 
-        base = job.inputs["sft"].uri if "sft" in job.inputs else job.config.model
-        adapter = Adapter.of(policy.lm, Base.of(base, job.sources))
+        adapter = Adapter.of(policy.lm, Base.of(job.models.name_of_start, job.sources))
     else:
         policy.make_plain()
     if ranks.is_rank_zero():
@@ -90,6 +88,6 @@ def _monitored(job: Job, learner: Learner[Any], policy: Policy) -> MonitoredLear
     config = job.config
     if not (config.monitor.checks and config.evaluate.judge):
         return None
-    environment = getattr(learner, "environment", None) or Environment(policy.reference(), job.reward)
-    evaluator = Evaluator(environment, [Feature("judge", job.scorers.load(config.evaluate.judge))])
+    source = getattr(learner, "source", None) or RolloutSource(policy.reference(), job.reward)
+    evaluator = Evaluator(source, [Feature("judge", job.scorers.load(config.evaluate.judge))])
     return MonitoredLearner(learner, policy, evaluator, job.prompts.tuning, config.monitor, config.seed)

@@ -1,1 +1,1 @@
-"""MLflow: runs, live curves and the model registry."""
+"""MLflow's runs: their parameters, curves and tables."""

@@ -63,12 +63,17 @@ class Learner(nn.Module, Generic[B]):
         raise NotImplementedError
 
     def loss(self, batch: B) -> dict[str, Tensor]:
-        """Return named means over the batch. All are logged, and the one named `loss` is minimised."""
+        """Return named terms, each of the shape of `weights`. All are logged, and `loss` is minimised."""
         raise NotImplementedError
 
-    def count(self, batch: B) -> int:
-        """Return the number of terms in each mean of `loss`, which is used to weight micro-batches."""
-        return len(batch.lengths())
+    def weights(self, batch: B) -> Tensor:
+        """Return the weight of each term of `loss`. By default there is one term a row, and all weigh the same."""
+        return torch.ones(len(batch.lengths()))
+
+    def means(self, batch: B) -> dict[str, Tensor]:
+        """Return the weighted mean of each of the loss's terms."""
+        weights = self.weights(batch)
+        return {name: weighted_mean(terms, weights.to(terms)) for name, terms in self.loss(batch).items()}
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         return [{"params": list(self.parameters())}]
@@ -140,15 +145,21 @@ def train(learner: Learner[Any], seed: int, emit: Subscriber, checkpoints: Check
 def accumulate(learner: Learner[B], batch: B) -> dict[str, float]:
     """Accumulate this rank's share of the gradient over micro-batches. Return the means over the global batch."""
     means: dict[str, Tensor] = {}
+    total = float(learner.weights(batch).sum())
     sizes = network.sizes(batch) if (network := next(iter(learner.networks()), None)) else batch.lengths()
     for micro_batch in ranks.micro_batches(sizes, learner.settings.tokens_a_pass):
         part = batch.take(micro_batch.rows)
-        share = micro_batch.counts * learner.count(part) / learner.count(batch)
-        terms = learner.loss(part)
+        share = micro_batch.counts * float(learner.weights(part).sum()) / total
+        terms = learner.means(part)
         (terms["loss"] * share * ranks.world_size).backward()  # gradients are then averaged over the ranks
         means = {name: means.get(name, 0) + term.detach() * share for name, term in terms.items()}
     shares = ranks.all_gather({name: float(mean) for name, mean in means.items()})
     return {name: sum(share[name] for share in shares) for name in means}
+
+
+def weighted_mean(terms: Tensor, weights: Tensor) -> Tensor:
+    """A term of no weight counts for nothing, even if it is not finite."""
+    return (terms.where(weights > 0, 0) * weights).sum() / weights.sum()
 
 
 def _take_step(learner: Learner[Any], optimizer: torch.optim.Optimizer, step: Step) -> None:

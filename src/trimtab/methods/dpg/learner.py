@@ -19,9 +19,9 @@ from trimtab.methods.base import Task
 from trimtab.methods.dpg import Divergence, DPGSettings
 from trimtab.methods.dpg.dual_ascent import DualAscent
 from trimtab.methods.dpg.estimators import DIVERGENCES, RunningZ, effective_sample_size, moment
-from trimtab.methods.rollouts import Environment, Rollouts, prompt_rows, sample_table
 from trimtab.methods.target import Target
-from trimtab.models.policy import Responses
+from trimtab.models.policy import Trajectories
+from trimtab.rollouts.source import Rollouts, RolloutSource, prompt_rows, sample_table
 from trimtab.tracking.events import FreshSamples, ProposalUpdated
 from trimtab.training.loop import Learner, Step
 from trimtab.training.randomness import shuffled
@@ -33,7 +33,7 @@ CALIBRATION_PROMPTS = 16
 
 
 @dataclass(frozen=True)
-class WeightedResponses(Responses):
+class WeightedResponses(Trajectories):
     weights: Tensor  # [rows]; each multiplies a response's log-probability in the loss
 
 
@@ -68,7 +68,7 @@ class DPG(Learner[WeightedResponses]):
             raise InputError("One response cannot estimate its prompt's Z. Set policy.samples_per_prompt to 2 or more.")
         self.divergence = settings.divergence_for([constraint.moment for constraint in task.constraints])
         self.reference = task.policy.reference()
-        self.environment = Environment(self.reference, task.reward, settings.tokens_a_pass)
+        self.source = RolloutSource(self.reference, task.reward, settings.tokens_a_pass)
         self.proposal = task.policy.frozen_copy() if settings.offline else task.policy
         self.target = Target(task.constraints, settings.beta)
         self.dual = DualAscent(len(task.constraints), 0 if settings.offline else settings.dual_rate)
@@ -81,7 +81,7 @@ class DPG(Learner[WeightedResponses]):
         if step.number == 1:
             self._calibrate(step)
         rows = torch.tensor(prompt_rows(len(self.prompts), step, settings.batch_size, settings.samples_per_prompt))
-        rollouts = self.environment.roll_out(self.proposal, [self.prompts[row] for row in rows.tolist()], step.rng)
+        rollouts = self.source.roll_out(self.proposal, [self.prompts[row] for row in rows.tolist()], step.rng)
         rollouts.check_kl(settings.max_token_kl)
         features = self.target.features(rollouts)
         log_score, log_q = self.target.log_score(rollouts, features), _log_density(rollouts)
@@ -94,7 +94,7 @@ class DPG(Learner[WeightedResponses]):
             return
         log_p, log_q = (log_score - self.z.log_z[rows])[usable], log_q[usable]
         rollouts, features = rollouts.take(usable.nonzero().flatten().tolist()), features[usable]
-        logp = self.policy.read(rollouts, self.environment.budget).logp if settings.offline else rollouts.logp
+        logp = self.policy.read(rollouts, self.source.budget).logp if settings.offline else rollouts.logp
         log_pi = _sequence_logp(logp)
         self._measure(step, rollouts, features, log_p, log_pi, log_q)
 
@@ -105,14 +105,15 @@ class DPG(Learner[WeightedResponses]):
         # Samples of zero weight have no gradient, so the backward pass skips them.
         if nonzero := weights.nonzero().flatten().tolist():
             weights = (weights * len(nonzero) / len(weights)).to(rollouts.logp)
-            yield WeightedResponses(rollouts.prompts, rollouts.tokens, rollouts.mask, weights).take(nonzero)
+            tokens, mask, sampled = rollouts.tokens, rollouts.mask, rollouts.sampled
+            yield WeightedResponses(rollouts.prompts, tokens, mask, weights, sampled=sampled).take(nonzero)
 
         if settings.offline:
             distance = DIVERGENCES[settings.proposal_metric]
             self._review_proposal(step, (distance(log_p, log_q, log_q) - distance(log_p, log_pi, log_q)).mean())
 
     def loss(self, batch: WeightedResponses) -> dict[str, Tensor]:
-        return {"loss": -(batch.weights * self.policy(batch).logp.sum(1)).mean()}
+        return {"loss": -batch.weights * self.policy(batch).logp.sum(1)}
 
     def describe_target(self) -> dict[str, Any]:
         fitted = {"coefficients": self.target.coefficients.tolist(), "pointwise": self.target.pointwise.tolist()}
@@ -120,10 +121,10 @@ class DPG(Learner[WeightedResponses]):
 
     def _calibrate(self, step: Step) -> None:
         """Fit the target's coefficients and make a first estimate of Z, from the base model's samples."""
-        prompts, environment = self.prompts[:CALIBRATION_PROMPTS], self.environment
+        prompts, source = self.prompts[:CALIBRATION_PROMPTS], self.source
         count = len(prompts)
         each = max(MIN_SAMPLES_FOR_Z, self.settings.calibration_samples // count)
-        drawn = [environment.roll_out(environment.base, [prompt] * each, step.rng) for prompt in prompts]
+        drawn = [source.roll_out(source.reference, [prompt] * each, step.rng) for prompt in prompts]
         features = torch.stack([self.target.features(rollouts) for rollouts in drawn])
         rewards = torch.stack([rollouts.rewards for rollouts in drawn])
         self.target.fit(features, rewards)
@@ -146,7 +147,7 @@ class DPG(Learner[WeightedResponses]):
         self, step: Step, rollouts: Rollouts, features: Tensor, log_p: Tensor, log_pi: Tensor, log_q: Tensor
     ) -> None:
         """Log divergences and feature means. This runs before the update, so the samples are still unseen."""
-        log_base = _sequence_logp(rollouts.base_logp)
+        log_base = _sequence_logp(rollouts.reference_logp)
         terms = {"kl": DIVERGENCES["kl"](log_pi, log_base, log_q)}
         for name, divergence in DIVERGENCES.items():
             terms[f"target_{name}"] = divergence(log_p, log_pi, log_q)
@@ -156,7 +157,7 @@ class DPG(Learner[WeightedResponses]):
 
         measured = {c.feature.name: features[:, index] for index, c in enumerate(self.target.constraints)}
         measured |= {feature.name: feature.of(rollouts) for feature in self.features}
-        if self.environment.reward:
+        if self.source.reward:
             measured["reward"] = rollouts.rewards.cpu()
         for name, values in measured.items():
             terms[name], terms[f"proposal/{name}"] = moment(values, log_pi, log_q), values

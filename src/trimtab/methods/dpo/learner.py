@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from trimtab.data.batching import pad
-from trimtab.methods.preference.learner import Graded, PreferenceLearner
+from trimtab.methods.preference.learner import PreferenceLearner, WithReference
 from trimtab.methods.reward_modelling import Comparison, comparison_loss, hits
 from trimtab.training.loop import Step
 
@@ -23,15 +23,15 @@ def score_table(rewards: Tensor, rows: Sequence[Comparison]) -> tuple[Tensor, Te
 
 
 class DPO(PreferenceLearner):
-    def batches(self, step: Step) -> Iterator[Graded]:
+    def batches(self, step: Step) -> Iterator[WithReference]:
         yield self.batch_of(step)
 
-    def loss(self, batch: Graded) -> dict[str, Tensor]:
+    def loss(self, batch: WithReference) -> dict[str, Tensor]:
         rewards, best = score_table(self.settings.beta * self.log_ratios(batch), batch.rows)
         chosen, rejected = (rewards.where(side, 0).sum(1) / side.sum(1) for side in (best, ~best & rewards.isfinite()))
         terms = {"loss": comparison_loss(rewards, best), "train_accuracy": hits(rewards, best)}
-        terms |= {"margin": chosen - rejected, "chosen_reward": chosen}  # both sides can fall while the margin grows
-        return {name: term.mean() for name, term in terms.items()}
+        # Both sides can fall while the margin grows.
+        return terms | {"margin": chosen - rejected, "chosen_reward": chosen}
 
     @staticmethod
     def accuracy(log_ratios: Tensor, rows: Sequence[Comparison]) -> Tensor:

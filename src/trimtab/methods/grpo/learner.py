@@ -5,9 +5,8 @@ The KL is a term of the loss, not of the reward, so GRPO does not converge to th
 
 from torch import Tensor
 
-from trimtab.methods.masked import masked_mean
 from trimtab.methods.online.learner import Experience, GroupLearner, clipped_loss
-from trimtab.methods.rollouts import Rollouts
+from trimtab.rollouts.source import Rollouts
 
 
 def group_advantages(rewards: Tensor) -> Tensor:
@@ -15,9 +14,9 @@ def group_advantages(rewards: Tensor) -> Tensor:
     return (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
 
 
-def k3(logp: Tensor, base_logp: Tensor) -> Tensor:
+def k3(logp: Tensor, reference_logp: Tensor) -> Tensor:
     """Return Schulman's k3 estimate of the KL, exp(u) - u - 1. Above u = 10 it is linear, to avoid overflow."""
-    u = base_logp - logp
+    u = reference_logp - logp
     bounded = u.clamp(max=10)
     return bounded.exp() * (1 + u - bounded) - u - 1
 
@@ -29,8 +28,8 @@ class GRPO(GroupLearner):
     def loss(self, batch: Experience) -> dict[str, Tensor]:
         logp = self.forward(batch).logp
         actor = clipped_loss(logp - batch.logp, batch.advantages[:, None], self.settings.clip)
-        penalty = float(self.kl_coef) * k3(logp, batch.base_logp)
-        return {"loss": masked_mean(batch.importance[:, None] * (actor + penalty), batch.mask)}
+        penalty = float(self.kl_coef) * k3(logp, batch.reference_logp)
+        return {"loss": batch.importance[:, None] * (actor + penalty)}
 
-    def count(self, batch: Experience) -> int:
-        return int(batch.mask.sum())
+    def weights(self, batch: Experience) -> Tensor:
+        return batch.sampled

@@ -18,9 +18,9 @@ from trimtab.methods.ilql import ILQLSettings
 from trimtab.methods.ilql.steering import SteeredPolicy
 from trimtab.methods.ilql.sweep import Sweep, as_metrics, best_beta, sweep
 from trimtab.methods.masked import next_values
-from trimtab.methods.rollouts import draw_prompts
-from trimtab.models.policy import Responses
+from trimtab.models.policy import Trajectories
 from trimtab.models.vocabulary import token_logprobs
+from trimtab.rollouts.source import draw_prompts
 from trimtab.tracking.events import Metrics
 from trimtab.training.loop import Learner, Step
 from trimtab.training.randomness import shuffled
@@ -33,7 +33,7 @@ class Episode(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Episodes(Responses):
+class Episodes(Trajectories):
     rewards: Tensor  # [rows, longest]
 
 
@@ -90,10 +90,10 @@ class ILQL(Learner[Episodes]):
 
         loss = q_loss + v_loss + settings.cql_coef * cql + settings.lm_coef * lm_loss
         terms = {"loss": loss, "q_loss": q_loss, "value_loss": v_loss, "cql_loss": cql, "lm_loss": lm_loss}
-        return {name: term.mean() for name, term in terms.items()}
+        return {name: pad_to_mask(term, mask) for name, term in terms.items()}
 
-    def count(self, batch: Episodes) -> int:
-        return int(batch.mask.sum())
+    def weights(self, batch: Episodes) -> Tensor:
+        return batch.mask
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         return [

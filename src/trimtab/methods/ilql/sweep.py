@@ -5,8 +5,8 @@ from statistics import fmean
 
 from trimtab.data.content import Prompt
 from trimtab.methods.base import Task
-from trimtab.methods.rollouts import sample_table
 from trimtab.models.policy import Policy
+from trimtab.rollouts.source import sample_table
 from trimtab.sampling.sampler import Samples, sample
 from trimtab.scorers.scoring import raw_scores, repetition, score_in_detail
 from trimtab.tracking.events import FreshSamples

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from trimtab.methods.base import Task
 from trimtab.methods.preference import PreferenceSettings
-from trimtab.methods.preference.learner import Graded, PreferenceLearner
+from trimtab.methods.preference.learner import PreferenceLearner, WithReference
 from trimtab.methods.reward_modelling import Comparison
 from trimtab.training.loop import Step
 
 
 @dataclass(frozen=True)
-class WithBaseline(Graded):
+class WithBaseline(WithReference):
     kl: Tensor  # [rows], all the same: the whole batch's estimate of the KL from the reference
 
 
@@ -53,8 +53,8 @@ class KTO(PreferenceLearner):
         good = _labels(batch.rows).to(log_ratio.device)
         weights = torch.where(good, self.good_weight, self.bad_weight)
         return {
-            "loss": (weights * prospect_loss(log_ratio, good, batch.kl.to(log_ratio), beta)).mean(),
-            "margin": (2 * beta * weights * torch.where(good, log_ratio, -log_ratio)).mean(),
+            "loss": weights * prospect_loss(log_ratio, good, batch.kl.to(log_ratio), beta),
+            "margin": 2 * beta * weights * torch.where(good, log_ratio, -log_ratio),
         }
 
     @staticmethod

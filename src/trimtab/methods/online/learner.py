@@ -11,8 +11,8 @@ from torch import Tensor
 from trimtab.distributed import ranks
 from trimtab.methods.base import Task
 from trimtab.methods.online import GroupSettings, OnlineSettings
-from trimtab.methods.rollouts import Environment, Rollouts, prompt_rows, sample_table
-from trimtab.models.policy import PolicyOutput, Responses
+from trimtab.models.policy import PolicyOutput, Trajectories
+from trimtab.rollouts.source import Rollouts, RolloutSource, prompt_rows, sample_table
 from trimtab.tracking.events import FreshSamples
 from trimtab.training.loop import Learner, Step
 
@@ -56,7 +56,7 @@ class OnlineLearner(Learner[Experience]):
         super().__init__()
         self.policy, self.prompts, self.settings, self.steps = task.policy, task.prompts, settings, settings.steps
         self.reference = task.policy.reference()
-        self.environment = Environment(self.reference, task.reward, settings.tokens_a_pass)
+        self.source = RolloutSource(self.reference, task.reward, settings.tokens_a_pass)
         self.register_buffer("kl_coef", torch.tensor(settings.kl_coef, dtype=torch.float64))
         self.register_buffer("negative_kl_steps", torch.tensor(0))
         self.kept_pass: PolicyOutput | None = None
@@ -77,9 +77,9 @@ class OnlineLearner(Learner[Experience]):
     def batches(self, step: Step) -> Iterator[Experience]:
         settings = self.settings
         rows = prompt_rows(len(self.prompts), step, settings.batch_size, settings.samples_per_prompt)
-        # A policy that is its own base model needs no second pass.
-        environment = self.environment if settings.kl_coef else replace(self.environment, base=self.policy)
-        rollouts = environment.roll_out(self.policy, [self.prompts[row] for row in rows], step.rng, self._read)
+        # A policy that is its own reference needs no second pass.
+        source = self.source if settings.kl_coef else replace(self.source, reference=self.policy)
+        rollouts = source.roll_out(self.policy, [self.prompts[row] for row in rows], step.rng, self._read)
         kl = self._kl(rollouts)
         step.emit(FreshSamples(step.number, sample_table(rollouts, reward=rollouts.rewards, kl=kl)))
         step.log(**rollouts.summary() | {"kl": kl.nanmean()}, reward=rollouts.rewards.mean(), kl_coef=self.kl_coef)
@@ -95,7 +95,7 @@ class OnlineLearner(Learner[Experience]):
     def describe_target(self) -> dict[str, Any] | None:
         return {"beta": float(self.kl_coef), "coefficients": [], "pointwise": []} if self.kl_coef else None
 
-    def _read(self, samples: Responses, budget: int) -> PolicyOutput:
+    def _read(self, samples: Trajectories, budget: int) -> PolicyOutput:
         """Read fresh samples. Where the first update would make the very same pass, it is made once and kept."""
         passes = ranks.world_size * len(ranks.micro_batches(self.policy.sizes(samples), budget))
         if passes > 1 or self.settings.minibatches > 1:
@@ -109,7 +109,7 @@ class OnlineLearner(Learner[Experience]):
         spacing = 1 if self.settings.kl_coef else min(KL_SPACING, max(1, count // KL_SPACING))
         read = rollouts.take(range(0, count, spacing))
         if not self.settings.kl_coef:
-            read = replace(read, base_logp=self.reference.read(read, self.settings.tokens_a_pass).logp)
+            read = replace(read, reference_logp=self.reference.read(read, self.settings.tokens_a_pass).logp)
         read.check_kl(self.settings.max_token_kl)
         kl = torch.full_like(rollouts.rewards, torch.nan)
         kl[::spacing] = read.kl.sum(1)
@@ -150,4 +150,5 @@ class GroupLearner(OnlineLearner):
         kept = minibatch.take(minibatch.advantages.nonzero().flatten().tolist() or [0])
         if len(kept.logp) < len(minibatch.logp):
             self.kept_pass = None  # it is of no use now, and would hold its memory through the next pass
-        return replace(kept, advantages=kept.advantages * self.count(kept) / self.count(minibatch))
+        share = float(self.weights(kept).sum()) / float(self.weights(minibatch).sum())
+        return replace(kept, advantages=kept.advantages * share)

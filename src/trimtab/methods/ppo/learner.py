@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from trimtab.methods.masked import masked_mean, next_values, whiten
+from trimtab.data.batching import pad_to_mask
+from trimtab.methods.masked import next_values, whiten
 from trimtab.methods.online.learner import Experience, OnlineLearner, clipped_loss, leave_one_out
 from trimtab.methods.ppo import PPOSettings
-from trimtab.methods.rollouts import Rollouts
+from trimtab.rollouts.source import Rollouts
 
 
 @dataclass(frozen=True)
@@ -48,25 +49,26 @@ class PPO(OnlineLearner):
             penalties = float(self.kl_coef) * rollouts.kl.sum(1)
             groups = (scores - penalties).view(-1, self.settings.samples_per_prompt)
             scores = leave_one_out(groups).flatten() + penalties  # which are then paid token by token
-        rewards = token_rewards(scores, rollouts.kl, rollouts.mask, float(self.kl_coef))
-        advantages = gae(rewards, rollouts.values, self.settings.gamma, self.settings.gae_lambda)
+        # Time passes from one sampled token to the next, so those are moved together and then put back.
+        sampled = rollouts.sampled
+        packed = torch.arange(sampled.shape[1], device=sampled.device) < sampled.sum(1, keepdim=True)
+        kl, values = (pad_to_mask(each[sampled], packed) for each in (rollouts.kl, rollouts.values))
+        rewards = token_rewards(scores, kl, packed, float(self.kl_coef))
+        advantages = pad_to_mask(gae(rewards, values, self.settings.gamma, self.settings.gae_lambda)[packed], sampled)
         return WithReturns(**vars(rollouts), advantages=advantages, returns=advantages + rollouts.values)
 
     def prepared(self, minibatch: Experience) -> Experience:
-        return replace(minibatch, advantages=whiten(minibatch.advantages, minibatch.mask))
+        return replace(minibatch, advantages=whiten(minibatch.advantages, minibatch.sampled))
 
     def loss(self, batch: Experience) -> dict[str, Tensor]:
         assert isinstance(batch, WithReturns)
-        settings, mask, importance = self.settings, batch.mask, batch.importance[:, None]
+        settings, importance = self.settings, batch.importance[:, None]
         logp, values = self.forward(batch)
         log_ratio = logp - batch.logp
-        actor = masked_mean(importance * clipped_loss(log_ratio, batch.advantages, settings.clip), mask)
-        critic = masked_mean(importance * value_loss(values, batch.values, batch.returns, settings.value_clip), mask)
-        return {
-            "loss": actor + settings.value_coef * critic,
-            "value_loss": critic,
-            "clipped": masked_mean((log_ratio.expm1().abs() > settings.clip).float(), mask),
-        }
+        actor = importance * clipped_loss(log_ratio, batch.advantages, settings.clip)
+        critic = importance * value_loss(values, batch.values, batch.returns, settings.value_clip)
+        clipped = (log_ratio.expm1().abs() > settings.clip).float()
+        return {"loss": actor + settings.value_coef * critic, "value_loss": critic, "clipped": clipped}
 
-    def count(self, batch: Experience) -> int:
-        return int(batch.mask.sum())
+    def weights(self, batch: Experience) -> Tensor:
+        return batch.sampled

@@ -17,7 +17,7 @@ from trimtab.distributed import ranks
 from trimtab.methods.base import Task
 from trimtab.methods.preference import PreferenceSettings
 from trimtab.methods.reward_modelling import Comparison, Comparisons
-from trimtab.models.policy import Policy, Responses
+from trimtab.models.policy import Policy, Trajectories
 from trimtab.training.loop import Gains, Learner, Step
 from trimtab.training.randomness import Epochs
 
@@ -25,7 +25,7 @@ ROWS_READ_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
-class Graded(Comparisons):
+class WithReference(Comparisons):
     reference_logp: Tensor  # [rows, most responses]
 
 
@@ -36,7 +36,7 @@ def as_comparison(shared: list[int], tails: list[list[int]], best: list[int], **
 def response_logprobs(policy: Policy, rows: Sequence[Comparison], width: int) -> Tensor:
     """Return each response's log-probability: [rows, width], with 0 in the gaps. A row's prompt is computed once."""
     tokens, mask = pad([tail for row in rows for tail in row.tails], policy.device)
-    responses = Responses([Prompt("", row.shared) for row in rows for _ in row.tails], tokens, mask)
+    responses = Trajectories([Prompt("", row.shared) for row in rows for _ in row.tails], tokens, mask)
     logp = pad_to_mask(policy.logprobs(policy.states(responses), tokens[mask], temperature=1), mask).sum(1)
     present = torch.arange(width) < torch.tensor([len(row.tails) for row in rows])[:, None]
     return pad_to_mask(logp, present.to(policy.device))
@@ -85,13 +85,13 @@ class PreferenceLearner(Learner[Any]):
     def read(self, rows: Iterable[Comparison]) -> Tensor:
         return read_logprobs(self.policy, rows, self.width, self.settings.tokens_a_pass)
 
-    def batch_of(self, step: Step) -> Graded:
+    def batch_of(self, step: Step) -> WithReference:
         if step.number == 1:
             self.read_reference()
         rows = self.schedule.rows(step.number)
-        return Graded([self.rows[row] for row in rows], self.reference_logp[rows])
+        return WithReference([self.rows[row] for row in rows], self.reference_logp[rows])
 
-    def log_ratios(self, batch: Graded) -> Tensor:
+    def log_ratios(self, batch: WithReference) -> Tensor:
         logp = response_logprobs(self.policy, batch.rows, self.width)
         return logp - batch.reference_logp.to(logp)
 

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from trimtab.methods.online.learner import Experience, GroupLearner, clipped_loss, leave_one_out
-from trimtab.methods.rollouts import Rollouts
+from trimtab.rollouts.source import Rollouts
 
 
 class RLOO(GroupLearner):
@@ -14,4 +14,4 @@ class RLOO(GroupLearner):
     def loss(self, batch: Experience) -> dict[str, Tensor]:
         # On fresh samples the ratio is 1, and this has the gradient of -advantage * log pi.
         log_ratio = (self.forward(batch).logp - batch.logp).sum(1)
-        return {"loss": (batch.importance * clipped_loss(log_ratio, batch.advantages, self.settings.clip)).mean()}
+        return {"loss": batch.importance * clipped_loss(log_ratio, batch.advantages, self.settings.clip)}

@@ -18,10 +18,12 @@ from trimtab.config.gate import Promote
 from trimtab.data.content import Prompt
 from trimtab.data.split import divide, prompt_id
 from trimtab.errors import InputError
-from trimtab.evaluation.gate import MIN_PROMPTS, LeadTrial, SuiteTrial
-from trimtab.evaluation.length import lengths_of
-from trimtab.evaluation.scores import WORSE, worst_drops
-from trimtab.evaluation.sequential import (
+from trimtab.evaluation.intervals import PROMPTS_FOR_A_LEAD
+from trimtab.evaluation.scores import BASE, WORSE, worst_drops
+from trimtab.evaluation.suites import answer, read_suites
+from trimtab.gate.candidate import Candidate
+from trimtab.gate.length import lengths_of
+from trimtab.gate.sequential import (
     CHALLENGER,
     Draw,
     Entry,
@@ -32,19 +34,16 @@ from trimtab.evaluation.sequential import (
     plan_looks,
     scored_pairs,
 )
-from trimtab.methods.rollouts import rewards_of
+from trimtab.gate.trials import LeadTrial, SuiteTrial
+from trimtab.models.lineage import Origin, tuned_by
 from trimtab.models.policy import Policy
+from trimtab.rollouts.source import rewards_of
 from trimtab.sampling.sampler import Samples
 from trimtab.scorers.scoring import Feature, raw_scores, score_or_nan, without_stand_ins
-from trimtab.stages.catalog import tuned_by
-from trimtab.stages.job import Job
-from trimtab.stages.origin import Origin
-from trimtab.stages.suites import answer, read_suites
 from trimtab.tracking.events import FreshSamples
 
 log = logging.getLogger(__name__)
 
-BASE = "the base model"
 LEAD = "lead"  # the referee's trial; the others are named suite/NAME
 NONE_NEW = "No prompt is new to both. Add prompts, or set promote.allow_seen_prompts."
 MEASURES = {"constraints": "closeness to the constraints' targets", "judge": "the judge's score", "reward": "reward"}
@@ -56,7 +55,7 @@ class UnfairContest(Exception):
 
 @dataclass
 class Challenge:
-    job: Job
+    run: Candidate
     gate: Promote
     champion: Mapping[str, Path]  # its name and folder, or nothing
     seed: object
@@ -68,7 +67,7 @@ class Challenge:
 
     @property
     def referee(self) -> Literal["constraints", "judge", "reward", "rows"]:
-        config, has_reward = self.job.config, "normalize" in self.job.inputs
+        config, has_reward = self.run.config, "normalize" in self.run.inputs
         if config.policy.named_constraints() and not has_reward:
             return "constraints"
         return "judge" if config.evaluate.judge else "reward" if has_reward else "rows"
@@ -76,23 +75,23 @@ class Challenge:
     @cached_property
     def prompts(self) -> dict[str, Sequence[Prompt]]:
         """Return the prompts of each trial that samples."""
-        suites = read_suites(self.job.whole_config, self.job.sources)
+        suites = read_suites(self.run.whole_config, self.run.sources)
         prompts: dict[str, Sequence[Prompt]] = {f"suite/{name}": each for name, each in suites.items()}
         if self.referee == "rows":
             return prompts
-        held_out = divide(self.job.prompts.evaluation).gate
+        held_out = divide(self.run.prompts.evaluation).gate
         if not (unseen := [prompt for prompt in held_out if prompt_id(prompt.content) not in self.seen]):
             raise UnfairContest(NONE_NEW)
         return {LEAD: unseen} | prompts
 
-    def run(self) -> dict[Entry, Finding]:
+    def hold(self) -> dict[Entry, Finding]:
         """Hold the trials that sample. `row_contest.py` has the one that reads held-out rows."""
         findings, responses = hold_contest(dict(self._trials()), self.rivals, self._play, self.seed)
         self._show_worst(responses)
         return findings
 
     def _trials(self) -> Iterator[tuple[str, Trial]]:
-        gate, config = self.gate, self.job.config
+        gate, config = self.gate, self.run.config
         if prompts := self.prompts.get(LEAD):
             ids, looks = _ids(prompts), plan_looks(gate.samples, gate.sample_limit)
             trial = LeadTrial(MEASURES[self.referee], ids, looks, self.allows_length_lead, None, self.is_all(ids))
@@ -108,27 +107,29 @@ class Challenge:
     @property
     def allows_length_lead(self) -> bool:
         """If a checker of answers prefers longer responses, it is because more of them are right."""
-        config = self.job.config
+        config = self.run.config
         scorer = config.evaluate.judge or config.reward.scorer
         return self.gate.allow_length_lead or bool(scorer and scorer.checks_answers)
 
     def is_all(self, ids: Tensor) -> bool:
         """Whether these few prompts are the whole task, and not a sample from it."""
         distinct = set(ids.tolist())
-        return distinct == {prompt_id("")} or (self.gate.allow_seen_prompts and len(distinct) < MIN_PROMPTS)
+        return distinct == {prompt_id("")} or (self.gate.allow_seen_prompts and len(distinct) < PROMPTS_FOR_A_LEAD)
 
     @cached_property
     def seen(self) -> set[int]:
         if self.gate.allow_seen_prompts:
             return set()
-        origins = map(Origin.read, [self.job.input(tuned_by(self.job.inputs)), *self.champion.values()])
+        origins = map(Origin.read, [self.run.input(tuned_by(self.run.inputs)), *self.champion.values()])
         # An empty prompt holds nothing to memorise.
         return {id_ for origin in origins if origin for id_ in origin.trained_prompts} - {prompt_id("")}
 
     def load(self, model: str) -> Policy:
         if model in self.champion:
-            return self.job.load_policy(self.champion[model])
-        return self.job.base_policy(folder=self.job.original_model()) if model == BASE else self.job.tuned_policy()
+            return self.run.models.load_tuned(self.champion[model])
+        return (
+            self.run.models.load_plain(self.run.models.original()) if model == BASE else self.run.models.tuned_policy()
+        )
 
     def _play(self, draws: Mapping[Entry, Draw]) -> dict[Entry, Scored]:
         samples: dict[Entry, Samples] = {}
@@ -145,7 +146,7 @@ class Challenge:
 
     def _sample(self, model: str, draws: Mapping[Entry, Draw]) -> dict[Entry, Samples]:
         log.info("Sampling %d responses from %s.", sum(len(draw.rows) for draw in draws.values()), model)
-        policy, max_length = self.load(model), self.job.config.data.max_length
+        policy, max_length = self.load(model), self.run.config.data.max_length
         try:
             return {
                 entry: answer(policy, [self.prompts[entry.trial][row] for row in rows.tolist()], max_length, seed)
@@ -161,13 +162,13 @@ class Challenge:
 
     def _score(self, trial: str, batches: Sequence[Samples]) -> list[tuple[Tensor, Tensor | None]]:
         """Return each batch's scores and, from a reward, its raw scores."""
-        config, scorers = self.job.config, self.job.scorers
+        config, scorers = self.run.config, self.run.scorers
         if trial == LEAD and self.referee == "constraints":
             specs = config.policy.named_constraints().items()
             columns = [_values(scorers.feature(name, spec), batches) for name, spec in specs]
             return [(torch.stack(features, 1), None) for features in zip(*columns, strict=True)]
         if trial == LEAD and self.referee == "reward":
-            reward = scorers.normalized(self.job.inputs["normalize"], config.reward.scorer)
+            reward = scorers.normalized(self.run.inputs["normalize"], config.reward.scorer)
             earned = (rewards_of(reward, samples, config.generation) for samples in batches)
             return [(without_stand_ins(rewards, details), raw_scores(details)) for rewards, details in earned]
         spec = config.evaluate.judge if trial == LEAD else config.evaluate.suites[trial.removeprefix("suite/")].scorer
@@ -183,7 +184,7 @@ class Challenge:
                 prompts = [self.prompts[trial][row] for row in theirs.rows.tolist()]
                 measure = self.referee if trial == LEAD else trial
                 pair = (ours.texts, ours.scores), (theirs.texts, theirs.scores)
-                self.job.emit(FreshSamples(0, worst_drops(measure, rival, prompts, *pair), WORSE))
+                self.run.emit(FreshSamples(0, worst_drops(measure, rival, prompts, *pair), WORSE))
 
 
 def _values(feature: Feature, batches: Sequence[Samples]) -> list[Tensor]:

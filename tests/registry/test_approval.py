@@ -9,10 +9,10 @@ from tests.stand_ins import Nights
 from trimtab.config.reading import read_config
 from trimtab.operations.status import status as status_of
 from trimtab.preflight.facts import Facts
+from trimtab.registry.client import POLICY
+from trimtab.registry.versions import FILES_DIGEST, RECIPE
 from trimtab.runtime import start
 from trimtab.store.artifacts import OWN_MANIFEST
-from trimtab.tracking.model_version import FILES_DIGEST, RECIPE
-from trimtab.tracking.registry import POLICY
 
 MANUAL = "promote.approval=manual"
 

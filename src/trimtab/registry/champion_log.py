@@ -11,17 +11,17 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
+from trimtab.registry.client import Registry
+from trimtab.registry.versions import Change, Version, number_of
 from trimtab.store.artifacts import Store
 from trimtab.store.hashing import digest
-from trimtab.tracking.model_version import Change, Version, number_of
-from trimtab.tracking.registry import Registry
 from trimtab.versions import from_json, to_json
 
 SECONDS_UNTIL_ABANDONED = 3600  # a writer that has not finished by then is dead
 KEPT_ENTRIES = 8  # the history itself is in the registry
 
 
-class Succession:
+class ChampionLog:
     def __init__(self, registry: Registry, store: Store) -> None:
         """The model must be registered already."""
         self.registry, self.storage = registry, store.storage

@@ -10,11 +10,11 @@ from trimtab.data.rows import blaming
 from trimtab.data.sources import Sources
 from trimtab.data.truncation import fit_prompts
 from trimtab.errors import InputError
+from trimtab.models.lineage import Origin
 from trimtab.models.policy import Policy
+from trimtab.models.roles import original_model
 from trimtab.sampling.sampler import Samples, sample
 from trimtab.scorers.loading import Scorers
-from trimtab.stages.base_model import base_model
-from trimtab.stages.origin import Origin
 from trimtab.training.randomness import generator
 
 
@@ -22,7 +22,7 @@ def read_suites(config: Config, sources: Sources) -> dict[str, list[Prompt]]:
     if not config.evaluate.suites:
         return {}
     data = config.data
-    codec = Codec.of(base_model(config.model, data, sources, weights=False), data)
+    codec = Codec.of(original_model(config.model, data, sources, weights=False), data)
     reader = Reader.of(data, codec.tokenizer)
     suites: dict[str, list[Prompt]] = {}
     for name, suite in config.evaluate.suites.items():

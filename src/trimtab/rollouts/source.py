@@ -1,4 +1,4 @@
-"""Sample responses, score them, and read them with the frozen base model."""
+"""Sample trajectories, score them, and read them with the frozen reference."""
 
 import math
 from collections.abc import Sequence
@@ -22,17 +22,17 @@ from trimtab.training.randomness import shuffled
 
 @dataclass(frozen=True)
 class Rollouts(WeightedSamples):
-    base_logp: Tensor  # [rows, longest]
+    reference_logp: Tensor  # [rows, longest]
     rewards: Tensor  # [rows], zero without a reward
     reward_details: list[dict[str, float]]  # each row's raw reward and its parts, by their metrics' names
 
     @property
     def kl(self) -> Tensor:
-        """Each token's term of KL(policy || base): [rows, longest]."""
-        return self.logp - self.base_logp
+        """Each token's term of KL(policy || reference): [rows, longest]."""
+        return self.logp - self.reference_logp
 
     def check_kl(self, limit: float) -> None:
-        if not (kl := float(self.kl.sum() / self.mask.sum())) <= limit:
+        if not (kl := float(self.kl.sum() / self.sampled.sum())) <= limit:
             raise TrimtabError(
                 f"The KL from the base model has run away to {kl:.3g} nats a token, past policy.max_token_kl. "
                 "Lower policy.learning_rate, or raise policy.kl_coef."
@@ -52,30 +52,37 @@ class Rollouts(WeightedSamples):
         return {
             "kl": self.kl.sum(1).mean(),
             "entropy": -self.logp.sum(1).mean(),
-            "length": self.mask.sum(1).double().mean(),
+            "length": self.sampled.sum(1).double().mean(),
             "finished": self.finished.double().mean(),
-            **({"sampler_gap": self.gaps.sum() / self.mask.sum()} if self.gaps.any() else {}),
+            **({"sampler_gap": self.gaps.sum() / self.sampled.sum()} if self.gaps.any() else {}),
             **{name: values.nanmean() for name, values in self.reward_columns().items()},
         }
 
 
 @dataclass(frozen=True)
-class Environment:
-    """What stays fixed while a policy learns."""
+class RolloutSource:
+    """What stays fixed while a policy learns. Each trajectory is one turn: a subclass's `sample` may add more."""
 
-    base: Policy
+    reference: Policy
     reward: Scorer | None
     budget: int = INFERENCE_TOKENS
 
     def roll_out(
         self, policy: Policy, prompts: Sequence[Prompt], rng: torch.Generator, read: Reading | None = None
     ) -> Rollouts:
-        samples = sample_for_ratios(policy, prompts, rng, self.budget, read)
-        base_logp = samples.logp if policy is self.base else self.base.read(samples, self.budget).logp
+        samples = self.sample(policy, prompts, rng, read)
+        reference_logp = samples.logp if policy is self.reference else self.reference.read(samples, self.budget).logp
         rewards, details = samples.logp.new_zeros(len(prompts)), [dict[str, float]()] * len(prompts)
         if self.reward:
             rewards, details = rewards_of(self.reward, samples, policy.generation)
-        return Rollouts(**vars(samples), base_logp=base_logp, rewards=rewards.to(samples.logp), reward_details=details)
+        return Rollouts(
+            **vars(samples), reference_logp=reference_logp, rewards=rewards.to(samples.logp), reward_details=details
+        )
+
+    def sample(
+        self, policy: Policy, prompts: Sequence[Prompt], rng: torch.Generator, read: Reading | None
+    ) -> WeightedSamples:
+        return sample_for_ratios(policy, prompts, rng, self.budget, read)
 
 
 def rewards_of(reward: Scorer, samples: Samples, generation: Generation) -> tuple[Tensor, list[dict[str, float]]]:

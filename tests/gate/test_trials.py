@@ -7,9 +7,9 @@ import torch
 
 from benchmarks.gate import CHAMPION, SHAPES, Night
 from trimtab.config.gate import Promote
-from trimtab.evaluation.gate import LeadTrial, SuiteTrial, broken_limit
 from trimtab.evaluation.intervals import clustered_mean
-from trimtab.evaluation.sequential import CHALLENGER, ERROR, Entry, Scored, hold_contest, plan_looks
+from trimtab.gate.sequential import CHALLENGER, ERROR, Entry, Scored, hold_contest, plan_looks
+from trimtab.gate.trials import LeadTrial, SuiteTrial, broken_limit
 from trimtab.training.randomness import generator
 
 LOOKS = plan_looks(256, 2048)

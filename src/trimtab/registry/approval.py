@@ -5,39 +5,38 @@ from typing import Any
 
 from trimtab.config.schema import Config
 from trimtab.errors import InputError
+from trimtab.registry.champion_log import ChampionLog
+from trimtab.registry.client import CHAMPION, Registry
+from trimtab.registry.versions import NO_VERSION, Change, Version, number_of, predecessors, state_of
 from trimtab.store.artifacts import Store
-from trimtab.tracking.model_version import NO_VERSION, Change, Version, number_of, predecessors
-from trimtab.tracking.registry import CHAMPION, Registry
-from trimtab.tracking.standing import state_of
-from trimtab.tracking.succession import Succession
 
 
 def approve(config: Config, number: int) -> dict[str, Any]:
     """Give the alias to a version that beat the current champion. Approving it twice changes nothing."""
     registry = Registry(config.tracking_uri, config.name)
-    version, succession = registry.version(number), Succession(registry, Store(config.store))
-    previous = number_of(succession.champion())
+    version, champion_log = registry.version(number), ChampionLog(registry, Store(config.store))
+    previous = number_of(champion_log.champion())
     if previous != number:
         passes = [verdict for verdict in version.awaited() if verdict.rival == previous]
         if not passes:
             raise _not_pending(version, previous)
         registry.verify(version)
-        _commit(succession, Change("approved", number, previous, time.time(), passes[-1].name))
+        _commit(champion_log, Change("approved", number, previous, time.time(), passes[-1].name))
     return {"name": config.name, "champion": number, "previous": previous, "champion_changed": previous != number}
 
 
 def roll_back(config: Config, to: int | None = None) -> dict[str, Any]:
     """Give the alias to an earlier champion. A first champion is withdrawn, which leaves none."""
     registry = Registry(config.tracking_uri, config.name)
-    succession = Succession(registry, Store(config.store))
-    change = succession.resume_rollback()  # a retry must not go back a second step
+    champion_log = ChampionLog(registry, Store(config.store))
+    change = champion_log.resume_rollback()  # a retry must not go back a second step
     if not change or to not in (None, change.champion):
-        _commit(succession, change := _rollback(registry, succession, to))
+        _commit(champion_log, change := _rollback(registry, champion_log, to))
     return {"name": config.name, "champion": change.champion, "rolled_back": change.previous, "champion_changed": True}
 
 
-def _rollback(registry: Registry, succession: Succession, to: int | None) -> Change:
-    champion = succession.champion() or registry.resolve(f"@{CHAMPION}")
+def _rollback(registry: Registry, champion_log: ChampionLog, to: int | None) -> Change:
+    champion = champion_log.champion() or registry.resolve(f"@{CHAMPION}")
     if restored := _rollback_target(registry, champion, to):
         try:
             registry.verify(restored)
@@ -76,6 +75,6 @@ def _not_pending(version: Version, champion: int) -> InputError:
     )
 
 
-def _commit(succession: Succession, change: Change) -> None:
-    if not succession.commit(change):
+def _commit(champion_log: ChampionLog, change: Change) -> None:
+    if not champion_log.commit(change):
         raise InputError("The champion has changed just now, so nothing was done. See `trimtab status`.")

@@ -5,8 +5,8 @@ import pytest
 
 from tests.stand_ins import Nights
 from trimtab.errors import Stopped
-from trimtab.tracking.registry import Registry
-from trimtab.tracking.succession import Succession
+from trimtab.registry.champion_log import ChampionLog
+from trimtab.registry.client import Registry
 
 WEAK, STRONG = 2, 3
 
@@ -43,11 +43,11 @@ def test_a_slow_weak_run_does_not_displace_a_strong_one(nights, monkeypatch, bef
         strong.update(nights.gate(STRONG))
 
     if before == "the check":
-        interrupt(monkeypatch, Succession, "commit", overtake)
+        interrupt(monkeypatch, ChampionLog, "commit", overtake)
     elif before == "the alias moves":
         interrupt(monkeypatch, mlflow.MlflowClient, "set_registered_model_alias", overtake)
     else:  # `commit` names its entry right after its check
-        interrupt(monkeypatch, Succession, "commit", lambda: interrupt(monkeypatch, Succession, "_uri", overtake))
+        interrupt(monkeypatch, ChampionLog, "commit", lambda: interrupt(monkeypatch, ChampionLog, "_uri", overtake))
     weak = nights.gate(WEAK)
 
     assert strong["promoted"] and not weak["promoted"]
@@ -56,7 +56,7 @@ def test_a_slow_weak_run_does_not_displace_a_strong_one(nights, monkeypatch, bef
 
 
 def test_a_slow_strong_run_must_beat_the_new_champion_too(nights, monkeypatch):
-    interrupt(monkeypatch, Succession, "commit", lambda: nights.run(WEAK))
+    interrupt(monkeypatch, ChampionLog, "commit", lambda: nights.run(WEAK))
     assert nights.gate(STRONG)["promoted"] and nights.champion == 1
     assert nights.contests == [(STRONG, 0), (WEAK, 0), (STRONG, WEAK)]
     assert nights.project("rollback", "--json").json["champion"] == 2

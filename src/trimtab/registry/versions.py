@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from trimtab.versions import from_json
 
@@ -24,7 +24,7 @@ NO_VERSION = 0
 
 @dataclass(frozen=True)
 class Verdict:
-    """What the gate decided, at the time. Release 0.1.0 stored only the first four fields."""
+    """What the gate decided, at the time. The earliest verdicts have only the first four fields."""
 
     name: str  # the gate's key, and a count if that gate has decided before
     promoted: bool
@@ -147,3 +147,49 @@ def _stays_rolled_back(version: Version, successor: Version) -> bool:
 
 def _number(tag: str | None) -> int | None:
     return None if tag is None else int(tag) if tag.isdigit() else NO_VERSION
+
+
+State = Literal["champion", "pending", "rolled back", "former champion", "lapsed", "rejected", "undecided"]
+
+
+class Standing(NamedTuple):
+    metrics: dict[str, Any]
+    reasons: list[str]
+    state: State
+
+
+def state_of(version: Version, champion: int) -> State:
+    if version.number == champion:
+        return "champion"
+    if version.was_rolled_back:
+        return "rolled back"
+    if version.is_pending(champion):
+        return "pending"
+    if version.previous is not None:
+        return "former champion"
+    if any(verdict.passed for verdict in version.verdicts):
+        return "lapsed"
+    return "rejected" if version.verdicts else "undecided"
+
+
+def standing(version: Version, verdict: Verdict, champion: int, run_id: str | None) -> Standing:
+    """Return the result of `promote` for the run with this id."""
+    state = state_of(version, champion)
+    metrics = {
+        "promoted": verdict.passed and state == "champion",
+        "version": version.number,
+        "champion": champion,
+        "champion_changed": any(change.run_id == run_id for change in version.changes if change.run_id),
+        "pending": state == "pending",
+    }
+    restored = f" to version {version.rolled_back_to}" if version.rolled_back_to else ""
+    news = {
+        "pending": f"It passed the gate, and waits for `trimtab approve CONFIG {version.number}`.",
+        "rolled back": f"It was rolled back{restored}.",
+        "former champion": "It was the champion, and has been replaced.",
+        "lapsed": "It passed the gate, but the champion that it beat has been replaced.",
+    }
+    first = [news[state]] if state in news and (verdict.passed or state == "pending") else []
+    current = f"The champion is version {champion}." if champion else "There is no champion."
+    last = [] if metrics["promoted"] else [current]
+    return Standing(metrics | verdict.figures, first + verdict.reasons + last, state)

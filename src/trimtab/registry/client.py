@@ -4,14 +4,13 @@ import re
 import tempfile
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from trimtab.errors import InputError
-from trimtab.tracking.model_files import damage_in
-from trimtab.tracking.model_version import (
+from trimtab.registry.versions import (
     CHANGE,
     DIGEST,
     EXPIRED,
@@ -23,6 +22,8 @@ from trimtab.tracking.model_version import (
     Verdict,
     Version,
 )
+from trimtab.store.artifacts import OWN_MANIFEST, Artifact, Manifest
+from trimtab.store.hashing import file_digest
 from trimtab.tracking.run import Run
 from trimtab.tracking.server import (
     artifacts_at,
@@ -146,7 +147,7 @@ class Registry:
         self.tag(version.number, {VERDICT + verdict.name: to_json(record).decode()})
 
     def apply(self, change: Change) -> None:
-        """Record the change, and move the alias. Only `Succession` may, since MLflow cannot move it conditionally."""
+        """Record the change, and move the alias. Only `ChampionLog` may, since MLflow cannot move it conditionally."""
         record = {f"{CHANGE}{change.time:.3f}": to_json(asdict(change)).decode()}
         if change.kind == "rolled back":
             self.tag(change.previous, record | {ROLLED_BACK: str(change.champion or "none")})
@@ -207,3 +208,38 @@ def _damaged(version: Version, damage: str) -> InputError:
         f"{version.uri} is damaged: {damage}. Restore {version.source} from a backup. Or stop using it: if it is the "
         "champion, run `trimtab rollback`; then delete the version in MLflow, so that its config can register it anew."
     )
+
+
+def write_manifest(folder: Path, original: Manifest) -> str:
+    """Give a copy of an artifact a manifest of the files that it has now, and return their digest."""
+    manifest = replace(original, files=_hashes(folder))
+    (folder / OWN_MANIFEST).write_bytes(to_json(asdict(manifest)))
+    return Artifact(str(folder), manifest).digest
+
+
+def damage_in(folder: Path, digest: str | None = None) -> str | None:
+    """Say how the files differ from the folder's manifest, or from their digest.
+
+    The earliest versions from a store on S3 have no manifest. The digest still shows any damage, though not where.
+    """
+    try:
+        recorded = Artifact.at(str(folder))
+    except InputError:
+        return f"{OWN_MANIFEST} cannot be read"
+    found = _hashes(folder)
+    for name, entry in recorded.manifest.files.items() if recorded else ():
+        if name not in found:
+            return f"{name} is missing"
+        if found[name] != entry:
+            return f"{name} is not the file that was registered"
+    if digest and Artifact(str(folder), Manifest("", "", files=found)).digest != digest:
+        return "its files are not those that were registered"
+    return None
+
+
+def _hashes(folder: Path) -> dict[str, dict[str, Any]]:
+    paths = sorted(path for path in folder.rglob("*") if path.is_file() and path.name != OWN_MANIFEST)
+    return {
+        path.relative_to(folder).as_posix(): {"size": path.stat().st_size, "sha256": file_digest(path)}
+        for path in paths
+    }

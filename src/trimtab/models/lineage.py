@@ -1,14 +1,11 @@
 """A policy's provenance. It is saved in the policy's folder, so the model registry holds it too."""
 
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from trimtab.versions import from_json
-
-if TYPE_CHECKING:
-    from trimtab.stages.job import Job  # imports torch
 
 ORIGIN = "_origin.json"  # the underscore keeps it out of the policy's digest, since it holds paths
 
@@ -33,16 +30,6 @@ class Origin:
         return cls(**from_json(path.read_bytes(), path)) if path.exists() else None
 
 
-def record_origin(job: "Job", trained_prompts: Iterable[int], target: dict[str, Any] | None = None) -> None:
-    config = job.config
-    parent = Origin.read(job.input("sft") if "sft" in job.inputs else job.sources.model(config.model))
-    itself = {"model": config.model, "pin": asdict(job.sources.pin("model", config.model))}
-    origin = Origin(
-        base=job.inputs["sft"].uri if "sft" in job.inputs else config.model,
-        original=parent.original if parent else itself,
-        trained_prompts=sorted({*trained_prompts, *(parent.trained_prompts if parent else ())}),
-        normalize=job.inputs["normalize"].uri if "normalize" in job.inputs else None,
-        target=target,
-        scorers=job.scorers.record(),
-    )
-    job.write(ORIGIN, vars(origin))
+def tuned_by(stages: Collection[str]) -> str:
+    """Return which of these stages made the model that is evaluated and promoted."""
+    return "tune-policy" if "tune-policy" in stages else "sft"

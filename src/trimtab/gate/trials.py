@@ -7,11 +7,11 @@ from math import ceil
 import torch
 from torch import Tensor
 
-from trimtab.evaluation.intervals import Estimate, clustered_mean
-from trimtab.evaluation.length import at_equal_length
-from trimtab.evaluation.sequential import Finding, Look, Scored
+from trimtab.evaluation.intervals import PROMPTS_FOR_A_LEAD, Estimate, clustered_mean
+from trimtab.evaluation.measurement import closeness
+from trimtab.gate.length import at_equal_length
+from trimtab.gate.sequential import Finding, Look, Scored
 
-MIN_PROMPTS = 7  # with fewer, an equal model wins on all of them more than once in a hundred
 SMALL_LEAD = 0.1  # in standard deviations of the score; the gate does not sample on to find a smaller one
 MIN_SHARE_AT_EQUAL_LENGTH = 0.1  # of a lead; no curve fits a length bias exactly, so some of it always remains
 HEADROOM = 1.35  # a true lead of this many margins is shown about four times in five
@@ -77,9 +77,9 @@ class LeadTrial:
         small = SMALL_LEAD * torch.cat([ours, theirs]).std().item()
 
         unit, units = ("responses", len(rows)) if self.only_these_prompts else ("prompts", prompts)
-        if units < MIN_PROMPTS:
+        if units < PROMPTS_FOR_A_LEAD:
             could_grow = self.only_these_prompts or prompts < len(self.prompt_ids.unique())
-            reason = f"{not_better} Those are too few {unit} to tell: the gate needs at least {MIN_PROMPTS}."
+            reason = f"{not_better} Those are too few {unit} to tell: the gate needs at least {PROMPTS_FOR_A_LEAD}."
             return Finding(
                 None if could_grow and not look.is_last else False, f"{reason} {self._remedy(rows)}", figures
             )
@@ -136,12 +136,6 @@ class SuiteTrial:
             f"{ours.scores.mean():.3g} against {theirs.scores.mean():.3g}, a change of {change}"
         ) + ("." if self.max_drop is None else f", and max_drop is {self.max_drop:g}.")
         return Finding(None if is_open else holds, reason, change.as_metrics(f"suite/{self.name}/lead"))
-
-
-def closeness(features: Tensor, targets: Tensor) -> Tensor:
-    """Return one value a row, whose mean is minus the distance from the features' means to their targets."""
-    gaps = features - targets
-    return -(gaps * torch.ones_like(targets).copysign(gaps.mean(0))).sum(1)
 
 
 def _count(number: int, noun: str) -> str:

@@ -11,29 +11,32 @@ from torch import Tensor
 from trimtab.data.adapter_folders import with_base
 from trimtab.data.codec import Codec
 from trimtab.data.content import Prompt
+from trimtab.data.demonstrations import read_demonstrations
 from trimtab.data.token_tables import Records, Split
 from trimtab.errors import InputError
-from trimtab.evaluation.gate import LeadTrial
-from trimtab.evaluation.sequential import CHALLENGER, Entry, Finding, plan_looks
+from trimtab.gate.contest import LEAD, NONE_NEW, Challenge, UnfairContest
+from trimtab.gate.sequential import CHALLENGER, Entry, Finding, plan_looks
+from trimtab.gate.trials import LeadTrial
 from trimtab.methods.sft import as_demonstration, row_losses
+from trimtab.models.lineage import Origin
 from trimtab.models.policy_files import saved_codec
-from trimtab.stages.contest import LEAD, NONE_NEW, Challenge, UnfairContest
-from trimtab.stages.origin import Origin
-from trimtab.stages.sft import demonstrations
 
 
 def contest_on_rows(challenge: Challenge) -> dict[Entry, Finding]:
     """Compare the models' likelihoods of all held-out rows. There is nothing more to draw, so it looks once."""
-    job = challenge.job
-    codec = Codec.of(job.tuned_model(), job.config.data)
-    rivals = (saved_codec(with_base(each, job.sources)) for each in challenge.champion.values())
-    prompts = job.prompts.evaluation
+    run = challenge.run
+    codec = Codec.of(run.models.tuned(), run.config.data)
+    rivals = (saved_codec(with_base(each, run.sources)) for each in challenge.champion.values())
+    prompts = run.prompts.evaluation
     if any(_format(rival, prompts) != _format(codec, prompts) for rival in rivals):
         raise UnfairContest(
             "They have different tokenizers or templates, or another data.as_chat. "
             "Set evaluate.judge, which reads text."
         )
-    split = Split.read(job.input("tokenize")) if "tune-policy" in job.inputs else demonstrations(job, codec)
+    if "tune-policy" in run.inputs:
+        split = Split.read(run.input("tokenize"))
+    else:
+        split = read_demonstrations(run.config.data, run.sources, codec)
     ids = split.validation.column("prompt_id")
     if not (rows := split.validation.take([row for row, id_ in enumerate(ids) if id_ not in challenge.seen])):
         raise UnfairContest(NONE_NEW)
@@ -51,11 +54,11 @@ def contest_on_rows(challenge: Challenge) -> dict[Entry, Finding]:
 
 def _row_reader(challenge: Challenge, rows: Records[Any]) -> tuple[str, Callable[[str], Tensor]]:
     """Return what is measured, in words, and the function that gives it for a model's rows."""
-    if "tune-policy" not in challenge.job.inputs:
+    if "tune-policy" not in challenge.run.inputs:
         examples = rows.map(as_demonstration)
         return "log-likelihood of held-out demonstrations", lambda model: -row_losses(challenge.load(model), examples)
-    method = challenge.job.config.policy
-    reference = cache(lambda folder: method.row_logprobs(challenge.job.base_policy(folder), rows))
+    method = challenge.run.config.policy
+    reference = cache(lambda folder: method.row_logprobs(challenge.run.models.load_plain(folder), rows))
 
     def accuracy(model: str) -> Tensor:
         log_ratios = method.row_logprobs(challenge.load(model), rows) - reference(_reference_of(challenge, model))
@@ -66,13 +69,13 @@ def _row_reader(challenge: Challenge, rows: Records[Any]) -> tuple[str, Callable
 
 def _reference_of(challenge: Challenge, model: str) -> Path:
     """An implicit reward is a ratio to the model that tuning started from. The champion's may be another one."""
-    job, start = challenge.job, challenge.job.starting_model()
+    run, start = challenge.run, challenge.run.models.start()
     theirs = Origin.read(challenge.champion[model]) if model in challenge.champion else None
-    ours = Origin.read(job.input("tune-policy"))
+    ours = Origin.read(run.input("tune-policy"))
     if not (theirs and ours) or theirs.base_id == ours.base_id or theirs == Origin.read(start):
         return start
     try:
-        return job.sources.model(theirs.base)
+        return run.sources.model(theirs.base)
     except InputError as fault:
         raise UnfairContest(f"The model that it was tuned from is gone, so set evaluate.judge. {fault}") from fault
 

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 
 from trimtab import __version__
-from trimtab.stages.job import Job
-from trimtab.stages.keys import Keys
+from trimtab.gate.candidate import Candidate
 from trimtab.store.hashing import digest
 
 TAG = "trimtab.made_with."
@@ -19,10 +18,10 @@ SUBJECTS = {
 }
 
 
-def made_with(job: Job) -> dict[str, str]:
+def made_with(run: Candidate) -> dict[str, str]:
     """Return the tags for a version: a digest of each subject, by the content of its files and not their names."""
-    values = Keys(job.unplanned, job.sources).hashed
-    trained = job.inputs.get("train-reward")
+    values = run.hashed_settings
+    trained = run.inputs.get("train-reward")
     subjects = {
         "model": values["model"],
         "reward": trained.manifest.key if trained else values["reward"]["scorer"],

@@ -1,0 +1,1 @@
+"""Whether a run's model becomes the champion. Start at promotion.py."""

@@ -1,0 +1,125 @@
+"""Register the policy, and make it the champion if it passes the gate."""
+
+import shutil
+import time
+from dataclasses import replace
+
+from trimtab import __version__
+from trimtab.data.adapter_folders import digests_beneath, is_adapter
+from trimtab.gate.candidate import Candidate
+from trimtab.gate.changes import RELEASE, made_with
+from trimtab.gate.decision import Champion, decide
+from trimtab.models.lineage import tuned_by
+from trimtab.models.policy_files import save_generation
+from trimtab.registry.champion_log import ChampionLog
+from trimtab.registry.client import POLICY, Registry, write_manifest
+from trimtab.registry.versions import (
+    ARTIFACT_URI,
+    BASE_DIGEST,
+    FILES_DIGEST,
+    RECIPE,
+    Change,
+    Standing,
+    Verdict,
+    Version,
+    number_of,
+    standing,
+)
+from trimtab.serving import package
+from trimtab.store.hashing import digest
+
+_RECIPE_SECTIONS = ("model", "sft", "label", "reward", "normalize", "generation", "policy")
+
+
+def promote(run: Candidate) -> Standing:
+    registry = Registry(run.config.tracking_uri, run.config.name)
+    version = registry.holding(run.inputs[tuned_by(run.inputs)].digest)
+    if version and not version.is_expired:
+        registry.verify(version)
+    else:
+        version = _register(run, registry)
+
+    champion_log = ChampionLog(registry, run.store)
+    while not _challenge(run, champion_log, version.number):
+        pass  # another run changed the champion meanwhile, so the new one must be beaten too
+
+    version, champion = registry.version(version.number), number_of(registry.champion())
+    return standing(version, version.verdicts_of(run.key)[-1], champion, run.open_run().id)
+
+
+def _challenge(run: Candidate, champion_log: ChampionLog, number: int) -> bool:
+    """Get a verdict against the current champion, and act on it. Return False if that came too late."""
+    registry, champion = champion_log.registry, champion_log.champion()
+    version = registry.version(number)
+    if not (verdict := version.verdict(run.key, number_of(champion))):
+        verdict = _decide(run, registry, version, champion)
+        registry.record_verdict(version, verdict)
+        if version.is_unused(verdict):  # it won, maybe under another judge than it was registered with
+            registry.tag(number, made_with(run))
+    if not version.is_unused(verdict) or number == number_of(champion):
+        return True
+    if verdict.needs_approval:
+        return number_of(champion_log.champion()) == verdict.rival
+    change = Change("promoted", number, number_of(champion), time.time(), verdict.name, run.open_run().id)
+    return champion_log.commit(change)
+
+
+def _decide(run: Candidate, registry: Registry, version: Version, champion: Version | None) -> Verdict:
+    assert run.config.promote
+    earlier = len(version.verdicts_of(run.key))
+    name = run.key[:16] + (f".{earlier + 1}" if earlier else "")
+    refused = Verdict(name, False, [], {}, rival=number_of(champion), time=time.time())
+    is_champion = version.number == number_of(champion)
+    rolled_back = [] if is_champion else [each for each in registry.versions() if each.was_rolled_back]
+    if same := [each.number for each in rolled_back if each.digest == version.digest]:
+        reason = f"These weights were rolled back, as version {same[0]}. To restore them, move the alias by hand."
+        return replace(refused, reasons=[reason])
+
+    scratch = run.sources.scratch / "champion"
+    try:
+        folder = registry.download(champion.number, scratch) if champion and not is_champion else None
+        passed, reasons, figures = decide(run, Champion(champion.number, champion.tags, folder) if champion else None)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+    doubts = [each.number for each in rolled_back if _casts_doubt(each, _recipe(run), champion)]
+    if passed and doubts:
+        reasons = [f"Version {doubts[-1]} was made with the same settings, and was rolled back.", *reasons]
+    waits = passed and not is_champion and (bool(doubts) or run.config.promote.approval == "manual")
+    return replace(refused, promoted=passed and not waits, needs_approval=waits, reasons=reasons, figures=figures)
+
+
+def _casts_doubt(rolled_back: Version, recipe: str, champion: Version | None) -> bool:
+    """Return whether a rollback speaks against these settings. It does until a later version of them is serving."""
+    # A version from another release may have had any settings.
+    its_recipe = rolled_back.tags.get(RECIPE) if rolled_back.tags.get(RELEASE) == __version__ else None
+    if champion and champion.number > rolled_back.number and its_recipe in (None, champion.tags.get(RECIPE)):
+        return False
+    return its_recipe in (None, recipe)
+
+
+def _recipe(run: Candidate) -> str:
+    """Return a digest of how the model was tuned, whatever the data, the plan that follows from it, and the seed."""
+    values = run.hashed_settings
+    return digest([values.get(section) for section in _RECIPE_SECTIONS])[:16]
+
+
+def _register(run: Candidate, registry: Registry) -> Version:
+    config, tuned = run.config, tuned_by(run.inputs)
+    tags = {ARTIFACT_URI + stage: artifact.uri for stage, artifact in run.inputs.items()} | made_with(run)
+    tags |= {"trimtab.method": run.whole_config.method_name, "trimtab.base_model": config.model, RECIPE: _recipe(run)}
+    if normalize := run.inputs.get("normalize"):
+        tags |= {f"trimtab.{name}": repr(normalize.manifest.metrics[name]) for name in ("gain", "bias")}
+    if is_adapter(run.input(tuned)):
+        tags[BASE_DIGEST] = " ".join(digests_beneath(config.model, run.sources))
+    model = run.sources.scratch / "model"
+    prompts = run.prompts.evaluation
+    tuned_on_chat = bool(config.data.as_chat) or any(not isinstance(prompt.content, str) for prompt in prompts)
+    package(run.input(tuned), model, tuned_on_chat)
+    try:
+        if tuned == "sft":  # it is served as it was evaluated
+            save_generation(model / POLICY, config.generation)
+        tags[FILES_DIGEST] = write_manifest(model / POLICY, run.inputs[tuned].manifest)
+        return registry.register(model, run.open_run(), run.inputs[tuned].digest, tags)
+    finally:
+        shutil.rmtree(model)

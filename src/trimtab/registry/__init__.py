@@ -1,0 +1,1 @@
+"""MLflow's model registry: versions and their verdicts, the champion's log, approval and rollback."""

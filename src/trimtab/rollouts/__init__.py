@@ -1,0 +1,1 @@
+"""Scored trajectories from a policy."""
