@@ -22,7 +22,8 @@ class Rates(NamedTuple):
         return float(f"{rates[above - 1] ** (1 - share) * rates[above] ** share:.0e}")
 
 
-SUPERVISED = Rates(full=(2e-4, 2e-4, 1e-4, 2e-5, 1e-5, 2e-6), lora=(1e-3, 1e-3, 4e-4, 3e-4, 2e-4, 1e-4))
+# A chat model on ordinary dialogues wants less than a model that meets a new kind of text, and forgets at more.
+SUPERVISED = Rates(full=(1e-4, 7e-5, 3e-5, 2e-5, 1e-5, 2e-6), lora=(1e-3, 1e-3, 4e-4, 3e-4, 2e-4, 1e-4))
 REWARD_MODEL = Rates(full=(1e-4, 1e-4, 2e-5, 5e-6, 3e-6, 2e-6), lora=(5e-4, 5e-4, 3e-4, 3e-4, 3e-4, 3e-4))
 PREFERENCES = Rates(full=(4e-5, 3e-5, 2e-6, 1e-6, 5e-7, 2e-7), lora=(3e-4, 3e-4, 1e-5, 1e-5, 5e-6, 5e-6))
 POLICY_GRADIENT = Rates(full=(1e-4, 2e-5, 3e-6, 1e-6, 1e-6, 5e-7), lora=(5e-4, 3e-4, 4e-5, 2e-5, 2e-5, 1e-5))
