@@ -30,13 +30,21 @@ def run_argo(template, launch, scratch, **arguments):
             files = _by_name(templates[name]["outputs"]["parameters"], "valueFrom")
             return {key: Path(re.sub("^/tmp", root, file["path"])).read_text() for key, file in files.items()}
 
+        def arguments_of(task):
+            given = _by_name(task.get("arguments", {}).get("parameters", []), "value")
+            return {key: filled(text) for key, text in given.items()}
+
+        if "dag" not in templates[name]:  # the exit handler, or a trial of whether a pod can start
+            for [step] in templates[name]["steps"] if name == spec["onExit"] else ():
+                if step["name"] != "pause":
+                    run(step["template"], arguments_of(step))
+            return {}
+
         tasks = {task["name"]: task for task in templates[name]["dag"]["tasks"]}
         needs = {key: re.findall(r"([\w-]+)\.Succeeded", task.get("depends", "")) for key, task in tasks.items()}
         for task in map(tasks.get, TopologicalSorter(needs).static_order()):
             if "when" not in task or filled(task["when"]) == "true == true":
-                given = _by_name(task.get("arguments", {}).get("parameters", []), "value")
-                values = {key: filled(text) for key, text in given.items()}
-                outputs = run(task["template"], values)
+                outputs = run(task["template"], arguments_of(task))
                 scope.update({f"tasks.{task['name']}.outputs.parameters.{key}": outputs[key] for key in outputs})
         return {}
 

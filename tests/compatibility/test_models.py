@@ -8,6 +8,7 @@ from tests.compatibility import programs
 from tests.compatibility.cases import CASES
 from tests.compatibility.comparing import assert_keeps_keys
 from tests.project import trimtab
+from trimtab.models.lineage import tuned_by
 
 pytestmark = pytest.mark.slow
 
@@ -36,7 +37,8 @@ def prompts(tmp_path):
 
 @pytest.mark.parametrize("case", CASES)
 def test_generate_gives_the_same_text(old, old_run, prompts, case):
-    same_lines(old, "generate", old_run(case)[1]["tune-policy"]["uri"], prompts)
+    _, stages = old_run(case)
+    same_lines(old, "generate", stages[tuned_by(stages)]["uri"], prompts)
 
 
 @pytest.mark.parametrize(("case", "flags"), [("ppo", ["--best-of", 3]), ("rloo", QRS), ("dpg", QRS)])

@@ -169,7 +169,7 @@ def test_a_run_logs_its_plan_and_the_same_values_set_by_hand_find_its_work(bare)
     bare.set(data={"demonstrations": bare.write("rows.jsonl", questions(60))}, evaluate={"samples": 4})
     ended = bare("run", "--json")
     plan = values(ended.json)
-    assert plan == values(bare("validate", "--json").json) and "sft.learning_rate: 0.0002" in ended.err
+    assert plan == values(bare("validate", "--json").json) and "sft.learning_rate: 0.0001" in ended.err
     assert "to go" in ended.err
     params = bare.runs()[0].data.params
     assert all(params[path] == (value if isinstance(value, str) else json.dumps(value)) for path, value in plan.items())
