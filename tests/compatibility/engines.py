@@ -3,10 +3,13 @@
 `launch(*words)` runs one container. Each function returns the names of the steps that it ran.
 """
 
+import json
 import re
 import uuid
 from graphlib import TopologicalSorter
 from pathlib import Path
+
+from tests.backends.argo import ESCAPING
 
 
 def run_argo(template, launch, scratch, **arguments):
@@ -21,7 +24,8 @@ def run_argo(template, launch, scratch, **arguments):
         scope = workflow | {f"inputs.parameters.{key}": value for key, value in inputs.items()}
 
         def filled(text):
-            return re.sub(r"\{\{(.*?)\}\}", lambda tag: scope[tag[1].strip()], text)
+            """The kubelet undoes the escaping of `$`, so it is left out."""
+            return re.sub(r"\{\{(.*?)\}\}", lambda tag: scope[ESCAPING.sub(r"\1", tag[1].strip())], text)
 
         if container := templates[name].get("container"):
             started.append(name.removeprefix("comp-"))
@@ -90,6 +94,8 @@ def run_kfp(ir, launch, scratch, **arguments):
 
 
 def _kfp_word(word, inputs, folder):
+    if word == "{{$}}":
+        return json.dumps({"outputs": {"outputFile": str(folder / "executor-output")}})
     if placeholder := re.fullmatch(r"\{\{\$\.(inputs|outputs)\.\w+(?:\['(\w+)'\].*)?\}\}", word):
         side, name = placeholder.groups()
         return inputs[name] if side == "inputs" else folder / (name or "executor-output")
