@@ -42,7 +42,7 @@ gpu-check:
 	    tests/evaluation/test_alarm.py -m "not slow"
 	PYTHONPATH=src $(PYTHON) -m benchmarks.throughput
 
-# REVIEWS is the folder of the data. See docs/performance.md.
+# REVIEWS is the folder of the data. See docs/figures.md.
 bench: $(ENV) .peers/$(TRL)/installed
 	$(BIN)/python -m benchmarks.versus .peers/$(TRL) $(or $(REVIEWS),$(error Set REVIEWS to the folder of the data)) $(BENCH_FLAGS)
 

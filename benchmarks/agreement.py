@@ -24,8 +24,9 @@ from trimtab.data.demonstrations import write_demonstrations
 from trimtab.data.records import Reader
 from trimtab.data.sources import Sources
 from trimtab.data.token_tables import Split
+from trimtab.data.turns import Demonstration
 from trimtab.methods.base import Task
-from trimtab.methods.sft import SFT, as_demonstration
+from trimtab.methods.sft import SFT
 from trimtab.models.policy_files import base_policy
 from trimtab.training.loop import Step
 
@@ -60,7 +61,7 @@ def our_loss(method, rows, reference, tuned, folder):
     policy = base_policy(reference, "{prompt}", Generation(max_new_tokens=1), "fp32")
     if method == "sft":
         write_demonstrations(data, sources, policy.codec, folder)
-        table = Split.read(folder).train.map(as_demonstration)
+        table = Split.read(folder).train.map(Demonstration)
         learner = SFT(policy, table, table, SFTSettings(batch_size=ROWS, epochs=1), 0)
     else:
         ComparisonWriter(data, sources, Reader({}), policy.codec, role).write([], folder)

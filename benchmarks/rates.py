@@ -13,7 +13,7 @@ from statistics import fmean
 
 import trimtab
 from benchmarks.models import download
-from trimtab.config import rates
+from trimtab.config import sizing
 from trimtab.models.loading import load_skeleton
 from trimtab.scorers.final_answer import matches_exactly
 
@@ -53,13 +53,13 @@ def grpo(model, _, **settings):
 
 
 TASKS = {
-    "sft": (sft, SMALL, rates.SUPERVISED, None),
-    "sft-lora": (sft, SMALL, rates.SUPERVISED, 16),
-    "dpo": (dpo, SMALL, rates.PREFERENCES, None),
-    "dpo-lora": (dpo, SMALL, rates.PREFERENCES, 16),
-    "grpo": (grpo, SMALL, rates.POLICY_GRADIENT, None),
-    "grpo-lora": (grpo, SMALL, rates.POLICY_GRADIENT, 16),
-    "sft-360m": (sft, LARGER, rates.SUPERVISED, None),
+    "sft": (sft, SMALL, sizing.SUPERVISED, None),
+    "sft-lora": (sft, SMALL, sizing.SUPERVISED, 16),
+    "dpo": (dpo, SMALL, sizing.PREFERENCES, None),
+    "dpo-lora": (dpo, SMALL, sizing.PREFERENCES, 16),
+    "grpo": (grpo, SMALL, sizing.POLICY_GRADIENT, None),
+    "grpo-lora": (grpo, SMALL, sizing.POLICY_GRADIENT, 16),
+    "sft-360m": (sft, LARGER, sizing.SUPERVISED, None),
 }
 
 

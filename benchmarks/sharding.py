@@ -16,12 +16,12 @@ from trimtab.config.core import Generation, SFTSettings
 from trimtab.data.content import Prompt
 from trimtab.data.turns import Demonstration
 from trimtab.distributed import ranks
-from trimtab.methods.memory import policy_peak, sft_peak
 from trimtab.methods.rloo import RLOOSettings
 from trimtab.methods.sft import SFT
 from trimtab.models.hardware import best_device, uses_bf16
 from trimtab.models.memory import TRAINED_BYTES, Hardware, Size
 from trimtab.models.policy_files import base_policy, save_policy
+from trimtab.preflight.memory_peaks import policy_peak, sft_peak
 from trimtab.runtime.checkpoints import StoredCheckpoints
 from trimtab.store.artifacts import Store
 from trimtab.tracking.events import StepDone

@@ -15,7 +15,6 @@ from tests.learners import learner_of, planned
 from tests.tiny import make_config, make_tokenizer
 from trimtab.config.core import Generation, RewardSettings
 from trimtab.data.content import Prompt
-from trimtab.methods.memory import policy_peak, reward_peak
 from trimtab.methods.online.learner import Experience
 from trimtab.methods.reward_modelling import Comparison, RewardModelling
 from trimtab.methods.rloo import RLOOSettings
@@ -23,7 +22,9 @@ from trimtab.models.hardware import best_device, uses_bf16
 from trimtab.models.memory import Hardware, Size
 from trimtab.models.policy_files import base_policy
 from trimtab.models.reward import RewardModel
-from trimtab.sampling.sampler import WeightedSamples
+from trimtab.preflight.memory_peaks import policy_peak, reward_peak
+from trimtab.rollouts.source import Rollouts
+from trimtab.sampling.sampler import Samples
 from trimtab.training.loop import accumulate, train
 
 ROWS, PROMPT_TOKENS, GENERATION = 8, 120, Generation(max_new_tokens=8)
@@ -73,10 +74,8 @@ def long_update(folder, plain):
     policy, tokens = base_policy(folder, "{prompt}", GENERATION, "fp32"), ids[:, 16:]
     zeros, ones = torch.zeros_like(tokens).float(), tokens.new_ones(8).float()
     prompts = [Prompt("", row) for row in ids[:, :16].tolist()]
-    samples = WeightedSamples(
-        prompts, tokens, tokens >= 0, [""] * 8, ones, zeros, zeros, importance=ones, gaps=0 * ones
-    )
-    batch = Experience(**vars(samples), reference_logp=zeros, rewards=ones, reward_details=[{}] * 8, advantages=ones)
+    rollouts = Rollouts.unscored(Samples(prompts, tokens, tokens >= 0, [""] * 8, ["finished"] * 8, zeros, zeros))
+    batch = Experience(**vars(rollouts), advantages=ones)
     accumulate(learner_of(policy, prompts, noise, RLOOSettings(micro_batch_tokens=ids.numel())), batch)
     return peak_bytes()
 

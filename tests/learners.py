@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from trimtab.config.sizing import Workload
 from trimtab.methods.base import Task
+from trimtab.rollouts.source import RolloutSource
 from trimtab.scorers.base import Completions, from_function
 
 
@@ -32,3 +33,8 @@ class Rows(list):
 
     def map(self, _):
         return self
+
+
+def rolled_out(policy, prompts, rng):
+    """Unscored rollouts, as training samples them."""
+    return RolloutSource(policy.generation, {}).roll_out(policy, prompts, rng)

@@ -18,7 +18,7 @@ import yaml
 from tests.tiny import BAD, GOOD, PLAIN, sentence
 from trimtab import cli
 from trimtab.config.reading import assign
-from trimtab.errors import STOP_SIGNALS
+from trimtab.signals import STOP_SIGNALS
 from trimtab.tracking.server import connect
 
 ROOT = Path(__file__).parent.parent

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 from trimtab.gate import promotion
 from trimtab.gate.decision import Decision
-from trimtab.preflight.facts import Facts
+from trimtab.preflight.plan import Facts
 from trimtab.registry.client import MODEL, POLICY, Registry
 from trimtab.runtime import finish, start
 from trimtab.stages import evaluate, normalize, tokenize, tune_policy

@@ -4,6 +4,7 @@ import ast
 import re
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 
 import pytest
 
@@ -22,12 +23,9 @@ sys.modules.update(dict.fromkeys(["pydantic", "mlflow", "datasets", "kfp", "boto
 
 
 def imported_by(node):
-    """The modules that are imported at run time. Those named only for type annotations do not count."""
-    if isinstance(node, ast.ImportFrom):
-        yield from (f"{node.module}.{alias.name}" for alias in node.names)
-    for_annotations = isinstance(node, ast.If) and getattr(node.test, "id", None) == "TYPE_CHECKING"
-    for child in node.orelse if for_annotations else ast.iter_child_nodes(node):
-        yield from imported_by(child)
+    """Every name that a file imports, even inside a function or only for type annotations."""
+    imports = [each for each in ast.walk(node) if isinstance(each, ast.ImportFrom)]
+    return [f"{each.module}.{alias.name}" for each in imports for alias in each.names]
 
 
 def words_of_code(tree):
@@ -75,6 +73,18 @@ def test_imports_point_down():
         above = tuple(f"trimtab.{name}." for name in LAYERS[:depth])
         for path in (SOURCE / layer).rglob("*.py"):
             assert not [name for name in imported_by(ast.parse(path.read_text())) if name.startswith(above)], path
+
+
+def test_no_import_goes_in_a_circle():
+    paths = {".".join(path.relative_to(SOURCE.parent).with_suffix("").parts): path for path in SOURCE.rglob("*.py")}
+    paths = {name.removesuffix(".__init__"): path for name, path in paths.items()}
+    needs = {
+        module: {
+            name if name in paths else name.rpartition(".")[0] for name in imported_by(ast.parse(path.read_text()))
+        }
+        for module, path in paths.items()
+    }
+    assert paths.keys() <= set(TopologicalSorter(needs).static_order())  # a circle raises CycleError, which names it
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -1,1 +1,1 @@
-"""trimtab beside TRL. `make bench` runs it, and docs/performance.md explains it."""
+"""trimtab beside TRL. `make bench` runs it, and docs/figures.md explains it."""

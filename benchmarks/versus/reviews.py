@@ -1,4 +1,4 @@
-"""The workloads' rows, as token ids, from a folder of reviews. docs/performance.md gives its format.
+"""The workloads' rows, as token ids, from a folder of reviews. docs/figures.md gives its format.
 
 The reviews' own prompts have three words, where a real prompt is mostly longer than its response. So other reviews
 come before each prompt, as they would on a page.

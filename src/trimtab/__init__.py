@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING, Any
 
 from trimtab.errors import InputError, TrimtabError
 from trimtab.tracking.events import FreshSamples, Metrics, ProposalUpdated, StepDone
+from trimtab.versions import __version__ as __version__
 
 if TYPE_CHECKING:
     from trimtab.api import TunedModel, load, tune
 
-__version__ = "0.2.0"
 __all__ = [
     "FreshSamples",
     "InputError",

@@ -13,31 +13,31 @@ from trimtab.config.locations import path_or_hub_id, tracking_uri
 from trimtab.config.reading import checked
 from trimtab.config.schema import Config, PolicyConfig, Reward, default_tracking_uri
 from trimtab.config.scorers import ConstraintSpec, ScorerSpec
-from trimtab.data.adapter_folders import Base
 from trimtab.data.codec import Codec
 from trimtab.data.comparisons import ComparisonWriter
 from trimtab.data.content import Content, Prompt
 from trimtab.data.demonstrations import write_demonstrations
 from trimtab.data.records import Reader
+from trimtab.data.roles import Exchange
 from trimtab.data.rows import Row
 from trimtab.data.sources import Sources, temporary_sources
 from trimtab.data.token_tables import Split
 from trimtab.data.truncation import fit_prompts
-from trimtab.data.turns import end_of_turn
+from trimtab.data.turns import Demonstration, end_of_turn
 from trimtab.errors import InputError
 from trimtab.methods.base import Task
-from trimtab.methods.sft import SFT, as_demonstration
+from trimtab.methods.sft import SFT
 from trimtab.models.policy import Policy
 from trimtab.models.policy_files import base_policy
-from trimtab.models.roles import check_new_tokens, original_model
-from trimtab.preflight.measuring import Exchange, measure
+from trimtab.models.roles import check_new_tokens, original_codec, original_model
+from trimtab.preflight.measuring import measure
 from trimtab.preflight.memory_estimate import Estimator
 from trimtab.preflight.memory_plan import fit_memory
 from trimtab.preflight.plan import Plan, make_plan
 from trimtab.rollouts.source import draw_prompts
 from trimtab.sampling.sampler import sample
 from trimtab.scorers.base import Scorer, TextFunction
-from trimtab.scorers.function import users_function
+from trimtab.scorers.calling import users_function
 from trimtab.scorers.loading import Scorers
 from trimtab.scorers.scoring import Constraint, Feature, fit_normalization, score
 from trimtab.stages.catalog import SECTIONS
@@ -114,12 +114,12 @@ def tune(
         folder = original_model(config.model, data, sources)
         rows = None if asked else _tokenized(learns_from, data, sources, folder)
         tuned = base_policy(folder, prompt_template, sampling, "auto", settings, seed, kind, bool(data.as_chat))
-        base = Base.of(config.model, sources)
+        base = sources.as_base(config.model)
 
     learner: Learner[Any]
     if rows and learns_from == "demonstrations":
         tuned.add_end_tokens(end_of_turn(tuned.codec))
-        learner = SFT(tuned, rows.train.map(as_demonstration), rows.validation.map(as_demonstration), settings, seed)
+        learner = SFT(tuned, rows.train.map(Demonstration), rows.validation.map(Demonstration), settings, seed)
     elif rows:
         learner = settings.build(Task(tuned, [], None, seed, rows=rows.train, held_out_rows=rows.validation, emit=emit))
     else:
@@ -182,7 +182,7 @@ def _tokenized(role: str, data: Data, sources: Sources, model: Path) -> Split:
 
 def _read_prompts(given: Sequence[Content | Mapping[str, Any]], config: Config, sources: Sources) -> list[Prompt]:
     """Return the prompts with their columns. They get their ids once the plan has said how the model reads them."""
-    codec = Codec.of(original_model(config.model, config.data, sources, weights=False), config.data)
+    codec = original_codec(config, sources)
     reader = Reader.of(config.data, codec.tokenizer)
 
     def read(each: Content | Mapping[str, Any]) -> Prompt:

@@ -1,11 +1,8 @@
 """The failures that trimtab can explain. Each carries the exit status that tells automation what to do."""
 
 import errno
-import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 class TrimtabError(Exception):

@@ -5,13 +5,12 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
-from trimtab.data.adapter_folders import Base, is_adapter, with_base
+from trimtab.data.adapter_folders import Base, is_adapter
 from trimtab.data.content import Content
 from trimtab.errors import InputError
 from trimtab.models.policy import Policy
 from trimtab.models.policy_files import load_policy, save_policy
-from trimtab.sampling.answering import answering
-from trimtab.sampling.best_of_n import best_of_n
+from trimtab.sampling.answering import answering, best_of_n
 from trimtab.scorers.base import TextFunction, from_function
 from trimtab.scorers.scoring import score
 from trimtab.training.randomness import generator
@@ -39,7 +38,7 @@ class TunedModel:
         from trimtab.data.sources import temporary_sources
 
         with temporary_sources(default_tracking_uri()) as sources:
-            return cls(load_policy(with_base(folder.absolute(), sources)))
+            return cls(load_policy(sources.with_base(folder.absolute())))
 
     @classmethod
     def from_tuning(cls, policy: Policy, metrics: dict[str, float], base: Base | None = None) -> Self:

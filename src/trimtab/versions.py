@@ -1,10 +1,11 @@
-"""Every stored format carries a version, so that a later release can recognise and migrate it."""
+"""The release's version, and that of stored records, by which a later release can recognise and migrate them."""
 
 import json
 from typing import Any
 
 from trimtab.errors import InputError
 
+__version__ = "0.2.0"
 FORMAT = 1
 
 

@@ -10,10 +10,6 @@ import yaml
 
 from tests.backends.argo import Workflow, by_name
 from tests.project import ended, pairs, spawn, trimtab
-from trimtab.backends.argo.resources import templates
-from trimtab.backends.graph import Graph
-from trimtab.config.reading import read_config
-from trimtab.errors import TrimtabError
 from trimtab.store.storage import storage_for
 
 AWKWARD = """{prompt} {{workflow.uid}} {{$.inputs}} $(HOME) "it's" \\ é🙂\n"""
@@ -225,11 +221,3 @@ def test_the_next_start_closes_a_run_that_was_terminated(remote):
         Workflow(spec, lambda *pod: pod[0][2] == "start" and in_process(*pod)).terminate()
     assert [run.info.status for run in remote.runs()] == ["KILLED", "RUNNING"]
     assert "terminated" in remote.runs()[0].data.tags["trimtab.reasons"]
-
-
-def test_an_unknown_construct_is_an_error(project):
-    config = read_config(project.set(platform={"image": "image"}).file)
-    graph = Graph.of(config)
-    next(task for _, name, task in graph.containers() if name == "tokenize")["parameterIterator"] = {}
-    with pytest.raises(TrimtabError, match="parameterIterator in tokenize"):
-        templates(graph, config.platform, "mutex")

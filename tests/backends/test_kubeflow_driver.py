@@ -7,11 +7,11 @@ from unittest.mock import patch
 
 import pytest
 import yaml
-from kfp import compiler
+from kfp import compiler, dsl
 
 from pipelines.reward_only import reward_only
 from tests.project import ROOT, trimtab
-from trimtab.backends.graph import RUN_ID, Graph, parameters
+from trimtab.backends.graph import Graph, parameters
 from trimtab.runtime.pod_environment import reveal_hidden
 
 # The launcher fills these and no others.
@@ -40,7 +40,7 @@ def check_as_the_driver_does(ir):
                     assert producer in task["dependentTasks"]
                     assert output["outputParameterKey"] in parameters(graph.component(tasks[producer]), "output")
                 elif constant := source.get("runtimeValue"):
-                    assert constant["constant"] == RUN_ID or "{{" not in constant["constant"]
+                    assert constant["constant"] == dsl.PIPELINE_JOB_ID_PLACEHOLDER or "{{" not in constant["constant"]
                 else:
                     assert source["componentInputParameter"] in parameters(parent)
     for executor in ir["deploymentSpec"]["executors"].values():

@@ -8,7 +8,9 @@ from trimtab.config.data import Data
 from trimtab.data.codec import Codec
 from trimtab.data.comparisons import ComparisonWriter
 from trimtab.data.demonstrations import write_demonstrations
-from trimtab.data.preparation import Preparation
+from trimtab.data.prompts import write_prompts, write_texts
+from trimtab.data.records import Reader
+from trimtab.data.roles import Roles
 from trimtab.data.sources import Sources
 
 CHATML = (
@@ -38,18 +40,18 @@ def prepare(tmp_path, plain_codec, caplog):
     def prepared(key, content, name="rows.jsonl", codec=plain_codec, policy_data=None, **settings):
         [file] = saved(tmp_path, name, content)
         data, sources = Data(**PLANNED | {key: str(file.path)} | settings), Sources(tmp_path, "")
-        preparation, tables = Preparation(data, sources, codec), ("train", "validation")
+        roles, tables = Roles(data, sources, Reader.of(data, codec.tokenizer)), ("train", "validation")
         caplog.clear()
         with caplog.at_level(logging.WARNING):
             if key == "prompts":
-                report, tables = preparation.write_prompts(1, tmp_path)[0], ("prompts",)
+                report, tables = write_prompts(roles, codec, 1, tmp_path)[0], ("prompts",)
             elif key == "texts":
-                report, tables = preparation.write_texts(set(), False, tmp_path), ("texts",)
+                report, tables = write_texts(roles, codec, set(), False, tmp_path), ("texts",)
             elif key == "demonstrations":
                 report = write_demonstrations(data, sources, codec, tmp_path)
             else:
                 policy_data = "feedback" if key == "feedback" else policy_data
-                report = ComparisonWriter(data, sources, preparation.reader, codec, policy_data).write([], tmp_path)
+                report = ComparisonWriter(data, sources, roles.reader, codec, policy_data).write([], tmp_path)
         rows = [row for table in tables for row in pq.read_table(tmp_path / f"{table}.parquet").to_pylist()]
         return report[key] | {"table": rows, "warnings": caplog.text}
 

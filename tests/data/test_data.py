@@ -18,7 +18,7 @@ from trimtab.data.codec import Codec
 from trimtab.data.comparisons import ComparisonWriter
 from trimtab.data.records import Reader, clean_spacing
 from trimtab.data.sources import DataFile, Sources
-from trimtab.data.split import is_held_out
+from trimtab.data.split import prompt_id, recorded_ids, split_key
 from trimtab.data.truncation import fit_comparison
 from trimtab.errors import InputError
 
@@ -202,7 +202,17 @@ def test_a_prompt_stays_on_its_side_as_the_data_grows(tokenised):
 def test_case_and_spacing_do_not_move_a_prompt_to_the_other_side():
     rng = random.Random(0)
     for prompt in (sentence(rng, PLAIN) for _ in range(100)):
-        assert is_held_out(prompt, 0.5) == is_held_out(f" {prompt.upper()}\n", 0.5)
+        assert split_key(prompt) == split_key(f" {prompt.upper()}\n")
+
+
+def test_a_question_has_one_split_key_as_text_as_a_turn_and_at_any_point_of_its_dialogue():
+    rng = random.Random(0)
+    for question in (sentence(rng, PLAIN) for _ in range(100)):
+        turn = [{"role": "user", "content": question}]
+        dialogue = [*turn, {"role": "assistant", "content": "So."}, {"role": "user", "content": sentence(rng, PLAIN)}]
+        assert split_key(question) == split_key(turn) == split_key(dialogue) != split_key(f"{question} no")
+        assert split_key(question, template="Q: {prompt}") == split_key(f"Q: {question}")
+        assert {prompt_id(question), prompt_id(turn), prompt_id(dialogue)} == recorded_ids(dialogue)
 
 
 def test_a_cut_fits_the_limit_and_keeps_a_pairs_first_difference(models):

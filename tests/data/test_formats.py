@@ -7,8 +7,8 @@ from datetime import datetime
 import pytest
 
 from tests.data.files import json_lines, saved, workbook
-from trimtab.data.folders import data_files
 from trimtab.data.formats import json_text
+from trimtab.data.pins import data_files
 from trimtab.data.records import Reader
 from trimtab.data.sources import Sources
 from trimtab.errors import InputError

@@ -36,7 +36,6 @@ def test_a_file_that_is_cut_while_it_is_read_still_gives_all_its_rows(project, m
         return rows(*arguments, **keywords)
 
     project.run("--until", "tokenize")  # after which the plan need not read the file
-    monkeypatch.setattr("trimtab.preflight.checks.advise", lambda *_: None)
     monkeypatch.setattr(Reader, "rows", cutting)
     assert project.stages("--until=tokenize", "--force=tokenize")["tokenize"]["metrics"]["preferences/rows"] == 120
     assert len(file.read_text().splitlines()) == 60

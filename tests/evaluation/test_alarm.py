@@ -1,6 +1,7 @@
 """The alarm fires on a gamed reward, and not on noise."""
 
 import random
+from dataclasses import replace
 from math import nan
 
 import torch
@@ -9,11 +10,10 @@ from tests.learners import learner_of
 from tests.tiny import share_of_vowels
 from trimtab.config.core import Generation, MonitorSettings
 from trimtab.evaluation.alarm import MonitoredLearner, alarm
-from trimtab.evaluation.measurement import Evaluator
 from trimtab.methods.rloo import RLOOSettings
 from trimtab.models.policy_files import base_policy
+from trimtab.rollouts.source import loaded
 from trimtab.scorers.base import from_function
-from trimtab.scorers.scoring import Feature
 from trimtab.training.loop import train
 
 
@@ -49,9 +49,11 @@ def monitored(models, judge, stop_early, checks=4):
     settings = RLOOSettings(steps=12, learning_rate=1e-2, kl_coef=0.0, schedule="constant")
     prompts = [policy.codec.prompt(f"the {n}") for n in range(20)]
     method = learner_of(policy, prompts, share_of_vowels, settings)
-    evaluator = Evaluator(method.source, [Feature("judge", from_function(judge))])
+    source = replace(
+        method.source, scorers=method.source.scorers | loaded(judge=from_function(judge)), reference=method.reference
+    )
     watched = MonitoredLearner(
-        method, policy, evaluator, prompts, MonitorSettings(checks=checks, stop_early=stop_early), 0
+        method, policy, source, prompts, MonitorSettings(checks=checks, stop_early=stop_early), 0
     )
     train(watched, 0, lambda event: None)
     return watched
@@ -110,4 +112,4 @@ def test_stopping_early_keeps_the_judges_favourite(models):
     watched = monitored(models, opposite, stop_early=True)
     metrics, alarm = watched.conclude()
     assert alarm is None and metrics["kept_step"] == 0 < metrics["steps"] == metrics["flagged_at"] < 12
-    torch.testing.assert_close(watched.policy.state_dict(), watched.evaluator.source.reference.state_dict())
+    torch.testing.assert_close(watched.policy.state_dict(), watched.source.reference.state_dict())

@@ -70,9 +70,9 @@ def test_a_gamed_reward_is_flagged_and_not_promoted(gated):
 def test_prompts_that_the_champion_was_tuned_on_are_not_used(gated):
     assert verdict(gated, "data.validation_share=0.1")[0]
     prompts = [json.loads(line) for line in (gated.folder / "prompts.jsonl").open()]
-    from trimtab.data.split import is_held_out
+    from trimtab.data.split import is_held_out, split_key
 
-    gated.write("prompts.jsonl", [row for row in prompts if not is_held_out(row["prompt"], 0.1)])
+    gated.write("prompts.jsonl", [row for row in prompts if not is_held_out(split_key(row["prompt"]), 0.1)])
     promoted, _, why = verdict(gated, "policy.steps=20")
     assert not promoted and "No prompt is new" in why
 

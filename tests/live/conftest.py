@@ -7,22 +7,24 @@ from tests.live.cluster import LiveProject, Namespace
 from trimtab.store.storage import _s3
 
 # It imports a file beside it, which --upload must take along. In a pod with HOLD set, rank 0 waits in that step until
-# the test has acted. It waits in the optimiser, since a signal soon ends a scorer that hangs.
+# the test has acted. The scorer pauses the training process and returns, since a signal soon ends a scorer that hangs.
 HOLDING = """
-import itertools, os, pathlib, time
-from torch.optim.optimizer import register_optimizer_step_post_hook
+import itertools, os, pathlib, psutil, threading, time
 from scorers import vowels
 
 calls = itertools.count(1)
 
-def hold(*_):
-    print("holding under", os.getppid(), flush=True)
+def hold(training):
+    print("holding under", training.ppid(), flush=True)
     while not pathlib.Path("/tmp/go").exists():
         time.sleep(0.1)
+    training.resume()
 
 def score(prompts, responses):
     if str(next(calls)) == os.environ.get("HOLD") and os.environ.get("RANK", "0") == "0":
-        register_optimizer_step_post_hook(hold)
+        training = psutil.Process().parent()
+        training.suspend()
+        threading.Thread(target=hold, args=[training]).start()
     return vowels(prompts, responses)
 """
 

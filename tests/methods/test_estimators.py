@@ -164,7 +164,7 @@ def test_the_moment_fit_finds_the_exact_coefficient(scale):
     [
         ([Constraint(Feature("nine", from_function(lambda _, ys: [0.0] * len(ys))), 1.0)], "samples meets nine"),
         ([Constraint(ZERO, 1.5)], "moment 1.5 of zero cannot be reached"),
-        ([Constraint(ZERO, 0.9), Constraint(ZERO._replace(name="again"), 0.1)], "cannot be reached together"),
+        ([Constraint(ZERO, 0.9), Constraint(replace(ZERO, name="again"), 0.1)], "cannot be reached together"),
     ],
 )
 def test_an_impossible_target_stops_the_run(constraints, message):

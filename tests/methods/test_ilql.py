@@ -10,9 +10,8 @@ from tests.tabular import Digits, Table
 from trimtab.config.core import Generation
 from trimtab.data.content import Prompt
 from trimtab.methods.ilql import ILQLSettings
-from trimtab.methods.ilql.learner import Episode
+from trimtab.methods.ilql.learner import Episode, best_beta
 from trimtab.methods.ilql.steering import SteeredPolicy
-from trimtab.methods.ilql.sweep import best_beta
 from trimtab.sampling.sampler import sample
 from trimtab.scorers.scoring import repetition
 from trimtab.training.loop import train

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from tests import tabular
-from tests.learners import learner_of
+from tests.learners import learner_of, rolled_out
 from tests.tabular import BETA, LOG_BASE, LOG_TARGET, PROMPT, SEQUENCES, TRAINING, exact, log_probs, total_variation
 from trimtab.config.registry import SAMPLERS
 from trimtab.methods.grpo import GRPOSettings
 from trimtab.methods.ppo import PPOSettings
 from trimtab.methods.rloo import RLOOSettings
 from trimtab.sampling.builtin import BuiltinSampler
-from trimtab.sampling.sampler import Samples, sample_for_ratios
+from trimtab.sampling.sampler import Samples
 from trimtab.tracking.events import Metrics
 from trimtab.training.loop import Step, accumulate, train
 from trimtab.training.randomness import generator
@@ -36,8 +36,8 @@ class EverySequence:
 
     def sample(self, prompts, settings, rng):
         logp = torch.full((125, 3), 1 / 5, dtype=torch.float64).log()
-        finished = torch.zeros(125, dtype=torch.bool)
-        return Samples(**vars(tabular.everything()), texts=tabular.TEXTS, finished=finished, logp=logp, values=0 * logp)
+        endings = ["cut off"] * 125
+        return Samples(**vars(tabular.everything()), texts=tabular.TEXTS, endings=endings, logp=logp, values=0 * logp)
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def sampled_by(monkeypatch):
 
 
 def test_a_sample_has_the_policys_own_log_probability_and_a_capped_weight(sampled_by):
-    samples = sample_for_ratios(sampled_by(EverySequence), [PROMPT] * 125, generator(0))
+    samples = rolled_out(sampled_by(EverySequence), [PROMPT] * 125, generator(0))
     ratios = 125 * LOG_BASE.exp()
     assert ratios.min() < 1 < 3 < ratios.max()
     torch.testing.assert_close(samples.logp.sum(1), LOG_BASE)
@@ -60,7 +60,7 @@ def test_a_sample_has_the_policys_own_log_probability_and_a_capped_weight(sample
 
 
 def test_the_built_in_samplers_samples_are_not_weighted():
-    samples = sample_for_ratios(tabular.new_policy(), [PROMPT] * 8, generator(0))
+    samples = rolled_out(tabular.new_policy(), [PROMPT] * 8, generator(0))
     assert samples.importance.tolist() == [1] * 8 and not samples.gaps.any()
 
 

@@ -15,10 +15,9 @@ from trimtab.methods.grpo.learner import group_advantages, k3
 from trimtab.methods.ilql import ILQLSettings
 from trimtab.methods.ilql.learner import Episode, expectile_loss
 from trimtab.methods.ilql.steering import SteeredPolicy
-from trimtab.methods.masked import whiten
 from trimtab.methods.online.learner import clipped_loss
 from trimtab.methods.ppo import PPOSettings
-from trimtab.methods.ppo.learner import gae, token_rewards, value_loss
+from trimtab.methods.ppo.learner import gae, token_rewards, value_loss, whiten
 from trimtab.methods.reward_modelling import Comparison, Comparisons, RewardModelling, comparison_loss, hits
 from trimtab.methods.rloo import RLOOSettings
 from trimtab.models.policy import PolicyOutput

@@ -10,7 +10,7 @@ from tests.tabular import BETA, LOG_BASE, LOG_TARGET, PROMPT, exact, frequencies
 from trimtab.errors import TrimtabError
 from trimtab.methods.quasi_rejection import QuasiRejection, acceptance_rate, highest_ceiling
 from trimtab.methods.target import Target
-from trimtab.rollouts.source import RolloutSource
+from trimtab.rollouts.source import RolloutSource, loaded
 from trimtab.scorers.base import from_function
 from trimtab.training.randomness import generator
 
@@ -19,7 +19,8 @@ REWARD = from_function(tabular.reward)
 
 def rejection():
     base = tabular.new_policy()
-    return QuasiRejection(base, RolloutSource(base, REWARD), Target([], BETA), generator(0))
+    source = RolloutSource(base.generation, loaded(reward=REWARD), base)
+    return QuasiRejection(base, source, Target([], BETA), generator(0))
 
 
 def test_quasi_rejection_follows_the_capped_target():

@@ -12,8 +12,8 @@ from trimtab.methods.grpo import GRPOSettings
 from trimtab.methods.ppo import PPOSettings
 from trimtab.methods.rloo import RLOOSettings
 from trimtab.models.policy import Trajectories
-from trimtab.rollouts.source import RolloutSource
-from trimtab.sampling.sampler import WeightedSamples
+from trimtab.rollouts.source import Rollouts, RolloutSource
+from trimtab.sampling.sampler import Samples
 from trimtab.training.loop import Step, accumulate, train
 from trimtab.training.randomness import generator
 
@@ -37,16 +37,13 @@ LOG_SCORE = BASE.sum(1) + REWARDS / BETA
 class TwoTurns(RolloutSource):
     sampled: tuple = RIGHT
 
-    def sample(self, policy, prompts, rng, read):
+    def sample(self, policy, prompts, rng):
         count = len(prompts)
         drawn = torch.multinomial(token_logp(policy).detach().sum(1).exp(), count, replacement=True, generator=rng)
         tokens, sampled = SEQUENCES[POSSIBLE][drawn], torch.tensor([self.sampled] * count)
         trajectories = Trajectories(list(prompts), tokens, torch.ones_like(sampled), sampled=sampled)
-        texts, ones = ["".join(map(str, row)) for row in tokens.tolist()], torch.ones(count)
-        read = policy.read(trajectories)._asdict()
-        return WeightedSamples(
-            **vars(trajectories), **read, texts=texts, finished=ones.bool(), importance=ones, gaps=0 * ones
-        )
+        texts, read = ["".join(map(str, row)) for row in tokens.tolist()], policy.read(trajectories)._asdict()
+        return Rollouts.unscored(Samples(**vars(trajectories), **read, texts=texts, endings=["finished"] * count))
 
 
 def learner_with_turns(settings, sampled):

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, GenerationConfig
 
+from tests.learners import rolled_out
 from tests.models.test_memory_settings import PROMPTS
 from tests.training.test_training import SETTINGS, build, logged
 from trimtab.config.core import Generation
@@ -19,7 +20,7 @@ from trimtab.models.half_precision import expert_weights, round_into
 from trimtab.models.loading import load_frozen
 from trimtab.models.policy_files import base_policy, frozen_policy, load_policy, save_policy
 from trimtab.models.reward import RewardModel
-from trimtab.sampling.sampler import sample, sample_for_ratios
+from trimtab.sampling.sampler import sample
 from trimtab.training.randomness import generator
 
 GENERATION = Generation(max_new_tokens=4)
@@ -82,7 +83,7 @@ def test_a_policy_is_published_as_its_checkpoint_came(models, tmp_path, lora_ran
     (source / "preprocessor_config.json").write_text('{"size": 896}')
     learner = build(source, replace(SETTINGS["rloo"], lora_rank=lora_rank, learning_rate=0.03), "bf16")
     logged(learner)
-    samples = sample_for_ratios(learner.policy, PROMPTS, generator(0))
+    samples = rolled_out(learner.policy, PROMPTS, generator(0))
     before = load_file(source / "model.safetensors").keys()
     shutil.rmtree(source)
 
@@ -123,7 +124,7 @@ def test_rounding_keeps_the_mean_and_what_is_exact(dtype):
 
 def test_frozen_experts_are_in_bf16_and_read_exactly_as_trained_ones(models):
     policy = base_policy(models("qwen3_moe", **EXPERTS), "{prompt}", GENERATION, "bf16")
-    reference, samples = policy.reference(), sample_for_ratios(policy, PROMPTS, generator(0))
+    reference, samples = policy.reference(), rolled_out(policy, PROMPTS, generator(0))
     assert {weight.dtype for weight in expert_weights(reference).values()} == {torch.bfloat16}
     assert torch.equal(reference.read(samples).logp, samples.logp)
 

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from tests.learners import rolled_out
 from tests.models.test_models import ARCHITECTURES, policy_of, random_ids
 from tests.training.test_training import SETTINGS, Folders, build, every_method, logged
 from trimtab.data.content import Prompt
@@ -15,7 +16,7 @@ from trimtab.models.hardware import linear_layers
 from trimtab.models.packing import Branch
 from trimtab.models.policy_files import load_policy, save_policy
 from trimtab.models.reward import RewardModel
-from trimtab.sampling.sampler import sample, sample_for_ratios
+from trimtab.sampling.sampler import sample
 from trimtab.training.loop import Step, accumulate, train
 from trimtab.training.randomness import generator
 
@@ -100,7 +101,7 @@ def test_with_gradient_checkpointing_the_reference_stays_behind(models):
 @pytest.mark.parametrize(("architecture", "config"), ARCHITECTURES)
 def test_a_reference_in_bf16_reads_exactly_as_its_policy_does(models, architecture, config):
     policy = policy_of(models(architecture, **config), "bf16")
-    reference, samples = policy.reference(), sample_for_ratios(policy, PROMPTS, generator(0))
+    reference, samples = policy.reference(), rolled_out(policy, PROMPTS, generator(0))
     for network, dtype in ((policy, torch.float32), (reference, torch.bfloat16)):
         assert {layer.weight.dtype for layer in linear_layers(network.backbone).values()} == {dtype}
     assert torch.equal(reference.read(samples).logp, samples.logp)

@@ -15,8 +15,8 @@ from trimtab.data.codec import Codec
 from trimtab.data.content import Prompt
 from trimtab.errors import InputError
 from trimtab.models import vocabulary
-from trimtab.models.loading import load_model
-from trimtab.models.packing import PACKABLE, Branch, can_pack, packed_states, padded_states, unpacked_states
+from trimtab.models.loading import load_frozen
+from trimtab.models.packing import PACKABLE, Branch, can_pack, packed_states, unpacked_states
 from trimtab.models.policy_files import base_policy, load_policy, save_policy
 from trimtab.models.reward import RewardModel
 from trimtab.sampling.sampler import sample
@@ -34,16 +34,6 @@ def policy_of(folder, precision="fp32", **generation):
 
 def random_ids(rng, shortest, longest):
     return [rng.randrange(2, 300) for _ in range(rng.randint(shortest, longest))]
-
-
-@pytest.mark.parametrize("architecture", ["gpt2", "llama", "gpt_neox"])
-@pytest.mark.parametrize("seed", range(3))
-def test_padding_and_gaps_change_nothing(models, architecture, seed):
-    backbone = load_model(AutoModelForCausalLM, models(architecture)).base_model
-    ids = torch.randint(300, (4, 20), generator=generator(seed)).to(backbone.device)
-    mask = (torch.rand(4, 20, generator=generator(seed)) < 0.6).to(backbone.device)
-    for states, row, real in zip(padded_states(backbone, ids, mask), ids, mask, strict=True):
-        torch.testing.assert_close(states[real], backbone(row[real][None]).last_hidden_state[0], atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("architecture", PACKABLE)
@@ -125,7 +115,7 @@ def test_a_mismatch_is_named(models, tmp_path, change, message):
 
 def test_a_reward_head_is_never_made_up_when_scoring(models):
     with pytest.raises(InputError, match=r"score\.weight is missing"):
-        load_model(AutoModelForSequenceClassification, models())
+        load_frozen(AutoModelForSequenceClassification, models())
 
 
 def test_there_is_exactly_one_start_token(models):

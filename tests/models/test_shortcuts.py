@@ -12,7 +12,7 @@ from tests.training.test_training import SETTINGS, build, logged
 from trimtab.config.core import MemorySettings
 from trimtab.data.content import Prompt
 from trimtab.methods.online.learner import OnlineLearner
-from trimtab.models import attention, half_precision, last_block, reordering
+from trimtab.models import attention, half_precision, packing, reordering
 from trimtab.models.half_precision import Centred
 from trimtab.models.packing import PACKABLE, Branch, packed_states, unpacked_states
 from trimtab.models.policy import Policy
@@ -39,16 +39,16 @@ def assert_packed_as_padded(backbone, branches):
 
 @pytest.mark.parametrize("family", PACKABLE)
 def test_the_last_mlp_runs_only_on_wanted_tokens(models, monkeypatch, branches, family):
-    monkeypatch.setattr(last_block, "LEAST_SAVING", 0)
+    monkeypatch.setattr(packing, "LEAST_SAVING", 0)
     backbone, shapes = policy_of(models(family)).backbone, []
-    first_layer = next(last_block.blocks_of(backbone)[-1].mlp.children())
+    first_layer = next(packing.blocks_of(backbone)[-1].mlp.children())
     first_layer.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
     assert_packed_as_padded(backbone, branches)
     assert shapes[-1][:-1].numel() <= sum(branch.wanted for branch in branches) < shapes[0][:-1].numel()
 
 
 def test_gradient_checkpointing_recomputes_the_same_last_block(models, monkeypatch, branches):
-    monkeypatch.setattr(last_block, "LEAST_SAVING", 0)
+    monkeypatch.setattr(packing, "LEAST_SAVING", 0)
     policy = policy_of(models()).prepare(MemorySettings(gradient_checkpointing=True), 0)
     assert_packed_as_padded(policy.backbone, branches)
 

@@ -9,8 +9,7 @@ import trimtab as api
 from tests.project import VOWELS
 from tests.tiny import GOOD, PLAIN, sentence
 from trimtab.config.schema import Config
-from trimtab.preflight.facts import DataFacts, Facts
-from trimtab.preflight.plan import make_plan
+from trimtab.preflight.plan import DataFacts, Facts, make_plan
 from trimtab.stages.catalog import stages_of
 
 CHECKER = {"data": {"prompts": "p"}, "reward": {"scorer": {"answer": "a"}}}
@@ -32,7 +31,7 @@ def planned(sections, rows=400, parameters=135e6, context=8192, prompt=40, respo
     """Return the planned config, for data that has these numbers."""
     config = Config.model_validate({"name": "n", "model": "m", **sections})
     data = {
-        role: DataFacts(rows, rows, prompt, prompt + response, response * (role != "prompts"), 0, 0)
+        role: DataFacts(rows, rows, prompt, prompt + response, response * (role != "prompts"), 0, 0, 0, 0)
         for role in sections["data"].keys() & {"demonstrations", "preferences", "prompts"}
     }
     return make_plan(config, Facts(parameters, parameters, context, True, data), stages_of(config)).config

@@ -69,7 +69,7 @@ def test_limits_that_cut_most_of_the_data_draw_warnings(project):
     assert not warnings_of(project)
     project.set(generation__max_new_tokens=1, data__max_length=4, data__max_dropped_share=1)
     for warned in (warnings_of(project), " ".join(project.run("--until", "tokenize")["warnings"])):
-        assert "generation.max_new_tokens is 1, but 100 %" in warned and "data.max_length is 4, but 100 %" in warned
+        assert "generation.max_new_tokens is 1, but most" in warned and "data.max_length is 4, but most" in warned
 
 
 @pytest.mark.parametrize("section", ["reward", "policy"])

@@ -8,7 +8,7 @@ from tests.project import trimtab
 from tests.stand_ins import Nights
 from trimtab.config.reading import read_config
 from trimtab.operations.status import status as status_of
-from trimtab.preflight.facts import Facts
+from trimtab.preflight.plan import Facts
 from trimtab.registry.client import POLICY
 from trimtab.registry.versions import FILES_DIGEST, RECIPE
 from trimtab.runtime import start

@@ -217,8 +217,9 @@ def test_secrets_reach_no_log_record_or_file(project, bucket, mlflow_server, mon
     assert not [secret for secret in secrets for content in seen if secret.encode() in content]
 
 
-def test_sigterm_inside_a_scorer_is_not_the_scorers_fault(project):
-    project.scored_by().write("scorers.py", "import signal\ndef vowels(*_): signal.raise_signal(signal.SIGTERM)")
+def test_sigterm_during_a_call_to_a_scorer_is_not_the_scorers_fault(project):
+    code = "import os, signal, time\ndef vowels(*_): os.kill(os.getppid(), signal.SIGTERM), time.sleep(1000)"
+    project.scored_by().write("scorers.py", code)
     assert project("run").status == 143
     assert project.runs()[-1].info.status == "KILLED"
 
@@ -303,7 +304,7 @@ def test_what_a_dead_run_left_behind_breaks_no_later_run(project, left, monkeypa
 
 
 def test_a_report_that_cannot_be_drawn_still_ends_the_run(project, monkeypatch):
-    monkeypatch.setattr("trimtab.runtime.report.render", lambda *_: 1 / 0)
+    monkeypatch.setattr("trimtab.runtime.finish.render", lambda *_: 1 / 0)
     result = project.run("--until", "tokenize")
     assert "Ran until tokenize" in Path(result["report"]).read_text() and project.runs()[-1].info.status == "FINISHED"
 

@@ -16,7 +16,7 @@ from tests.servers import free_port
 from trimtab.backends.cluster import PodPlan
 from trimtab.backends.nodes import node_job
 from trimtab.config.reading import read_config
-from trimtab.distributed.failures import ProcessLost, first_failure, reporting_failure
+from trimtab.distributed.launch import ProcessLost, first_failure, reporting_failure
 from trimtab.errors import InputError
 from trimtab.runtime import node_job as node_job_module
 from trimtab.runtime import nodes, pod_environment
@@ -31,7 +31,7 @@ def vowels(prompts, responses):
     died = pathlib.Path(os.environ["DIED"])
     if os.environ.get("RANK") == "1" and next(calls) == 3 and not died.exists():
         died.touch()
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getppid(), signal.SIGKILL)
     return [sum(letter in "aeiou" for letter in text) / (1 + len(text)) for text in responses]
 """
 

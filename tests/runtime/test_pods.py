@@ -9,19 +9,23 @@ import torch
 from tests.project import trimtab
 from trimtab import cli
 from trimtab.config.platform import Platform
-from trimtab.runtime.causes import cause
 from trimtab.runtime.faults import Failure
+from trimtab.runtime.outcome import cause
 
 STOPPING = """
-import os, signal
+import json, os, pathlib, signal, time
 
 def vowels(prompts, responses):
-    if os.environ.get("STOP"):
-        signal.raise_signal(signal.SIGTERM)
-    if os.environ.get("WATCH"):
+    here = pathlib.Path(__file__).parent
+    if (here / "stop").exists():
+        (here / "stop").unlink()
+        os.kill(os.getppid(), signal.SIGTERM)
+        time.sleep(1000)
+    if (here / "watch").exists():
         from trimtab.tracking.server import connect
-        run = connect(os.environ["WATCH"]).get_run(os.environ["RUN"])
-        print("during the retry:", run.info.status, run.data.tags.get("trimtab.verdict"))
+        uri, run_id = json.loads((here / "watch").read_text())
+        run = connect(uri).get_run(run_id)
+        (here / "during-the-retry").write_text(f"{run.info.status} {run.data.tags.get('trimtab.verdict')}")
     return [len(text) for text in responses]
 """
 
@@ -33,19 +37,18 @@ def step(project, *words):
         return trimtab("step", *words, "--config", json.dumps(project.config), "--execution=pod", *outputs[words[0]])
 
 
-def test_a_stopped_pod_closes_the_run_and_a_retry_opens_it_again(project, monkeypatch):
+def test_a_stopped_pod_closes_the_run_and_a_retry_opens_it_again(project):
     project.scored_by().write("scorers.py", STOPPING)
     assert step(project, "start", "--until=normalize").status == step(project, "stage", "tokenize").status == 0
     normalize = ("stage", "normalize", "tokenize", (project.folder / "out").read_text())
-    with monkeypatch.context() as stopping:
-        stopping.setenv("STOP", "1")
-        assert step(project, *normalize).status == 143
+    project.write("stop", "")
+    assert step(project, *normalize).status == 143
     [run] = project.runs()
     assert run.info.status == "KILLED" and "terminated" in run.data.tags["trimtab.reasons"]
 
-    monkeypatch.setenv("WATCH", project.config["tracking_uri"])
-    monkeypatch.setenv("RUN", run.info.run_id)
-    assert "during the retry: RUNNING None" in step(project, *normalize).out
+    project.write("watch", json.dumps([project.config["tracking_uri"], run.info.run_id]))
+    assert step(project, *normalize).status == 0
+    assert (project.folder / "during-the-retry").read_text() == "RUNNING None"
     assert step(project, "finish").out == "Ran until normalize.\n"
     [run] = project.runs()
     assert run.info.status == "FINISHED" and "trimtab.reasons" not in run.data.tags

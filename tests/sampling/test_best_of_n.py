@@ -6,7 +6,7 @@ import pytest
 
 from tests import tabular
 from tests.tabular import PROMPT, exact, frequencies
-from trimtab.sampling.best_of_n import best_of_n
+from trimtab.sampling.answering import best_of_n
 from trimtab.sampling.sampler import sample
 from trimtab.scorers.base import from_function
 from trimtab.scorers.scoring import score

@@ -7,9 +7,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from tests.learners import rolled_out
 from tests.models.test_models import ARCHITECTURES, policy_of, random_ids
 from trimtab.data.content import Prompt
-from trimtab.sampling.sampler import sample, sample_for_ratios
+from trimtab.sampling.sampler import sample
 from trimtab.training.randomness import generator
 
 
@@ -70,6 +71,6 @@ def test_the_end_token_is_an_action_with_a_log_probability(models):
 
 def test_in_bf16_the_first_ratio_is_still_one(models):
     policy = policy_of(models(), "bf16")
-    samples = sample_for_ratios(policy, [Prompt("", [5, 6])] * 4, generator(0))
+    samples = rolled_out(policy, [Prompt("", [5, 6])] * 4, generator(0))
     torch.testing.assert_close(policy(samples).logp, samples.logp, atol=1e-6, rtol=0)
     torch.testing.assert_close(policy_of(models()).read(samples).logp, samples.logp, atol=0.1, rtol=0)

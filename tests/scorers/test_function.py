@@ -1,17 +1,17 @@
 import asyncio
+import json
 import math
 import os
-import subprocess
 import sys
 import textwrap
 
 import pytest
 import torch
 
-from tests.project import trimtab
+from tests.project import ended, spawn, trimtab
 from trimtab.errors import InputError
 from trimtab.scorers.base import Completions
-from trimtab.scorers.function import users_function
+from trimtab.scorers.calling import users_function
 
 CHAT = [{"role": "user", "content": "Hi"}]
 BATCH = Completions(["p", CHAT], ["fine", "odd one"], [[1], [2, 3]], columns=[{"n": 1, "tags": ["a"]}, {"n": 2}])
@@ -115,9 +115,7 @@ def test_a_wrong_result_is_refused(returned, message):
     [
         ("def", "1 / 0", "raised ZeroDivisionError"),
         ("def", "sys.exit()", r"called exit\(None\)"),
-        ("def", "os._exit(0)", r"called exit\(0\)"),
         ("def", "raise GeneratorExit", "raised GeneratorExit"),
-        ("def", "with suppress(BaseException): time.sleep(1000)", "ran for over 0.5 s"),
         ("async def", "sys.exit(3)", r"called exit\(3\)"),
         ("def", "time.sleep(1000)", "ran for over 0.5 s"),
         ("def", "signal.alarm(0), time.sleep(1000)", "ran for over 0.5 s"),
@@ -135,6 +133,48 @@ def test_a_fault_shows_its_line_and_its_response(written, kind, fault, message):
     """
     with pytest.raises(InputError, match=rf'(?s){message}.* on the response .odd one.*rewards\.py", line 6, in score'):
         written(code, timeout=0.5)(BATCH)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("os._exit(7)", "ended its process with status 7 on the response .odd one"),
+        ("os.kill(os.getpid(), signal.SIGSEGV)", "ended its process with status -11 on the response .odd one"),
+        ("list(ThreadPoolExecutor().map(time.sleep, [1000] * 3))", "ran for over 0.5 s"),
+        ("signal.signal(signal.SIGINT, signal.SIG_IGN), time.sleep(1000)", "ran for over 0.5 s"),
+    ],
+)
+def test_a_function_that_crashes_or_cannot_be_interrupted_harms_nothing(written, fault, message):
+    code = f"""
+        import os, signal, time; from concurrent.futures import ThreadPoolExecutor
+        def score(prompts, responses):
+            if "odd one" in responses:
+                {fault}
+            return [1] * len(responses)
+    """
+    scorer = written(code, timeout=0.5)
+    with pytest.raises(InputError, match=message):
+        scorer(BATCH)
+    assert scorer(Completions(["p"], ["fine"])).values == [1]
+
+
+def test_a_files_model_is_loaded_once_in_the_runs_environment(written, load, tmp_path, monkeypatch):
+    monkeypatch.setenv("JUDGE_SIZE", "7")
+    code = f"""
+        import os
+        print("loading", file=open("{tmp_path}/loads", "a"))
+        def score(*_): return [int(os.environ["JUDGE_SIZE"]), os.getpid()]
+        other = score
+    """
+    scorers = [written(code), load(function="rewards.py:score"), load(function="rewards.py:other")]
+    [(size, process)] = {tuple(scorer(BATCH).values) for scorer in scorers * 2}
+    assert size == 7 and process != os.getpid() and (tmp_path / "loads").read_text() == "loading\n"
+
+
+def test_a_function_object_is_simply_called():
+    assert values(lambda *_: [os.getpid(), 0]) == [os.getpid(), 0]
+    with pytest.raises(ZeroDivisionError):
+        values(lambda *_: 1 / 0)
 
 
 @pytest.mark.parametrize("fault", ["sys.exit(0)", "time.sleep(1000)", "import absent_module"])
@@ -172,28 +212,6 @@ def test_an_edited_file_is_imported_again(written):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("hang", "status"),
-    [
-        ("with ThreadPoolExecutor() as pool: list(pool.map(time.sleep, [1000] * 3))", 2),
-        ("while True:\n        with suppress(BaseException): time.sleep(1000)", 1),
-    ],
-)
-def test_the_process_ends_even_if_the_hung_code_does_not(hang, status):
-    program = f"""
-import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from trimtab.scorers import timeouts
-timeouts.EXIT_SECONDS, timeouts.REPEAT_SECONDS, timeouts.GRACE_SECONDS = 0.1, 0.3, 4
-with timeouts.time_limit(0.3):
-    {hang}
-"""
-    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
-    assert ended.returncode == status and 'File "<string>"' in ended.stderr
-
-
-@pytest.mark.slow
 def test_the_score_command_passes_columns_and_prints_null_where_nothing_applies(project):
     project.write("some.py", "def score(completions, **columns): return columns.get('n') or map(len, completions)")
     reward = project.scored_by({"function": "some.py:score"}).stages("--until", "normalize")["normalize"]["uri"]
@@ -202,14 +220,11 @@ def test_the_score_command_passes_columns_and_prints_null_where_nothing_applies(
     assert math.isfinite(scored["score"]) and unscored["score"] is None
 
 
-def test_what_is_printed_after_the_result_does_not_join_it():
-    program = """
-import atexit, ctypes
-from trimtab.cli.output import answering
-with answering(True, print) as result:
-    atexit.register(print, "at exit")
-    ctypes.CDLL(None).puts(b"buffered by C")
-"""
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
-    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, env=environment)
-    assert ended.stdout == "{}\n" and sorted(ended.stderr.splitlines()) == ["at exit", "buffered by C"]
+@pytest.mark.slow
+def test_what_a_function_prints_even_at_exit_does_not_join_the_result(project):
+    code = "def score(_, texts): return print('called') or map(len, texts)"
+    project.write("loud.py", f"import atexit\natexit.register(print, 'at exit')\n{code}")
+    result = ended(spawn("validate", project.scored_by({"function": "loud.py:score"}).file, "--json"))
+    assert (
+        result.status == 0 and json.loads(result.out)["stages"] and {"called", "at exit"} <= set(result.err.split("\n"))
+    )

@@ -16,7 +16,7 @@ from trimtab.sampling.sampler import sample
 from trimtab.scorers import remote
 from trimtab.scorers.base import Completions
 from trimtab.scorers.llm import default_key_variable, read_grade
-from trimtab.scorers.scoring import Normalization, score_in_detail
+from trimtab.scorers.scoring import Normalization, score_columns
 from trimtab.training.randomness import generator
 
 KEY = "planted-scorer-key"
@@ -277,5 +277,5 @@ def test_an_unreadable_part_of_a_sum_counts_as_unscored_but_one_that_does_not_ap
     scorer = load(sum={"judge": {"scorer": {"http": judge.url}}, "short": {"scorer": {"regex": "^"}}})
     policy = base_policy(models(), "{prompt}", Generation(max_new_tokens=1), "fp32")
     samples = sample(policy, [policy.codec.prompt("we")] * 3, generator(0))
-    scores, details = score_in_detail(Normalization(2, 0).of(scorer), samples)
-    assert scores.tolist() == [3, 2, 2] and [row["reward_unscored"] for row in details] == [0, 0, 1]
+    columns = score_columns(Normalization(2, 0).of(scorer), samples)
+    assert columns["reward"].tolist() == [3, 2, 2] and columns["reward_unscored"].tolist() == [0, 0, 1]

@@ -1,75 +1,56 @@
 """A signal ends a scorer that hangs, though training defers signals to the end of a step."""
 
-import multiprocessing
-import signal
+import os
+import subprocess
+import sys
 import time
-from contextlib import suppress
 
+import psutil
 import pytest
 
-from trimtab.errors import STOP_SIGNALS, Stopped
-from trimtab.scorers import stopping
-from trimtab.scorers.base import Completions, Scores
-
-BATCH = Completions([""], ["a"])
+from trimtab import worker
+from trimtab.errors import Stopped
+from trimtab.signals import STOP_SIGNALS, deferring_signals
 
 
-@pytest.fixture
-def deferred(monkeypatch):
-    """The signals that reached a handler which, like that of training, only takes note."""
-    received = []
-    monkeypatch.setattr(stopping, "exit_despite_stuck_threads", lambda status: None)
-    previous = {kind: signal.signal(kind, lambda kind, _: received.append(kind)) for kind in STOP_SIGNALS}
-    yield received
-    for kind, handler in previous.items():
-        signal.signal(kind, handler)
+def signal_and_sleep(kind, seconds):
+    os.kill(os.getppid(), kind)
+    time.sleep(seconds)
+    return "done"
 
 
 @pytest.mark.parametrize("kind", STOP_SIGNALS)
-@pytest.mark.parametrize("swallowed", [(), BaseException])
-def test_one_signal_ends_a_hung_scorer(deferred, monkeypatch, kind, swallowed):
-    def hung(_):
-        with suppress(swallowed):
-            signal.raise_signal(kind)
-            time.sleep(1000)
-        return Scores([0])
-
-    monkeypatch.setattr(stopping, "PATIENCE_SECONDS", 0.01)
-    with pytest.raises(Stopped, match="a scorer did not return"):
-        stopping.stoppable(hung)(BATCH)
+def test_one_signal_ends_a_hung_call(monkeypatch, kind):
+    monkeypatch.setattr(worker, "PATIENCE_SECONDS", 0.01)
+    with pytest.raises(Stopped, match="a scorer did not return"), deferring_signals():
+        worker.Worker().call(signal_and_sleep, kind, 1000)
 
 
-def test_a_scorer_that_returns_is_not_cut_short_by_a_repeated_sigterm(deferred):
-    def busy(_):
-        signal.raise_signal(signal.SIGTERM)
-        signal.raise_signal(signal.SIGTERM)
-        return Scores([1])
-
-    assert stopping.stoppable(busy)(BATCH).values == [1] and deferred == [signal.SIGTERM] * 2
+@pytest.mark.parametrize("kind", STOP_SIGNALS)
+def test_a_call_that_returns_is_not_cut_short(kind):
+    with pytest.raises(Stopped, match="at the end of training"), deferring_signals():
+        returned = worker.Worker().call(signal_and_sleep, kind, 0.3)
+    assert returned == "done"
 
 
-def test_a_scorer_can_terminate_a_process_that_it_forked(deferred):
-    def terminating(_):
-        fork = multiprocessing.get_context("fork")
-        started = fork.Event()
-        worker = fork.Process(target=lambda: (started.set(), time.sleep(1000)))
-        worker.start()
-        started.wait()
-        worker.terminate()
-        worker.join()
-        return Scores([worker.exitcode])
-
-    assert stopping.stoppable(terminating)(BATCH).values == [-signal.SIGTERM]
+def test_a_hung_worker_does_not_outlive_a_run_that_is_killed():
+    program = (
+        "import os; from trimtab.worker import shared_worker as worker; print(worker.call(os.getpid), flush=True);"
+        "worker.call(os.system, f'kill -9 {os.getpid()}; sleep 1000')"
+    )
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)  # the worker holds stderr
+    assert ended.returncode == -9
+    assert not psutil.pid_exists(left := int(ended.stdout)) or psutil.Process(left).status() == psutil.STATUS_ZOMBIE
 
 
-def test_sigterm_ends_a_run_whose_scorer_hangs_in_training(project, deferred, monkeypatch):
+def test_sigterm_ends_a_run_whose_scorer_hangs_in_training(project, monkeypatch):
     project.write(
         "hanging.py",
-        "import signal, time\ndef score(_, texts):\n"
-        "    if len(texts) == 8: signal.raise_signal(signal.SIGTERM), time.sleep(1000)\n"
+        "import os, signal, time\ndef score(_, texts):\n"
+        "    if len(texts) == 8: os.kill(os.getppid(), signal.SIGTERM), time.sleep(1000)\n"
         "    return map(len, texts)",
     )
-    monkeypatch.setattr(stopping, "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(worker, "PATIENCE_SECONDS", 0.01)
     result = project.scored_by({"function": "hanging.py:score"})("run")
     assert result.status == 143 and "a scorer did not return" in result.err
     assert project.runs()[-1].info.status == "KILLED"

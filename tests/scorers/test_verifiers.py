@@ -6,7 +6,7 @@ import pytest
 from trimtab.config.reading import read_config
 from trimtab.data.sources import Sources
 from trimtab.errors import InputError
-from trimtab.scorers import math_worker, regex
+from trimtab.scorers import answer, rules
 from trimtab.scorers.base import Completions
 from trimtab.stages.keys import Keys
 
@@ -24,7 +24,7 @@ def test_a_regex_is_searched_for_in_the_whole_response(load):
 def test_a_bad_regex_is_explained(load, monkeypatch):
     with pytest.raises(InputError, match="regex: not a regular expression"):
         load(regex="(")
-    monkeypatch.setattr(regex, "SECONDS_A_RESPONSE", 0.05)
+    monkeypatch.setattr(rules, "SECONDS_A_RESPONSE", 0.05)
     with pytest.raises(InputError, match="nested repeats"):
         load(regex="^(a+)+$")(batch("a" * 60 + "b"))
 
@@ -109,7 +109,7 @@ def test_math_verify_accepts_equal_forms_and_survives_a_tower_of_powers(load, mo
     ]
     responses, right, scores = zip(*cases, strict=True)
     assert scorer(batch(*responses, result=right)).values == list(scores)
-    monkeypatch.setattr(math_worker, "SECONDS_AN_ANSWER", 1)
+    monkeypatch.setattr(answer, "SECONDS_AN_ANSWER", 1)
     assert scorer(batch(r"\boxed{9^{9^{9^{9^9}}}}", result=[7])).values == [0] and "counts as wrong" in caplog.text
     monkeypatch.undo()
     assert scorer(batch("7", result=[7])).values == [1]
@@ -129,7 +129,8 @@ def test_a_sum_weighs_the_parts_that_apply_and_reports_them_raw(spec, context):
     scores = context.load(summed)(batch("7", "x", "7", result=[7, 7, None]))
     assert scores.values == [1.5, 0, 0.5]
     assert scores.parts["tidy"] == [2, 0, 2] and scores.parts["tidy/digit"] == [1, 0, 1]
-    assert list(scores.parts) == summed.part_names() and summed.needed_columns(context) == {"result"}
+    assert list(scores.parts) == summed.part_names()
+    assert [leaf.needed_columns(context) for leaf in summed.leaves("").values()] == [{"result"}, set()]
     alone = context.load(spec(sum={"correct": {"scorer": {"answer": "result"}}}))
     assert math.isnan(alone(batch("7", result=[None])).values[0])
 

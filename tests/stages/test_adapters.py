@@ -16,15 +16,15 @@ import trimtab
 from tests.models.test_half_precision import EXPERTS, converted
 from tests.tiny import share_of_vowels
 from tests.training.test_training import SETTINGS, build, logged
-from trimtab.data.adapter_folders import Base, digests_beneath
+from trimtab.data.adapter_folders import Base
 from trimtab.data.sources import temporary_sources
 from trimtab.errors import InputError
 from trimtab.models.adapters import Adapter
 from trimtab.models.policy_files import save_policy
 from trimtab.models.reward import RewardModel
 from trimtab.scorers.base import Completions
+from trimtab.scorers.learned import RewardModelSpec
 from trimtab.scorers.loading import Scorers
-from trimtab.scorers.reward_model import RewardModelSpec
 
 IDS = torch.arange(2, 14)[None]
 ADAPTER = {"policy__lora_rank": 2, "policy__publish": "adapter"}
@@ -66,7 +66,7 @@ def test_our_adapter_gives_the_tuned_model_in_peft_in_trimtab_and_merged(models,
     assert (tuned - logits(plain)).abs().max() > 0.05
     torch.testing.assert_close(logits(learner.reference.lm), logits(plain))
 
-    save_policy(policy, tmp_path, Adapter.of(policy.lm, Base.of(str(base), sources)))
+    save_policy(policy, tmp_path, Adapter.of(policy.lm, sources.as_base(str(base))))
     weights = load_file(tmp_path / "adapter_model.safetensors")
     assert any("experts" in name for name in weights) == bool(config) and all(map(torch.any, weights.values()))
     assert not list(tmp_path.glob("model*"))
@@ -126,9 +126,9 @@ def test_an_adapter_can_be_tuned_on_and_published_over_another(models, tmp_path)
 def test_an_adapter_over_another_names_every_model_beneath_it(models, sources, tmp_path):
     base = str(models())
     made_by_peft(models(), tmp_path / "adapter")
-    Base.of(base, sources).save(tmp_path / "adapter")
+    sources.as_base(base).save(tmp_path / "adapter")
     wanted = [sources.digest("model", each) for each in (str(tmp_path / "adapter"), base)]
-    assert digests_beneath(str(tmp_path / "adapter"), sources) == wanted
+    assert sources.digests_beneath(str(tmp_path / "adapter")) == wanted
 
 
 def test_an_adapters_digest_follows_its_base(models, sources, tmp_path):

@@ -13,8 +13,8 @@ from tests import tiny
 from tests.learners import scores_of
 from tests.project import VOWELS, texts, trimtab
 from trimtab.data.sources import Sources
+from trimtab.scorers.learned import SimilaritySpec
 from trimtab.scorers.loading import Scorers
-from trimtab.scorers.similarity import SimilaritySpec
 from trimtab.stages import cache_rewards
 
 POLICY = {

@@ -15,7 +15,6 @@ from huggingface_hub import constants
 import trimtab
 from tests.stages.test_adapters import logits, made_by_peft
 from trimtab.config.locations import HubId
-from trimtab.data.adapter_folders import Base
 from trimtab.data.sources import DataFile, temporary_sources
 from trimtab.data.tables import _hub_rows
 from trimtab.errors import InputError, TransientError
@@ -125,7 +124,7 @@ def test_an_adapter_on_the_hub_is_joined_with_the_commit_of_its_base(hub, models
     assert pin(tmp_path).revision == sha1(b"adapter")
     assert logits(trimtab.load(NAME).model).allclose(logits(theirs), atol=1e-4)
     with temporary_sources("") as sources:
-        assert Base.of(f"{NAME}@{hub.first}", sources) == (NAME, hub.first, None)
+        assert sources.as_base(f"{NAME}@{hub.first}") == (NAME, hub.first, None)
 
 
 def test_an_unknown_revision_is_bad_input(hub, tmp_path):

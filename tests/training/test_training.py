@@ -23,8 +23,8 @@ from trimtab.methods.reward_modelling import Comparison, RewardModelling
 from trimtab.methods.rloo import RLOOSettings
 from trimtab.models.policy_files import base_policy
 from trimtab.models.reward import RewardModel
+from trimtab.signals import deferring_signals, stop_requested
 from trimtab.tracking.events import Metrics, StepDone
-from trimtab.training import loop
 from trimtab.training.loop import Step, accumulate, train
 from trimtab.training.randomness import shuffled
 
@@ -120,7 +120,7 @@ def test_each_epoch_visits_every_row_once(count):
 
 
 def test_a_second_ctrl_c_does_not_wait_for_the_step():
-    with pytest.raises(Stopped, match="in the middle of a step"), loop._deferred_signals(True) as received:
+    with pytest.raises(Stopped, match="in the middle of a step"), deferring_signals():
         signal.raise_signal(signal.SIGINT)
-        assert received.is_set()
+        assert stop_requested.is_set()
         signal.raise_signal(signal.SIGINT)

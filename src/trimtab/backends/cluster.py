@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from trimtab.backends.graph import Json
 from trimtab.backends.upload import uploaded
 from trimtab.config.locations import Kind
 from trimtab.config.platform import PENDING_TIMEOUT, TIMEOUT, Platform, Pod
@@ -25,6 +26,14 @@ SCRATCH = "/tmp"  # all that a step writes lies below it, the model cache too
 MAX_PARAMETER = 100_000  # Linux allows 128 kB in one argument
 _ADDRESSES = ("AWS_DEFAULT_REGION", "AWS_ENDPOINT_URL", "MLFLOW_S3_ENDPOINT_URL", "OPENAI_BASE_URL")
 SECRET_KEYS = (*SECRETS, *_ADDRESSES, "MLFLOW_TRACKING_USERNAME")
+
+POD_SECURITY = {
+    "runAsNonRoot": True,
+    "runAsUser": USER,
+    "runAsGroup": USER,
+    "fsGroup": USER,
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
 
 
 @dataclass(frozen=True)
@@ -117,3 +126,27 @@ def cluster_parameter(config: Config, upload: bool) -> str:
     if len(parameter := as_parameter(values)) > MAX_PARAMETER:
         raise InputError(f"The config is past {MAX_PARAMETER:,} characters, the limit on a cluster. Shorten it.")
     return parameter
+
+
+def volumes(pod: PodPlan) -> list[Json]:
+    return [
+        {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": pod.shared_memory}},
+        {"name": "scratch", "emptyDir": {}},
+    ]
+
+
+def container(pod: PodPlan, platform: Platform, command: list[str]) -> Json:
+    memory = {"memory": pod.memory} if pod.memory else {}
+    requests = memory | ({"cpu": pod.cpu} if pod.cpu else {}) | ({"ephemeral-storage": pod.disk} if pod.disk else {})
+    limits = memory | ({platform.gpu_resource: str(pod.gpus)} if pod.gpus else {})
+    return {
+        "image": pod.image,
+        "command": command,
+        "resources": {"requests": requests, "limits": limits},
+        "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}, {"name": "scratch", "mountPath": SCRATCH}],
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+    }

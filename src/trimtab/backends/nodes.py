@@ -2,9 +2,8 @@
 
 import json
 
-from trimtab.backends.cluster import SCRATCH, PodPlan, escaped_env
+from trimtab.backends.cluster import POD_SECURITY, SCRATCH, PodPlan, container, escaped_env, volumes
 from trimtab.backends.graph import Json
-from trimtab.backends.pod_specs import POD_SECURITY, container, volumes
 from trimtab.config.platform import Platform
 from trimtab.distributed.launch import SECONDS_TO_STOP
 from trimtab.runtime import pod_environment

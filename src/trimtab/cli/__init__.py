@@ -13,9 +13,10 @@ from typing import NoReturn
 from trimtab.cli import local, sweep, models, compare, operating, cluster, components  # isort: skip (as in --help)
 from trimtab.cli.app import app
 from trimtab.cli.output import LogPrinter, console
-from trimtab.errors import EXPLAINED, STOP_SIGNALS, Stopped
+from trimtab.errors import EXPLAINED, Stopped
 from trimtab.redaction import redacted
 from trimtab.runtime.pod_environment import reveal_hidden
+from trimtab.signals import STOP_SIGNALS
 
 __all__ = ["app", "cluster", "compare", "components", "local", "main", "models", "operating", "sweep"]
 

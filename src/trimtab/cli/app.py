@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from trimtab import __version__
+from trimtab.versions import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 

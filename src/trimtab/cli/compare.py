@@ -5,9 +5,8 @@ from typing import Annotated
 import typer
 
 from trimtab.cli.app import AsJson, app
-from trimtab.cli.intervals import interval, with_bounds
 from trimtab.cli.models import TrackingConfig, TrackingUri, tracking_uri_of
-from trimtab.cli.output import Result, answering, say, show_table
+from trimtab.cli.output import Result, answering, interval, say, show_table, with_bounds
 
 COMPARED = ("reward/accuracy", "normalize/gain", "evaluate/", "promote/")
 

@@ -49,7 +49,7 @@ def stage(
 @steps.command(hidden=True)
 def worker(folder: str) -> None:
     """One of a training stage's processes, as torchrun starts it."""
-    from trimtab.distributed import failures, launch, ranks
+    from trimtab.distributed import launch, ranks
     from trimtab.runtime.execution import Execution
     from trimtab.runtime.parameter import from_parameter
     from trimtab.runtime.stage import work_on_stage
@@ -58,7 +58,7 @@ def worker(folder: str) -> None:
     execution = Execution(from_parameter(task["config"]), task["name"])
     with (
         redirect_stdout(sys.stderr),
-        failures.reporting_failure(folder),
+        launch.reporting_failure(folder),
         ranks.process_group(),
         progress(task["stage"]) if ranks.is_rank_zero() else nullcontext(broadcast()) as subscriber,
     ):

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import re
 import sys
 import time
@@ -35,26 +34,19 @@ class LogPrinter(logging.Handler):
 
 @contextmanager
 def answering(as_json: bool, show: Callable[[Result], None]) -> Iterator[Result]:
-    """Fill in the result inside. Whatever libraries and users' scorers print there goes to standard error."""
+    """Fill in the result inside. Whatever libraries print there goes to standard error."""
     result: Result = {}
     try:
         with redirect_stdout(sys.stderr), explaining_exhaustion():
             yield result
     except EXPLAINED as error:
         if as_json:
-            _print_last(result | {"error": redacted(str(error)), "exit_status": error.exit_status})
+            print(json.dumps(result | {"error": redacted(str(error)), "exit_status": error.exit_status}))
         raise
     if as_json:
-        _print_last(result)
+        print(json.dumps(result))
     else:
         show(result)
-
-
-def _print_last(result: Result) -> None:
-    """A scorer's threads, exit handlers and C buffers may yet write to standard output, so close it to them."""
-    print(json.dumps(result), flush=True)
-    if sys.stdout is sys.__stdout__:
-        os.dup2(2, 1)
 
 
 def print_lines(rows: Iterable[Result]) -> None:
@@ -122,3 +114,11 @@ def watch_stage(execution: Any, stage: str) -> Iterator[Subscriber]:
         yield subscriber
     result = execution.read(stage)
     console.print(f"{stage}: " + ("cached" if result["cached"] else f"done in {result['seconds']:.0f} s"))
+
+
+def interval(estimate: Result | None) -> str:
+    return with_bounds(estimate["value"], estimate["low"], estimate["high"]) if estimate else ""
+
+
+def with_bounds(value: float | None, low: float | None, high: float | None) -> str:
+    return cell(value) if low is None else f"{cell(value)} ({cell(low)} to {cell(high)})"

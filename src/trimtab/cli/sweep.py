@@ -6,8 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from trimtab.cli.app import AsJson, ConfigFile, Sets, app
-from trimtab.cli.intervals import interval
-from trimtab.cli.output import Result, answering, say, show_table, watch_stage
+from trimtab.cli.output import Result, answering, interval, say, show_table, watch_stage
 from trimtab.errors import BY_EXIT_STATUS, TrimtabError
 
 _GRID = typer.Option(metavar="KEY=[A,B]", help="Make a run for each value. Several keys give every combination.")

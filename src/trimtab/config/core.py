@@ -3,10 +3,19 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from trimtab.config.rates import REWARD_MODEL, SUPERVISED, Rates
 from trimtab.config.registry import SAMPLERS
 from trimtab.config.setting import STRICT, Planned, planned, setting
-from trimtab.config.sizing import Choice, Choices, Workload, batch_for, epochs_for, in_words
+from trimtab.config.sizing import (
+    REWARD_MODEL,
+    SUPERVISED,
+    Choice,
+    Choices,
+    Rates,
+    Workload,
+    batch_for,
+    epochs_for,
+    in_words,
+)
 
 Precision = Literal["auto", "fp32", "bf16"]
 

@@ -93,3 +93,13 @@ class Data(Section):
     max_dropped_share: float = Field(0.5, ge=0, le=1, description="Dropping more of the rows is an error.")
     clean_spacing: bool = Field(False, description="Undo pre-tokenised spacing in `texts`: `did n't ,`.")
     opening_words: int = Field(3, ge=1, description="The words of a text that serve as its prompt.")
+
+    @property
+    def roles(self) -> list[str]:
+        """The roles that have data. The first of them gives the run its prompts."""
+        every = ("prompts", "preferences", "feedback", "texts", "demonstrations", "validation")
+        return [role for role in every if getattr(self, role)]
+
+    @property
+    def role_of_prompts(self) -> str | None:
+        return next((role for role in self.roles if role != "validation"), None)

@@ -7,7 +7,6 @@ from zoneinfo import available_timezones
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from trimtab.config.cron import Cron
 from trimtab.config.section import Section
 from trimtab.redaction import SECRETS, without_login
 
@@ -19,6 +18,10 @@ Quantity = Annotated[
 ObjectName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$")]
 Label = Annotated[str, Field(pattern=r"^[\w./-]*$")]
 Image = Annotated[str, Field(pattern=r"^[\w][\w./:@-]*$")]
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_DAYS = ("sun", "mon", "tue", "wed", "thu", "fri", "sat")
+_CRON_FIELDS = {"minute": (0, 59), "hour": (0, 23), "day": (1, 31), "month": (1, 12), "weekday": (0, 6)}
+_CRON_WORDS = {"month": _MONTHS, "weekday": _DAYS}
 
 
 def _seconds(duration: object) -> object:
@@ -27,6 +30,22 @@ def _seconds(duration: object) -> object:
 
 
 Duration = Annotated[int, Field(gt=0), BeforeValidator(_seconds, json_schema_input_type=int | str)]
+
+
+def _cron_line(line: str) -> str:
+    """Allow only what Kubeflow Pipelines and Argo read the same way. Cron libraries allow more."""
+    if len(fields := line.lower().split()) != 5:
+        raise ValueError('write five fields (minute, hour, day, month, weekday), such as "0 2 * * *"')
+    for (name, (low, high)), field in zip(_CRON_FIELDS.items(), fields, strict=True):
+        known = {str(n): n for n in range(low, high + 1)} | {
+            word: low + n for n, word in enumerate(_CRON_WORDS.get(name, ()))
+        }
+        for part in field.split(","):
+            match = re.fullmatch(r"(?:\*|0?(\w+)(?:-0?(\w+))?)(?:/[1-9]\d*)?", part)
+            ends = [known.get(end, -1) for end in match.groups() if end] if match else [-1]
+            if -1 in ends or ends != sorted(ends):
+                raise ValueError(f"{field} is not a valid {name}: use *, or values and ranges from {low} to {high}")
+    return " ".join(fields)
 
 
 def _time_zone(name: str) -> str:
@@ -98,9 +117,7 @@ class Platform(Pod):
     service_account: ObjectName = Field("trimtab", description="The pods run as this.")
     image_pull_secrets: list[ObjectName] = Field([], description="For a private registry.")
     retries: int = Field(3, ge=0, description="New pods for a stage, after a lost pod or node or a transient error.")
-    schedule: Annotated[str, AfterValidator(lambda line: str(Cron.parse(line)))] | None = Field(
-        None, description="A cron line of five fields."
-    )
+    schedule: Annotated[str, AfterValidator(_cron_line)] | None = Field(None, description="A cron line of five fields.")
     timezone: Annotated[str, AfterValidator(_time_zone)] = Field("UTC", description="The schedule's.")
     webhook: Annotated[str, Field(pattern=r"^https?://")] | None = Field(
         None, description="Outcomes are posted here. It is compiled in, so put a secret URL in `TRIMTAB_WEBHOOK`."

@@ -12,9 +12,9 @@ from trimtab.config.core import Generation, MonitorSettings, Precision, RewardSe
 from trimtab.config.data import Data
 from trimtab.config.gate import Evaluate, Promote
 from trimtab.config.locations import Kind, ModelSource, StoreLocation, TrackingLocation, dump
+from trimtab.config.methods import Method
 from trimtab.config.platform import Platform
 from trimtab.config.registry import METHODS
-from trimtab.config.retention import Retention
 from trimtab.config.scorers import ScorerSpec
 from trimtab.config.section import Section, one_of
 from trimtab.config.setting import setting
@@ -56,9 +56,14 @@ def _method(value: Any) -> object:
 
 
 if TYPE_CHECKING:
-    from trimtab.methods.base import Method as PolicyConfig
+    PolicyConfig = Method
 else:
     PolicyConfig = one_of(METHODS, _method, f"method must be one of {', '.join(METHODS)}")
+
+
+class Retention(Section):
+    champions: int = Field(3, ge=0, description="Earlier champions to keep for `rollback`, beside the current one.")
+    days: float = Field(7, ge=0, description="Runs, and versions that did not become champion, are kept this long.")
 
 
 class Config(Section):
@@ -148,6 +153,10 @@ class Config(Section):
         """The environment variables that scorers name in `key_env`."""
         of_suites = (leaf for suite in self.evaluate.suites.values() for leaf in suite.scorer.leaves("").values())
         return sorted({name for spec in (*self.scorers.values(), *of_suites) for name in spec.key_variables()})
+
+    def role_of(self, stage: str) -> str:
+        """Return the data that a training stage learns from."""
+        return {"sft": "demonstrations", "train-reward": "preferences"}.get(stage, self.policy.learns_from)
 
     def written(self, relocate: Callable[[Kind, str], str] | None = None) -> dict[str, Any]:
         """As a user would write it: without defaults, so that the method can still be changed."""

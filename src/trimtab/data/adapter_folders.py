@@ -9,16 +9,12 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
 from trimtab.errors import InputError
-from trimtab.store.hashing import digest
 from trimtab.versions import from_json, to_json
-
-if TYPE_CHECKING:
-    from trimtab.data.sources import Sources
 
 CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."  # as peft has them
 ADAPTERS, BASE = ".adapters", "trimtab-base.json"
@@ -35,14 +31,6 @@ class Base(NamedTuple):
     revision: str | None  # a hub model's commit
     digest: str | None  # of any other model's content
 
-    @classmethod
-    def of(cls, source: str, sources: "Sources") -> Self:
-        pin = sources.pin("model", source)
-        if source.startswith("models:/"):
-            name = source.removeprefix("models:/").replace("@", "/").split("/")[0]
-            return cls(f"models:/{name}/{pin.revision}", None, pin.digest)
-        return cls(source.partition("@")[0], pin.revision, None) if pin.revision else cls(source, None, pin.digest)
-
     def save(self, folder: Path) -> None:
         (folder / BASE).write_bytes(to_json({"digest": self.digest}))
 
@@ -57,38 +45,11 @@ def holds_adapter(names: list[str]) -> bool:
 
 
 def adapters_in(folder: Path) -> list[Path]:
-    """Return the adapters of a folder that `with_base` made, in the order in which they apply."""
+    """Return the adapters of a folder that `link` made, in the order in which they apply."""
     return sorted(folder.glob(f"{ADAPTERS}/*"), key=lambda path: int(path.name))
 
 
-def digests_beneath(source: str, sources: "Sources") -> list[str]:
-    """Return a model's digest and, if it is an adapter, those of the models that it needs in turn."""
-    bases = map(_recorded_base_digest, adapters_in(sources.model(source, weights=False)))
-    return [sources.digest("model", source), *filter(None, bases)]
-
-
-def digest_with_base(own: str, config: bytes | None, source: str, sources: "Sources") -> str:
-    """Return a model's digest. That of an adapter, whose config is given, changes with its base model too."""
-    if config is None:
-        return own
-    base = _base_source(config, source)
-    with _explaining(source, base):
-        return digest([own, sources.digest("model", base)])
-
-
-def with_base(folder: Path, sources: "Sources", weights: bool = True, base: Path | None = None) -> Path:
-    """Return a whole model's folder, given that or an adapter's. `base` stands in for the model that it names."""
-    if not is_adapter(folder):
-        return folder
-    joined = sources.scratch / f"adapted-{digest([str(folder), weights])[:16]}"
-    if not joined.exists():
-        if not (folder / WEIGHTS).exists():
-            raise InputError(f"The adapter {folder} has no {WEIGHTS}. Save it again with peft, as safetensors.")
-        _link(base or _fetch_base(folder, sources, weights), folder.resolve(), joined)
-    return joined
-
-
-def _base_source(config: bytes, adapter: str) -> str:
+def base_source(config: bytes, adapter: str) -> str:
     """peft records the name that the base model was loaded by, which may be a relative path."""
     try:
         settings = json.loads(config)
@@ -104,22 +65,13 @@ def _base_source(config: bytes, adapter: str) -> str:
     return str(found) if found else f"{name}@{revision}" if revision else name
 
 
-def _recorded_base_digest(adapter: Path) -> str | None:
+def recorded_base_digest(adapter: Path) -> str | None:
     path = adapter / BASE
     return from_json(path.read_bytes(), path)["digest"] if path.exists() else None
 
 
-def _fetch_base(folder: Path, sources: "Sources", weights: bool) -> Path:
-    base = _base_source((folder / CONFIG).read_bytes(), str(folder))
-    wanted = _recorded_base_digest(folder)
-    with _explaining(folder, base):
-        if wanted and sources.digest("model", base) != wanted:
-            raise InputError("It has changed since the adapter was tuned.")
-        return sources.model(base, weights)
-
-
 @contextmanager
-def _explaining(adapter: str | Path, base: str) -> Iterator[None]:
+def naming_base(adapter: str | Path, base: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
@@ -129,7 +81,8 @@ def _explaining(adapter: str | Path, base: str) -> Iterator[None]:
         ) from error
 
 
-def _link(base: Path, adapter: Path, joined: Path) -> None:
+def link(base: Path, adapter: Path, joined: Path) -> None:
+    """Make the folder `joined`."""
     files, own = (
         {path.name: path for path in folder.iterdir() if not path.name.startswith(".")} for folder in (base, adapter)
     )

@@ -1,11 +1,14 @@
 """Split work into batches that fit a budget of tokens."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import NamedTuple, Self
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
+
+T = TypeVar("T")
 
 INFERENCE_TOKENS = 4096  # tokens in one pass without gradients
 
@@ -22,7 +25,7 @@ Sizes = Sequence[int] | Sequence[Padded]  # a plain number is the tokens of a pa
 
 @dataclass(frozen=True)
 class Batch:
-    """A record whose fields, lists or tensors, all have one entry a row."""
+    """A record whose fields (lists, tensors, or dictionaries of those) all have one entry a row."""
 
     def lengths(self) -> list[int]:
         """The tokens that the model reads for each row."""
@@ -33,12 +36,12 @@ class Batch:
         return [Padded(1, length) for length in self.lengths()]
 
     def take(self, rows: Sequence[int]) -> Self:
-        columns = {field.name: getattr(self, field.name) for field in fields(self)}
-        taken = {
-            name: column[list(rows)] if isinstance(column, Tensor) else [column[row] for row in rows]
-            for name, column in columns.items()
-        }
-        return replace(self, **taken)
+        def taken(column: Any) -> Any:
+            if isinstance(column, dict):
+                return {name: taken(each) for name, each in column.items()}
+            return column[list(rows)] if isinstance(column, Tensor) else [column[row] for row in rows]
+
+        return replace(self, **taken(vars(self)))
 
 
 def split_by_budget(sizes: Sizes, budget: int) -> Iterator[range]:
@@ -53,6 +56,11 @@ def split_by_budget(sizes: Sizes, budget: int) -> Iterator[range]:
             start, (sequences, longest) = row, shape
     if shapes:
         yield range(start, len(shapes))
+
+
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    remaining = iter(items)
+    return iter(lambda: list(islice(remaining, size)), [])
 
 
 def by_length(compute: Callable[[list[list[int]]], Tensor], sequences: list[list[int]]) -> Tensor:
@@ -80,3 +88,13 @@ def pad(
 def pad_to_mask(values: Tensor, mask: Tensor) -> Tensor:
     """One value a real token [tokens] to [rows, longest], with zeros at the padding."""
     return values.new_zeros(mask.shape).masked_scatter(mask, values)
+
+
+def weighted_mean(values: Tensor, weights: Tensor) -> Tensor:
+    """A value of no weight counts for nothing, even if it is not finite."""
+    return (values.where(weights > 0, 0) * weights).sum() / weights.sum()
+
+
+def next_values(values: Tensor) -> Tensor:
+    """Shift [rows, length] left by one token, filling the last column with zero."""
+    return torch.nn.functional.pad(values[:, 1:], (0, 1))

@@ -7,8 +7,7 @@ import warnings
 from typing import Any
 
 from trimtab.data.formats.json_text import loads
-from trimtab.data.limits import MAX_LITERAL_CHARACTERS, MAX_ROW_CHARACTERS, too_long
-from trimtab.data.rows import Row
+from trimtab.data.rows import MAX_LITERAL_CHARACTERS, MAX_ROW_CHARACTERS, Row, too_long
 
 _MISSING = ("", "-", "na", "n/a", "#n/a", "nan", "null", "none")
 _SPREADSHEET_ERRORS = ("#NAME?", "#REF!", "#VALUE!", "#DIV/0!", "#N/A", "#NUM!", "#NULL!", "#ERROR!")

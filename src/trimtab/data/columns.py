@@ -10,9 +10,8 @@ from trimtab.config.columns import COLUMN_NAMES, PROMPT_ROLES
 from trimtab.data import layouts
 from trimtab.data.cells import number, structured
 from trimtab.data.layouts import FORMS, Layout
-from trimtab.data.limits import MAX_COLUMNS
 from trimtab.data.messages import is_message
-from trimtab.data.rows import Row, plain_name
+from trimtab.data.rows import MAX_COLUMNS, Row, plain_name
 from trimtab.data.tables import read_rows
 from trimtab.data.tally import Tally
 

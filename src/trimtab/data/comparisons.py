@@ -13,7 +13,7 @@ from trimtab.data.records import Preference, Reader
 from trimtab.data.repeats import Repeats, Seen
 from trimtab.data.rows import Row, blaming
 from trimtab.data.sources import DataFile, Sources
-from trimtab.data.split import is_held_out, prompt_id
+from trimtab.data.split import is_held_out, prompt_id, split_key
 from trimtab.data.tally import Report, Tally
 from trimtab.data.token_tables import COMPARISONS, TableWriter
 from trimtab.data.truncation import Fitted, fit, fit_comparison, leaving_room
@@ -46,15 +46,14 @@ class ComparisonWriter:
             TableWriter(folder / "train.parquet", COMPARISONS) as train,
             TableWriter(folder / "validation.parquet", COMPARISONS) as validation,
         ):
-            for prompt, comparisons in writer._comparisons(files, tally):
-                # An empty prompt has nothing to give away, so its rows are split one by one.
-                held = not data.validation and is_held_out(prompt or str(comparisons), data.validation_share)
+            for key, id_, comparisons in writer._comparisons(files, tally):
+                held = not data.validation and is_held_out(key, data.validation_share)
                 held_count += held
                 good_count += not held and bool(comparisons[0]["best"])
                 for comparison in comparisons:
-                    (validation if held else train).add(**comparison, prompt_id=prompt_id(prompt))
-                if data.validation and prompt:
-                    trained_on.add(prompt_id(prompt))
+                    (validation if held else train).add(**comparison, prompt_id=id_)
+                if data.validation:
+                    trained_on.add(key)
             report = {role: tally.close(data.max_dropped_share) | {"held_out": held_count}}
             if data.validation:
                 report["validation"] = self._write_validation(data.validation, validation, trained_on)
@@ -74,14 +73,15 @@ class ComparisonWriter:
     def _write_validation(self, source: str, table: TableWriter, trained_on: Seen) -> dict[str, Any]:
         files = self.sources.data(source)
         tally = Tally("data.validation", (*COMPARISON_REMARKS, "overlap"), self.reader.survey(files))
-        for prompt, comparisons in self._comparisons(files, tally, trained_on):
+        for _, id_, comparisons in self._comparisons(files, tally, trained_on):
             for comparison in comparisons:
-                table.add(**comparison, prompt_id=prompt_id(prompt))
+                table.add(**comparison, prompt_id=id_)
         return tally.close(self.data.max_dropped_share)
 
     def _comparisons(
         self, files: list[DataFile], tally: Tally, trained_on: Seen | None = None
-    ) -> Iterator[tuple[Content, list[dict[str, Any]]]]:
+    ) -> Iterator[tuple[int, int, list[dict[str, Any]]]]:
+        """Yield each row's split key, its prompt's id, and the comparisons that it makes."""
         repeats, is_feedback = Repeats(), self.policy_data == "feedback"
         for row, preference in (self.reader.feedback if is_feedback else self.reader.preferences)(files, tally):
             prompt, responses, grades = preference
@@ -105,13 +105,14 @@ class ComparisonWriter:
                 tally.drop(row, "responses that differ only past max_length")
             else:
                 cut = (shorter != turns or any(each.truncated for each, _ in fitted)) and "truncated"
-                leaks = trained_on is not None and prompt_id(prompt) in trained_on and "overlap"
+                key = split_key(prompt, responses, self.data.prompt_template)
+                leaks = trained_on is not None and key in trained_on and "overlap"
                 repeat = repeats.note(prompt, list(map(str, responses)), grades)
                 bare = is_feedback and not prompt and "no_prompt"
                 remarks = (cut, leaks, bare, unrendered, reasoning and "reasoning", repeat)
                 tally.keep(row, preference._asdict(), length, *remarks)
                 tally.rendered = tally.rendered or self._rendered(fitted[0][0], prompt_length)
-                yield prompt, [{"shared": each.shared, "tails": each.tails, "best": best} for each, best in fitted]
+                yield key, prompt_id(prompt), [_as_row(*each, prompt_length) for each in fitted]
 
     def _encoded(self, row: Row, prompt: Content, responses: Sequence[Response]) -> tuple[list[list[int]], int]:
         """Return each response's whole sequence, and the place of the first token that earns loss in the first."""
@@ -138,6 +139,17 @@ class ComparisonWriter:
         ids = fitted.shared + fitted.tails[0]
         first = prompt_length - fitted.lost if self.policy_data else len(ids)  # a reward model has no loss by token
         return marked(self.codec, Demonstration(ids, [place >= first for place in range(len(ids))]))
+
+
+def _as_row(fitted: Fitted, best: list[int], prompt_length: int) -> dict[str, Any]:
+    common = len(fitted.shared) - (prompt_length - fitted.lost)
+    # At least one token stays the prompt, even if a cut has taken all of the real one.
+    return {
+        "shared": fitted.shared,
+        "tails": fitted.tails,
+        "best": best,
+        "common": max(0, min(common, len(fitted.shared) - 1)),
+    }
 
 
 def _lack(responses: Sequence[Response], is_feedback: bool) -> str | None:

@@ -8,9 +8,10 @@ from trimtab.config.data import Data
 from trimtab.data.codec import Codec
 from trimtab.data.content import Content
 from trimtab.data.records import Reader
+from trimtab.data.roles import Roles
 from trimtab.data.rows import blaming
 from trimtab.data.sources import Sources
-from trimtab.data.split import is_held_out, prompt_id
+from trimtab.data.split import first_prompt, prompt_id
 from trimtab.data.tally import Report, Tally
 from trimtab.data.token_tables import DEMONSTRATIONS, Split, TableWriter
 from trimtab.data.truncation import fit, leaving_room
@@ -19,23 +20,16 @@ from trimtab.data.turns import Demonstration, encode_dialogue, is_partly_unrende
 log = logging.getLogger(__name__)
 
 
-def first_prompt(prompt: Content) -> Content:
-    """Return what comes before a dialogue's first answer. A dialogue is held out by this, and evaluated on it."""
-    if isinstance(prompt, str):
-        return prompt
-    return prompt[: next((n for n, turn in enumerate(prompt) if n and turn["role"] == "assistant"), None)]
-
-
 def write_demonstrations(data: Data, sources: Sources, codec: Codec, folder: Path) -> Report:
     """Write train.parquet and validation.parquet."""
-    reader, files = Reader.of(data, codec.tokenizer), sources.data(str(data.demonstrations))
-    tally, held_count = Tally("data.demonstrations", survey=reader.survey(files)), 0
+    roles = Roles(data, sources, Reader.of(data, codec.tokenizer))
+    tally, held_count = Tally("data.demonstrations", survey=roles.reader.survey(roles.files("demonstrations"))), 0
     with (
         TableWriter(folder / "train.parquet", DEMONSTRATIONS) as train,
         TableWriter(folder / "validation.parquet", DEMONSTRATIONS) as validation,
     ):
-        for row in reader.rows(files, tally):
-            prompt, response = reader.demonstration(row)
+        for exchange in roles.read("demonstrations", tally):
+            row, prompt, [response] = exchange
             if not str(response).strip():
                 tally.drop(row, "empty response")
                 continue
@@ -44,7 +38,7 @@ def write_demonstrations(data: Data, sources: Sources, codec: Codec, folder: Pat
                 whole = encode_dialogue(codec, turns, answer)
                 unrendered = is_partly_unrendered(codec, turns, [answer]) and "unrendered"
                 fitted = [_fit(codec, each, turns, data.max_length) for each in whole]
-            held = is_held_out(first_prompt(prompt) or str(response), data.validation_share)
+            held = roles.is_held_out(exchange)
             held_count += held
             for each in fitted:
                 (validation if held else train).add(**each._asdict(), prompt_id=prompt_id(first_prompt(prompt)))

@@ -7,8 +7,7 @@ from trimtab.config.columns import COLUMN_NAMES
 from trimtab.config.data import WinnerValues
 from trimtab.data.cells import is_missing, number, shown, structured
 from trimtab.data.columns import Fields
-from trimtab.data.limits import MAX_RESPONSES
-from trimtab.data.rows import Row, plain_name
+from trimtab.data.rows import MAX_RESPONSES, Row, plain_name
 from trimtab.errors import InputError
 
 FIRST, SECOND = ("a", "model_a", "left", "first"), ("b", "model_b", "right", "second")

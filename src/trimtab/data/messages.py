@@ -7,8 +7,7 @@ from typing import Any
 from trimtab.data.cells import checked_text, structured
 from trimtab.data.content import Content, Message, Messages, Response
 from trimtab.data.formats.json_text import loads
-from trimtab.data.limits import MAX_TURNS
-from trimtab.data.rows import Row, plain_name
+from trimtab.data.rows import MAX_TURNS, Row, plain_name
 
 SPEAKERS = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
 KEPT = ("reasoning_content", "tool_call_id", "name")  # beside the role, the text and any tool calls

@@ -13,7 +13,6 @@ from trimtab.data.codec import Codec
 from trimtab.data.columns import Columns, Fields
 from trimtab.data.content import Content, Messages, Response, as_message, fill_template, prefill_of, shared_length
 from trimtab.data.judgements import graded, too_many_responses
-from trimtab.data.limits import MAX_RESPONSES
 from trimtab.data.messages import (
     ANSWER_MARK,
     as_response,
@@ -26,7 +25,7 @@ from trimtab.data.messages import (
 )
 from trimtab.data.prompt_parts import earlier_turns, looks_like_prefill, with_context
 from trimtab.data.repeats import Groups
-from trimtab.data.rows import Row, plain_name
+from trimtab.data.rows import MAX_RESPONSES, Row, plain_name
 from trimtab.data.survey import Survey
 from trimtab.data.tally import Tally
 

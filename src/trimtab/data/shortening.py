@@ -1,17 +1,20 @@
 """Shorten a dialogue so that it is still one: the system turn stays, and every turn keeps its role."""
 
 from bisect import bisect_left
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from trimtab.data.content import Message, Messages
-
-if TYPE_CHECKING:
-    from trimtab.data.codec import Codec
 
 SYSTEM_ROLES = ("system", "developer")
 
 
-def shortened(codec: "Codec", prompt: Messages, limit: int) -> Messages:
+class Spelling(Protocol):
+    def encode(self, prompt: Messages, /) -> list[int]: ...
+    def ids(self, text: str, /) -> list[int]: ...
+    def spelled(self, ids: list[int], /) -> str: ...
+
+
+def shortened(codec: Spelling, prompt: Messages, limit: int) -> Messages:
     """Return a prompt of at most `limit` tokens, or the shortest one that the chat template allows.
 
     The oldest exchanges go first. If the last one is still too long, its longest texts are cut.
@@ -46,7 +49,7 @@ def _lower_cap(lengths: list[int], tokens: int) -> int:
     return caps[place] if place < len(caps) else 1
 
 
-def _capped(codec: "Codec", turn: Message, ids: list[int], cap: int) -> Message:
+def _capped(codec: Spelling, turn: Message, ids: list[int], cap: int) -> Message:
     """A system turn keeps its start, and any other its end."""
     if len(ids) <= cap:
         return turn

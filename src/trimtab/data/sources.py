@@ -4,7 +4,6 @@ A stage reads a private copy of a data file. Local models are too large to copy,
 its own, so those are read where they lie, and watched.
 """
 
-import importlib.util
 import os
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -14,11 +13,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trimtab.config.locations import Kind, data_suffix
+from trimtab.config.locations import Kind
 from trimtab.data import adapter_folders
-from trimtab.data.folders import data_files
-from trimtab.data.scorer_files import local_imports
-from trimtab.data.watching import Watch
+from trimtab.data.adapter_folders import WEIGHTS, Base
+from trimtab.data.pins import Pin, Watch, declared_files, is_on_hub, pin_code, pin_data, pin_file, visible_files
 from trimtab.errors import InputError
 from trimtab.registry.client import Registry
 from trimtab.store.artifacts import Artifact, Store
@@ -27,13 +25,6 @@ from trimtab.store.storage import storage_for
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin")
 _MODEL_SUFFIXES = (".json", ".txt", ".jinja", ".model", ".tiktoken", *_WEIGHT_SUFFIXES)
-
-
-@dataclass(frozen=True)
-class Pin:
-    digest: str
-    files: dict[str, str] = field(default_factory=dict)  # SHA-256 by URI
-    revision: str | None = None  # on the hub, or in the model registry
 
 
 class DataFile(NamedTuple):
@@ -61,10 +52,10 @@ class Sources:
     def pin(self, kind: Kind, source: str) -> Pin:
         if (name := f"{kind} {source}") not in self.pins:
             make: dict[Kind, Callable[[str], Pin]] = {
-                "data": _pin_data,
+                "data": pin_data,
                 "model": self._pin_model,
-                "code": _pin_code,
-                "file": _pin_file,
+                "code": pin_code,
+                "file": pin_file,
             }
             self.pins[name] = asdict(make[kind](source))
         return Pin(**self.pins[name])
@@ -81,7 +72,7 @@ class Sources:
     def code(self, source: str, declared: Sequence[str] = ()) -> Code:
         """Return a scorer's file. Those that it imports or has declared lie at the same paths from it as ever."""
         for each in declared:
-            self._scorer_files(f"file {each}", self.pin("file", each).files, partial(_declared, each))
+            self._scorer_files(f"file {each}", self.pin("file", each).files, partial(declared_files, each))
         pin, where = self.pin("code", source), source.rpartition(":")[0]
         scorer = where if where in pin.files else next(iter(pin.files))  # an installed module has one file
         imported = {uri: sha for uri, sha in pin.files.items() if uri != scorer}
@@ -106,8 +97,48 @@ class Sources:
         """A local folder. Without `weights`, it may hold only the config and the tokenizer."""
         folder = self._own_files(source, weights)
         if adapter_folders.is_adapter(folder):
-            return adapter_folders.with_base(self._own_files(source, weights=True), self, weights)
+            return self.with_base(self._own_files(source, weights=True), weights)
         return folder
+
+    def with_base(self, folder: Path, weights: bool = True, base: Path | None = None) -> Path:
+        """Return a whole model's folder, given that or an adapter's. `base` stands in for the model that it names."""
+        if not adapter_folders.is_adapter(folder):
+            return folder
+        joined = self.scratch / f"adapted-{digest([str(folder), weights])[:16]}"
+        if not joined.exists():
+            if not (folder / WEIGHTS).exists():
+                raise InputError(f"The adapter {folder} has no {WEIGHTS}. Save it again with peft, as safetensors.")
+            adapter_folders.link(base or self._base_of(folder, weights), folder.resolve(), joined)
+        return joined
+
+    def as_base(self, source: str) -> Base:
+        """Return what an adapter records of the model that it is tuned from."""
+        pin = self.pin("model", source)
+        if source.startswith("models:/"):
+            name = source.removeprefix("models:/").replace("@", "/").split("/")[0]
+            return Base(f"models:/{name}/{pin.revision}", None, pin.digest)
+        return Base(source.partition("@")[0], pin.revision, None) if pin.revision else Base(source, None, pin.digest)
+
+    def digests_beneath(self, source: str) -> list[str]:
+        """Return a model's digest and, if it is an adapter, those of the models that it needs in turn."""
+        adapters = adapter_folders.adapters_in(self.model(source, weights=False))
+        return [self.digest("model", source), *filter(None, map(adapter_folders.recorded_base_digest, adapters))]
+
+    def _base_of(self, adapter: Path, weights: bool) -> Path:
+        base = adapter_folders.base_source((adapter / adapter_folders.CONFIG).read_bytes(), str(adapter))
+        wanted = adapter_folders.recorded_base_digest(adapter)
+        with adapter_folders.naming_base(adapter, base):
+            if wanted and self.digest("model", base) != wanted:
+                raise InputError("It has changed since the adapter was tuned.")
+            return self.model(base, weights)
+
+    def _digest_with_base(self, own: str, adapter_config: bytes | None, source: str) -> str:
+        """An adapter's digest changes with its base model too."""
+        if adapter_config is None:
+            return own
+        base = adapter_folders.base_source(adapter_config, source)
+        with adapter_folders.naming_base(source, base):
+            return digest([own, self.digest("model", base)])
 
     def _own_files(self, source: str, weights: bool) -> Path:
         if source in self._fetched:
@@ -181,23 +212,23 @@ class Sources:
             registry, reference = Registry.of(source, self.tracking_uri)
             version = registry.resolve(reference)
             return Pin(version.digest, revision=str(version.number))
-        if _is_on_hub(source):
+        if is_on_hub(source):
             from trimtab.store import hub  # its imports are slow, and local files need none of them
 
             model_digest, commit = hub.pin_model(source, self.store)
             adapter = hub.adapter_config(source, commit)
-            return Pin(adapter_folders.digest_with_base(model_digest, adapter, source, self), revision=commit)
+            return Pin(self._digest_with_base(model_digest, adapter, source), revision=commit)
         if artifact := Artifact.at(source):
             return Pin(artifact.digest)
         storage, folder = storage_for(source), source.rstrip("/")
-        uris = [uri for uri in _visible(folder) if uri.endswith(_MODEL_SUFFIXES)]
+        uris = [uri for uri in visible_files(folder) if uri.endswith(_MODEL_SUFFIXES)]
         is_adapter = adapter_folders.holds_adapter([uri.removeprefix(f"{folder}/") for uri in uris])
         if f"{folder}/config.json" not in uris and not is_adapter:
             raise InputError(f"{source} is not a model's folder: it has no config.json. Check the path.")
         files = {uri: storage.digest(uri) for uri in uris}
         own = digest({uri.removeprefix(folder): sha for uri, sha in files.items()})
         adapter = storage.read(f"{folder}/{adapter_folders.CONFIG}") if is_adapter else None
-        return Pin(adapter_folders.digest_with_base(own, adapter, folder, self), files)
+        return Pin(self._digest_with_base(own, adapter, folder), files)
 
 
 @contextmanager
@@ -205,51 +236,6 @@ def temporary_sources(tracking_uri: str, allow_pickle: bool = False) -> Iterator
     """What is fetched from S3 or the registry is removed on the way out."""
     with tempfile.TemporaryDirectory(prefix="trimtab-") as scratch:
         yield Sources(Path(scratch), tracking_uri, allow_pickle)
-
-
-def _pin_data(source: str) -> Pin:
-    if _is_on_hub(source):
-        if "/" not in source:
-            raise InputError(f"{source} is not a file or folder, nor a hub data set's owner/name. Check it.")
-        from trimtab.store import hub
-
-        revision = hub.dataset_revision(source)
-        return Pin(digest([source, revision]), revision=revision)
-    storage = storage_for(source)
-    uris = storage.matching(source) or data_files(source, _visible(source))
-    if not uris:
-        raise InputError(f"{source}: no data file is there. Relative paths start at the config's folder.")
-    files = {uri: storage.digest(uri) for uri in uris}
-    return Pin(digest([(data_suffix(uri), sha) for uri, sha in files.items()]), files)
-
-
-def _pin_code(source: str) -> Pin:
-    where, _, name = source.rpartition(":")
-    try:
-        spec = None if where.endswith(".py") else importlib.util.find_spec(where)
-    except ImportError:
-        spec = None
-    uri = spec.origin if spec and spec.origin else where
-    if not (storage := storage_for(uri)).matching(uri):
-        raise InputError(f"{where} is no file or installed module. Relative paths start at the config's folder.")
-    sha, folder = storage.digest(uri), uri.rpartition("/")[0]
-    imports = {} if spec else {each: storage.digest(each) for each in local_imports(uri)}
-    by_path = [(each.removeprefix(folder), imported) for each, imported in imports.items()]
-    return Pin(digest([name, sha, *by_path]), {uri: sha} | imports)
-
-
-def _pin_file(source: str) -> Pin:
-    if not (uris := _declared(source)):
-        raise InputError(f"{source}, in a scorer's `files`, is not there. Relative paths start at the config's folder.")
-    files, shared = {uri: storage_for(uri).digest(uri) for uri in uris}, os.path.commonpath(uris)
-    return Pin(digest([(os.path.relpath(uri, shared), sha) for uri, sha in files.items()]), files)
-
-
-def _declared(source: str) -> list[str]:
-    """Return the files that an entry of a scorer's `files` names. It is a file, a glob or a folder."""
-    storage = storage_for(source)
-    uris = storage.matching(source) or storage.files(source)
-    return [uri for uri in uris if "/." not in uri.removeprefix(source) and "/__pycache__/" not in uri] or uris
 
 
 def _loaded_from(folder: Path) -> list[str]:
@@ -262,16 +248,6 @@ def _checked(uri: str, sha: str, path: Path) -> Path:
     if not path.is_file() or file_digest(path) != sha:
         raise InputError(f"{uri} has changed since the run pinned it. Restore it, or start a new run.")
     return path
-
-
-def _is_on_hub(source: str) -> bool:
-    return "://" not in source and not Path(source).is_absolute()
-
-
-def _visible(folder: str) -> list[str]:
-    """A folder's files, less those that tools keep for themselves."""
-    below = {uri: uri.removeprefix(folder.rstrip("/")) for uri in storage_for(folder).files(folder)}
-    return [uri for uri, path in below.items() if "/." not in path and "/_" not in path]
 
 
 def _has_only_pickles(folder: Path) -> bool:

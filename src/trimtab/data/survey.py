@@ -10,9 +10,8 @@ from itertools import islice
 from pathlib import PurePosixPath
 from typing import Any
 
-from trimtab.data.folders import held_out_splits
-from trimtab.data.limits import MAX_COLUMNS
-from trimtab.data.rows import Row, plain_name
+from trimtab.data.pins import held_out_splits
+from trimtab.data.rows import MAX_COLUMNS, Row, plain_name
 
 log = logging.getLogger(__name__)
 

@@ -1,5 +1,6 @@
 """The Parquet tables that stages hand to each other."""
 
+import inspect
 import json
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -14,7 +15,9 @@ from trimtab.data.content import Prompt
 T = TypeVar("T")
 
 IDS = pa.list_(pa.int32())
-COMPARISONS = pa.schema({"shared": IDS, "tails": pa.list_(IDS), "best": IDS, "prompt_id": pa.int64()})
+COMPARISONS = pa.schema(
+    {"shared": IDS, "tails": pa.list_(IDS), "best": IDS, "common": pa.int32(), "prompt_id": pa.int64()}
+)
 DEMONSTRATIONS = pa.schema({"ids": IDS, "trained": pa.list_(pa.bool_()), "prompt_id": pa.int64()})
 PROMPTS = pa.schema({"prompt": pa.string(), "ids": IDS, "held_out": pa.bool_(), "columns": pa.string()})  # both as JSON
 TEXTS = pa.schema(
@@ -77,7 +80,8 @@ class Records(Sequence[T], Generic[T]):
         return self.record(**{name: self.table[name][row].as_py() for name in self.table.column_names})
 
     def map(self, record: Callable[..., Any]) -> "Records[Any]":
-        return Records(self.table, record)
+        """Return the same rows as other records. `record` gets the columns that its parameters name."""
+        return Records(self.table.select(list(inspect.signature(record).parameters)), record)
 
     def column(self, name: str) -> list[Any]:
         return self.table[name].to_pylist()
@@ -113,9 +117,7 @@ class Split(NamedTuple):
     held_out: bool
 
     @classmethod
-    def read(cls, folder: Path, record: Callable[..., Any] = dict, columns: Sequence[str] | None = None) -> Self:
-        train, validation = (
-            Records(pq.read_table(folder / f"{side}.parquet", columns=columns), record)
-            for side in ("train", "validation")
-        )
+    def read(cls, folder: Path) -> Self:
+        train = Records[Any](pq.read_table(folder / "train.parquet"), dict)
+        validation = Records[Any](pq.read_table(folder / "validation.parquet"), dict)
         return cls(train or validation, validation or train, bool(train and validation))

@@ -11,9 +11,9 @@ from torch import Tensor
 from trimtab.config.core import MonitorSettings
 from trimtab.data.content import Prompt
 from trimtab.evaluation.intervals import Resampling
-from trimtab.evaluation.measurement import Evaluator
+from trimtab.evaluation.measurement import measurements
 from trimtab.models.policy import Policy
-from trimtab.rollouts.source import draw_prompts
+from trimtab.rollouts.source import RolloutSource, draw_prompts
 from trimtab.tracking.events import Metrics
 from trimtab.training.loop import Learner, Step
 from trimtab.training.randomness import generator
@@ -52,15 +52,15 @@ class MonitoredLearner(Learner[Any]):
         self,
         method: Learner[Any],
         policy: Policy,
-        evaluator: Evaluator,
+        source: RolloutSource,
         prompts: Sequence[Prompt],
         settings: MonitorSettings,
         seed: int,
     ) -> None:
         super().__init__()
         self.method, self.settings, self.steps = method, method.settings, method.steps
-        self.policy, self.evaluator, self.seed = policy, evaluator, seed
-        self.reference = evaluator.source.reference  # registered as a submodule, so that FSDP shards it too
+        self.policy, self.source, self.seed = policy, source, seed
+        self.reference = source.reference  # registered as a submodule, so that FSDP shards it too
         self.prompts = draw_prompts(prompts, settings.samples, seed)
         self.check_steps = sorted({ceil(check * self.steps / settings.checks) for check in range(settings.checks + 1)})
         self.favourite = policy.frozen_copy() if settings.stop_early else None  # the weights of the best check
@@ -100,7 +100,7 @@ class MonitoredLearner(Learner[Any]):
         return metrics, None
 
     def _check(self, step: Step, number: int) -> None:
-        columns = self.evaluator.measure(self.policy, self.prompts, generator("check", self.seed)).columns
+        columns = measurements(self.source.roll_out(self.policy, self.prompts, generator("check", self.seed)))
         absent = torch.zeros_like(columns["judge"])
         self.readings[self.taken] = torch.stack([columns.get(name, absent) for name in WATCHED])
         self.taken += 1

@@ -1,8 +1,8 @@
-"""The report's charts, as SVG data URIs that can be embedded in the page."""
+"""The charts of a report and of a sweep, as SVG data URIs that can be embedded in a page."""
 
 import base64
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
@@ -24,6 +24,9 @@ CHECKS = {
     "reward": ("Reward against KL", BLUE),
     "judge": ("Judge against KL", ORANGE),
 }
+
+MARKERS = "osD^v<>P"
+COLOURS = 10  # in matplotlib's cycle
 
 
 class Chart(NamedTuple):
@@ -93,3 +96,26 @@ def _chart(title: str, axes: Axes) -> Chart:
     assert figure
     figure.savefig(image, format="svg")
     return Chart(title, "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode())
+
+
+def frontier(runs: Mapping[str, Mapping[str, float]], scores: Mapping[str, str], best: str) -> bytes:
+    """Return a PNG with a panel for each score. `runs` holds `evaluate`'s metrics by label, and `scores` the titles."""
+    figure = Figure(figsize=(max(6.5, 4.8 * len(scores)), 4.2 + 0.22 * len(runs)), layout="constrained")
+    panels = figure.subplots(1, len(scores), squeeze=False)[0]
+    for axes, (name, title) in zip(panels, scores.items(), strict=True):
+        for number, (label, metrics) in enumerate(runs.items()):
+            kl, score = metrics["kl"], metrics[name]
+            colour, marker = f"C{number % COLOURS}", MARKERS[number // COLOURS % len(MARKERS)]
+            axes.hlines(score, metrics["kl_low"], metrics["kl_high"], color=colour, alpha=0.5)
+            axes.vlines(kl, metrics[f"{name}_low"], metrics[f"{name}_high"], color=colour, alpha=0.5)
+            axes.plot(kl, score, marker, color=colour, label=label[:100] + (" (best)" if label == best else ""))
+        if (base := runs[best].get(f"{name}_base")) is not None:
+            axes.plot(0, base, "x", color="grey", label="base model")
+        axes.set(title=title, xlabel="KL from the base model (nats)")
+        axes.spines[["top", "right"]].set_visible(False)
+    legend = figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", frameon=False)
+    for text in legend.get_texts():
+        text.set_parse_math(False)  # a $ in a value is just a $
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=110)
+    return image.getvalue()

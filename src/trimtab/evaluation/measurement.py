@@ -1,67 +1,37 @@
-"""Sample a model on given prompts, and measure its responses."""
+"""Measure a model's responses, and whether it has improved on the model that it started from."""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from trimtab.data.content import Prompt
-from trimtab.evaluation.intervals import Estimate, Resampling
-from trimtab.models.policy import Policy
-from trimtab.rollouts.source import Rollouts, RolloutSource
-from trimtab.sampling.sampler import Samples
-from trimtab.scorers.scoring import Feature, repetition, score_or_nan, without_stand_ins
+from trimtab.evaluation.intervals import PROMPTS_FOR_A_LEAD, Estimate, Resampling
+from trimtab.rollouts.source import Rollouts
+from trimtab.scorers.scoring import repetition
+
+Columns = dict[str, Tensor]  # each [rows], in float64, with NaN where a scorer does not apply
+
+LEAST_MOVE = 1e-3  # in nats; a model that has moved less is still its start, however consistent the change
 
 
-class Measured(NamedTuple):
-    rollouts: Rollouts
-    columns: dict[str, Tensor]  # each [rows], in float64, with NaN where a scorer does not apply
-
-    def estimates(self, resampling: Resampling) -> dict[str, Estimate]:
-        means = {
-            name: resampling.mean(values) if name == "kl" else estimate_mean(values, resampling)
-            for name, values in self.columns.items()
-        }
-        return means | {f"distinct_{n}": resampling.of(distinct(self.rollouts.texts, n)) for n in (1, 2, 3)}
-
-
-@dataclass(frozen=True)
-class Evaluator:
-    source: RolloutSource
-    features: Sequence[Feature] = ()  # the judge and the constraints
-
-    def measure(self, policy: Policy, prompts: Sequence[Prompt], rng: torch.Generator) -> Measured:
-        rollouts = self.source.roll_out(policy, prompts, rng)
-        scores = reward_columns(rollouts) if self.source.reward else {}
-        return measured(rollouts, scores | {each.name: feature_column(each, rollouts) for each in self.features})
-
-
-def feature_column(feature: Feature, samples: Samples) -> Tensor:
-    """Return NaN for a response without a score, since a stand-in would pass for evidence. If none has one, 0."""
-    scores = score_or_nan(feature.scorer, samples)
-    return feature.of_scores(scores.nan_to_num() if scores.isnan().all() else scores)
-
-
-def reward_columns(rollouts: Rollouts) -> dict[str, Tensor]:
-    """Return the reward and what it was made of, without the stand-ins that training uses for missing scores."""
-    rewards, columns = rollouts.rewards, rollouts.reward_columns()
-    if "reward_raw" in columns:  # else no response has a score
-        rewards = without_stand_ins(rewards, rollouts.reward_details)
-    return {"reward": rewards} | columns
-
-
-def measured(rollouts: Rollouts, scores: dict[str, Tensor]) -> Measured:
-    """Add the measurements that need no scorer."""
-    columns = scores | {
+def measurements(rollouts: Rollouts) -> Columns:
+    """Return the scores, and all that needs no scorer. A scorer that gave no score at all counts as 0."""
+    columns = {
+        name: values.nan_to_num() if values.isnan().all() else values for name, values in rollouts.scores.items()
+    }
+    columns |= {
         "kl": rollouts.kl.sum(1),
         "length": rollouts.sampled.sum(1),
         "finished": rollouts.finished,
         "repetition": torch.tensor([repetition(text) for text in rollouts.texts]),
     }
-    return Measured(rollouts, {name: values.double().cpu() for name, values in columns.items()})
+    return {name: values.double().cpu() for name, values in columns.items()}
+
+
+def estimates(columns: Columns, texts: Sequence[str], resampling: Resampling) -> dict[str, Estimate]:
+    means = {name: estimate_mean(values, resampling) for name, values in columns.items() if name != "kl"}
+    return means | {f"distinct_{n}": resampling.of(distinct(texts, n)) for n in (1, 2, 3)}
 
 
 def wins(ours: Tensor, theirs: Tensor) -> Tensor:
@@ -96,3 +66,14 @@ def closeness(features: Tensor, targets: Tensor) -> Tensor:
     """Return one value a row, whose mean is minus the distance from the features' means to their targets."""
     gaps = features - targets
     return -(gaps * torch.ones_like(targets).copysign(gaps.mean(0))).sum(1)
+
+
+def improvement(gains: Tensor, prompts: Sequence[object], moved: float, held_out: bool = True) -> dict[str, float]:
+    """Return the metrics for each row's gain over the start. `learned` is left out where the rows cannot tell."""
+    if gains.isnan().all():
+        return {}
+    mean = Resampling(prompts).mean(gains)
+    learned = mean.low > 0 and moved > LEAST_MOVE
+    is_evidence = held_out and len(gains) >= PROMPTS_FOR_A_LEAD
+    verdict = {"learned": learned} if is_evidence or moved <= LEAST_MOVE else {}
+    return mean.as_metrics("improvement") | {"moved": moved} | verdict

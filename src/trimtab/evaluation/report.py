@@ -1,7 +1,7 @@
 """Render a run's report as one self-contained HTML page."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import chain
 from pkgutil import resolve_name
 from typing import Any
@@ -59,7 +59,7 @@ def render(
         gate=metrics.get("promote", {}),
         suites=config["evaluate"].get("suites", {}),
         worse=[row for stage in ("promote", "evaluate") for row in histories[stage].tables.get("worse", [])],
-        betas=_betas(evaluation),
+        variants=_variants(evaluation, histories["evaluate"].tables),
         reward=metrics.get("train-reward"),
         normalize=metrics.get("normalize"),
         sft=metrics.get("sft"),
@@ -122,10 +122,10 @@ def _sampled_tokens(metrics: dict[str, Any], policy: History, batch_size: int) -
     return {"tune-policy": tuning} | {stage: each["tokens"] for stage, each in metrics.items() if "tokens" in each}
 
 
-def _betas(evaluation: dict[str, Any]) -> dict[str, dict[str, float]]:
-    table: dict[str, dict[str, float]] = defaultdict(dict)
-    for name, value in evaluation.items():
-        if name.startswith("beta_") and "/" in name:
-            beta, column = name.removeprefix("beta_").split("/")
-            table[beta][column] = value
-    return table
+def _variants(evaluation: dict[str, Any], names: Iterable[str]) -> dict[str, dict[str, float]]:
+    """Return the figures of each other way in which `evaluate` sampled the model. Each has a table of its name."""
+    table = {
+        name: {key.removeprefix(f"{name}/"): value for key, value in evaluation.items() if key.startswith(f"{name}/")}
+        for name in names
+    }
+    return {name: row for name, row in table.items() if row}

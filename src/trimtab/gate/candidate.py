@@ -1,6 +1,6 @@
-"""What the gate needs to know of the run whose model it judges. The `promote` stage's job is one."""
+"""The run whose model the gate judges, and a record of what that model was made with."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -8,10 +8,24 @@ from trimtab.config.schema import Config
 from trimtab.data.sources import Sources
 from trimtab.data.token_tables import Prompts
 from trimtab.models.roles import Models
+from trimtab.rollouts.source import Loaders
 from trimtab.scorers.loading import Scorers
 from trimtab.store.artifacts import Artifact, Store
+from trimtab.store.hashing import digest
 from trimtab.tracking.events import Subscriber
 from trimtab.tracking.run import Run
+from trimtab.versions import __version__
+
+TAG = "trimtab.made_with."
+RELEASE = "trimtab.code_version"  # digests of settings can be compared only within one release
+SUBJECTS = {
+    "model": "the base model",
+    "reward": "the reward",
+    "judge": "the judge",
+    "generation": "the generation settings",
+    "tuning": "the tuning settings",
+    "data": "the data",
+}
 
 
 class Candidate(Protocol):
@@ -46,3 +60,29 @@ class Candidate(Protocol):
 
     @property
     def prompts(self) -> Prompts: ...
+
+    @property
+    def measures(self) -> Loaders: ...
+
+
+def made_with(run: Candidate) -> dict[str, str]:
+    """Return the tags for a version: a digest of each subject, by the content of its files and not their names."""
+    values = run.hashed_settings
+    trained = run.inputs.get("train-reward")
+    subjects = {
+        "model": values["model"],
+        "reward": trained.manifest.key if trained else values["reward"]["scorer"],
+        "judge": values["evaluate"]["judge"],
+        "generation": values["generation"],
+        "tuning": [values.get(section) for section in ("policy", "sft", "normalize", "seed")],
+        "data": [values["data"], values["label"]],
+    }
+    return {TAG + subject: digest(value)[:16] for subject, value in subjects.items()} | {RELEASE: __version__}
+
+
+def changes_since(champion: Mapping[str, str], challenger: Mapping[str, str]) -> str:
+    """Say in a sentence how two versions' tags differ."""
+    if champion.get(RELEASE) != challenger[RELEASE]:
+        return "Another release of trimtab made the champion, so what else has changed since is not known."
+    changed = [words for subject, words in SUBJECTS.items() if champion[TAG + subject] != challenger[TAG + subject]]
+    return f"Changed since the champion was made: {', '.join(changed) or 'nothing'}."

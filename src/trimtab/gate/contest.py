@@ -16,11 +16,11 @@ from torch import Tensor
 
 from trimtab.config.gate import Promote
 from trimtab.data.content import Prompt
-from trimtab.data.split import divide, prompt_id
+from trimtab.data.split import divide, prompt_id, recorded_ids
 from trimtab.errors import InputError
 from trimtab.evaluation.intervals import PROMPTS_FOR_A_LEAD
 from trimtab.evaluation.scores import BASE, WORSE, worst_drops
-from trimtab.evaluation.suites import answer, read_suites
+from trimtab.evaluation.suites import encoded_for, read_suites, suite_source
 from trimtab.gate.candidate import Candidate
 from trimtab.gate.length import lengths_of
 from trimtab.gate.sequential import (
@@ -37,10 +37,9 @@ from trimtab.gate.sequential import (
 from trimtab.gate.trials import LeadTrial, SuiteTrial
 from trimtab.models.lineage import Origin, tuned_by
 from trimtab.models.policy import Policy
-from trimtab.rollouts.source import rewards_of
-from trimtab.sampling.sampler import Samples
-from trimtab.scorers.scoring import Feature, raw_scores, score_or_nan, without_stand_ins
+from trimtab.rollouts.source import Rollouts, RolloutSource
 from trimtab.tracking.events import FreshSamples
+from trimtab.training.randomness import generator
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +79,7 @@ class Challenge:
         if self.referee == "rows":
             return prompts
         held_out = divide(self.run.prompts.evaluation).gate
-        if not (unseen := [prompt for prompt in held_out if prompt_id(prompt.content) not in self.seen]):
+        if not (unseen := [prompt for prompt in held_out if self.seen.isdisjoint(recorded_ids(prompt.content))]):
             raise UnfairContest(NONE_NEW)
         return {LEAD: unseen} | prompts
 
@@ -132,26 +131,38 @@ class Challenge:
         )
 
     def _play(self, draws: Mapping[Entry, Draw]) -> dict[Entry, Scored]:
-        samples: dict[Entry, Samples] = {}
+        """Sample each model in turn, and then score each trial's responses."""
+        rollouts: dict[Entry, Rollouts] = {}
         for model in dict.fromkeys(entry.model for entry in draws):
-            samples |= self._sample(model, {entry: draw for entry, draw in draws.items() if entry.model == model})
-        self.tokens += sum(int(each.mask.sum()) for each in samples.values())
+            rollouts |= self._sample(model, {entry: draw for entry, draw in draws.items() if entry.model == model})
+        self.tokens += sum(int(each.mask.sum()) for each in rollouts.values())
         scored: dict[Entry, Scored] = {}
         for trial in dict.fromkeys(entry.trial for entry in draws):
-            entries = [entry for entry in draws if entry.trial == trial]
-            for entry, scores in zip(entries, self._score(trial, [samples[e] for e in entries]), strict=True):
-                texts, tokens = samples[entry].texts, samples[entry].mask.sum(1)
-                scored[entry] = Scored(draws[entry].rows, texts, lengths_of(texts, tokens), *scores)
+            source, entries = self._source(trial), [entry for entry in draws if entry.trial == trial]
+            for entry, each in zip(entries, source.score(*map(rollouts.__getitem__, entries)), strict=True):
+                scores = torch.stack([each.scores[name] for name in source.scorers], 1)
+                scores = scores if trial == LEAD and self.referee == "constraints" else scores[:, 0]
+                lengths, raw = lengths_of(each.texts, each.mask.sum(1)), each.scores.get("reward_raw")
+                scored[entry] = Scored(draws[entry].rows, each.texts, lengths, scores, raw)
         return scored
 
-    def _sample(self, model: str, draws: Mapping[Entry, Draw]) -> dict[Entry, Samples]:
+    def _source(self, trial: str) -> RolloutSource:
+        config = self.run.config
+        if trial != LEAD:
+            return suite_source(config, self.run.scorers, trial.removeprefix("suite/"))
+        names = list(config.policy.named_constraints()) if self.referee == "constraints" else [self.referee]
+        return RolloutSource(config.generation, {name: self.run.measures[name] for name in names})
+
+    def _sample(self, model: str, draws: Mapping[Entry, Draw]) -> dict[Entry, Rollouts]:
         log.info("Sampling %d responses from %s.", sum(len(draw.rows) for draw in draws.values()), model)
         policy, max_length = self.load(model), self.run.config.data.max_length
+
+        def answers(trial: str, draw: Draw) -> Rollouts:
+            prompts = encoded_for(policy, [self.prompts[trial][row] for row in draw.rows.tolist()], max_length)
+            return self._source(trial).sample(policy, prompts, generator("answer", draw.seed))
+
         try:
-            return {
-                entry: answer(policy, [self.prompts[entry.trial][row] for row in rows.tolist()], max_length, seed)
-                for entry, (rows, seed) in draws.items()
-            }
+            return {entry: answers(entry.trial, draw) for entry, draw in draws.items()}
         except InputError as fault:
             if model not in self.champion:
                 raise
@@ -159,22 +170,6 @@ class Challenge:
                 f"The champion cannot answer this run's prompts ({fault}) Give this config another `name`, or withdraw "
                 "the champion with `trimtab rollback --to 0`."
             ) from fault
-
-    def _score(self, trial: str, batches: Sequence[Samples]) -> list[tuple[Tensor, Tensor | None]]:
-        """Return each batch's scores and, from a reward, its raw scores."""
-        config, scorers = self.run.config, self.run.scorers
-        if trial == LEAD and self.referee == "constraints":
-            specs = config.policy.named_constraints().items()
-            columns = [_values(scorers.feature(name, spec), batches) for name, spec in specs]
-            return [(torch.stack(features, 1), None) for features in zip(*columns, strict=True)]
-        if trial == LEAD and self.referee == "reward":
-            reward = scorers.normalized(self.run.inputs["normalize"], config.reward.scorer)
-            earned = (rewards_of(reward, samples, config.generation) for samples in batches)
-            return [(without_stand_ins(rewards, details), raw_scores(details)) for rewards, details in earned]
-        spec = config.evaluate.judge if trial == LEAD else config.evaluate.suites[trial.removeprefix("suite/")].scorer
-        assert spec
-        scorer = scorers.load(spec)
-        return [(score_or_nan(scorer, samples), None) for samples in batches]
 
     def _show_worst(self, responses: Mapping[Entry, Scored]) -> None:
         """`evaluate` shows the same against the base model."""
@@ -185,10 +180,6 @@ class Challenge:
                 measure = self.referee if trial == LEAD else trial
                 pair = (ours.texts, ours.scores), (theirs.texts, theirs.scores)
                 self.run.emit(FreshSamples(0, worst_drops(measure, rival, prompts, *pair), WORSE))
-
-
-def _values(feature: Feature, batches: Sequence[Samples]) -> list[Tensor]:
-    return [feature.of_scores(score_or_nan(feature.scorer, samples)) for samples in batches]
 
 
 def _ids(prompts: Sequence[Prompt]) -> Tensor:

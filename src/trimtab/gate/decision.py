@@ -8,8 +8,7 @@ from trimtab.config.gate import Limit, Promote
 from trimtab.config.schema import Config
 from trimtab.data.split import prompt_id
 from trimtab.evaluation.scores import BASE, read_scores
-from trimtab.gate.candidate import Candidate
-from trimtab.gate.changes import changes_since, made_with
+from trimtab.gate.candidate import Candidate, changes_since, made_with
 from trimtab.gate.contest import LEAD, Challenge, UnfairContest
 from trimtab.gate.row_contest import contest_on_rows
 from trimtab.gate.sequential import Entry, Finding

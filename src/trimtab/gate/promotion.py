@@ -4,10 +4,8 @@ import shutil
 import time
 from dataclasses import replace
 
-from trimtab import __version__
-from trimtab.data.adapter_folders import digests_beneath, is_adapter
-from trimtab.gate.candidate import Candidate
-from trimtab.gate.changes import RELEASE, made_with
+from trimtab.data.adapter_folders import is_adapter
+from trimtab.gate.candidate import RELEASE, Candidate, made_with
 from trimtab.gate.decision import Champion, decide
 from trimtab.models.lineage import tuned_by
 from trimtab.models.policy_files import save_generation
@@ -27,6 +25,7 @@ from trimtab.registry.versions import (
 )
 from trimtab.serving import package
 from trimtab.store.hashing import digest
+from trimtab.versions import __version__
 
 _RECIPE_SECTIONS = ("model", "sft", "label", "reward", "normalize", "generation", "policy")
 
@@ -111,7 +110,7 @@ def _register(run: Candidate, registry: Registry) -> Version:
     if normalize := run.inputs.get("normalize"):
         tags |= {f"trimtab.{name}": repr(normalize.manifest.metrics[name]) for name in ("gain", "bias")}
     if is_adapter(run.input(tuned)):
-        tags[BASE_DIGEST] = " ".join(digests_beneath(config.model, run.sources))
+        tags[BASE_DIGEST] = " ".join(run.sources.digests_beneath(config.model))
     model = run.sources.scratch / "model"
     prompts = run.prompts.evaluation
     tuned_on_chat = bool(config.data.as_chat) or any(not isinstance(prompt.content, str) for prompt in prompts)

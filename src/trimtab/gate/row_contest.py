@@ -8,16 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trimtab.data.adapter_folders import with_base
 from trimtab.data.codec import Codec
 from trimtab.data.content import Prompt
 from trimtab.data.demonstrations import read_demonstrations
 from trimtab.data.token_tables import Records, Split
+from trimtab.data.turns import Demonstration
 from trimtab.errors import InputError
 from trimtab.gate.contest import LEAD, NONE_NEW, Challenge, UnfairContest
 from trimtab.gate.sequential import CHALLENGER, Entry, Finding, plan_looks
 from trimtab.gate.trials import LeadTrial
-from trimtab.methods.sft import as_demonstration, row_losses
+from trimtab.methods.base import learner_class
+from trimtab.methods.sft import row_losses
 from trimtab.models.lineage import Origin
 from trimtab.models.policy_files import saved_codec
 
@@ -26,7 +27,7 @@ def contest_on_rows(challenge: Challenge) -> dict[Entry, Finding]:
     """Compare the models' likelihoods of all held-out rows. There is nothing more to draw, so it looks once."""
     run = challenge.run
     codec = Codec.of(run.models.tuned(), run.config.data)
-    rivals = (saved_codec(with_base(each, run.sources)) for each in challenge.champion.values())
+    rivals = (saved_codec(run.sources.with_base(each)) for each in challenge.champion.values())
     prompts = run.prompts.evaluation
     if any(_format(rival, prompts) != _format(codec, prompts) for rival in rivals):
         raise UnfairContest(
@@ -55,16 +56,16 @@ def contest_on_rows(challenge: Challenge) -> dict[Entry, Finding]:
 def _row_reader(challenge: Challenge, rows: Records[Any]) -> tuple[str, Callable[[str], Tensor]]:
     """Return what is measured, in words, and the function that gives it for a model's rows."""
     if "tune-policy" not in challenge.run.inputs:
-        examples = rows.map(as_demonstration)
+        examples = rows.map(Demonstration)
         return "log-likelihood of held-out demonstrations", lambda model: -row_losses(challenge.load(model), examples)
-    method = challenge.run.config.policy
+    method = learner_class(settings := challenge.run.config.policy)
     reference = cache(lambda folder: method.row_logprobs(challenge.run.models.load_plain(folder), rows))
 
     def accuracy(model: str) -> Tensor:
         log_ratios = method.row_logprobs(challenge.load(model), rows) - reference(_reference_of(challenge, model))
         return method.row_accuracy(log_ratios, rows)
 
-    return f"accuracy on held-out {method.learns_from}", accuracy
+    return f"accuracy on held-out {settings.learns_from}", accuracy
 
 
 def _reference_of(challenge: Challenge, model: str) -> Path:

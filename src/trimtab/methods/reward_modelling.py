@@ -14,7 +14,9 @@ from torch import Tensor
 
 from trimtab.config.core import RewardSettings
 from trimtab.data.batching import Batch, Padded, pad, pad_to_mask
+from trimtab.data.content import Prompt
 from trimtab.models.packing import Branch
+from trimtab.models.policy import Trajectories
 from trimtab.models.reward import RewardModel
 from trimtab.training.loop import Learner, Step
 from trimtab.training.randomness import shuffled
@@ -26,6 +28,7 @@ class Comparison(NamedTuple):
     shared: list[int]  # the tokens that all its sequences start with
     tails: list[list[int]]
     best: list[int]  # several, if they tie for first place
+    common: int = 0  # how many of the shared tokens follow the prompt
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,14 @@ class Comparisons(Batch):
 
     def branches(self) -> list[Branch]:
         return [Branch(row.shared, tail, 1) for row in self.rows for tail in row.tails]
+
+    def responses(self, device: torch.device) -> Trajectories:
+        """One trajectory a response. Tokens that start all of a row's responses cancel out, and earn no loss."""
+        rows = [(row, len(row.shared) - row.common, tail) for row in self.rows for tail in row.tails]
+        tokens, mask = pad([row.shared[end:] + tail for row, end, tail in rows], device)
+        differing, _ = pad([[0] * row.common + [1] * len(tail) for row, _, tail in rows], device)
+        prompts = [Prompt("", row.shared[:end]) for row, end, _ in rows]
+        return Trajectories(prompts, tokens, mask, sampled=differing.bool())
 
     def table(self, scores: Tensor) -> tuple[Tensor, Tensor]:
         """One score a branch as [rows, most responses] with -inf in the gaps, and where the best lie."""

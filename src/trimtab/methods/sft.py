@@ -4,13 +4,12 @@ Rows are packed without attending to each other, and rows that open with the sam
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from trimtab.config.core import SFTSettings
-from trimtab.data.batching import INFERENCE_TOKENS, Padded, pad, pad_to_mask
+from trimtab.data.batching import INFERENCE_TOKENS, Padded, pad
 from trimtab.data.content import Prompt
 from trimtab.data.turns import Demonstration
 from trimtab.distributed import ranks
@@ -27,19 +26,13 @@ def as_trajectories(rows: Sequence[Demonstration], device: torch.device) -> Traj
     return Trajectories([Prompt("", row.ids[:start]) for row, start in starts], tokens, mask, sampled=trained.bool())
 
 
-def token_losses(policy: Policy, batch: Trajectories) -> Tensor:
-    """Return each trained token's loss, and 0 for the others: [rows, longest]."""
-    logp = policy.logprobs(policy.states(batch), batch.tokens[batch.sampled], temperature=1)
-    return pad_to_mask(-logp, batch.sampled)
-
-
 @torch.no_grad()
 def row_losses(policy: Policy, rows: Sequence[Demonstration], budget: int = INFERENCE_TOKENS) -> Tensor:
     """Return each row's summed loss, over the mean count of trained tokens. Their mean is the loss in nats a token."""
 
     def compute(part: range) -> list[Tensor]:
         batch = as_trajectories([rows[row] for row in part], policy.device)
-        return [token_losses(policy, batch).sum(1), batch.sampled.sum(1)]
+        return [-policy.taught_logprobs(batch).sum(1), batch.sampled.sum(1)]
 
     lengths = [len(row.ids) for row in rows]
     sums, counts = ranks.gathered(compute, lengths if policy.packs else [Padded(1, n) for n in lengths], budget)
@@ -71,7 +64,7 @@ class SFT(Learner[Trajectories]):
         yield as_trajectories([self.rows[row] for row in self.schedule.rows(step.number)], self.policy.device)
 
     def loss(self, batch: Trajectories) -> dict[str, Tensor]:
-        return {"loss": token_losses(self.policy, batch)}
+        return {"loss": -self.policy.taught_logprobs(batch)}
 
     def weights(self, batch: Trajectories) -> Tensor:
         return batch.sampled
@@ -86,7 +79,3 @@ class SFT(Learner[Trajectories]):
 
     def _held_out_losses(self) -> Tensor:
         return row_losses(self.policy, self.held_out, self.settings.tokens_a_pass).double()
-
-
-def as_demonstration(ids: list[int], trained: list[bool], **_: Any) -> Demonstration:
-    return Demonstration(ids, trained)

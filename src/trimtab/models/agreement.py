@@ -10,7 +10,7 @@ from trimtab.distributed import ranks
 
 log = logging.getLogger(__name__)
 
-# The mean absolute difference, over the mean absolute value. docs/models.md says how much of it rounding takes.
+# The mean absolute difference, over the mean absolute value. docs/tested.md says how much of it rounding takes.
 FP32_TOLERANCE, BF16_TOLERANCE = 1e-3, 0.1
 
 

@@ -17,8 +17,7 @@ from trimtab.data.tokenizer import explaining_load_errors, load_tokenizer
 from trimtab.errors import InputError
 from trimtab.models.families import lm_class
 from trimtab.models.loading import CPU, load_frozen
-from trimtab.models.pretrained import PROCESSOR_FILES
-from trimtab.models.saving import save_model
+from trimtab.models.pretrained import PROCESSOR_FILES, save_model
 
 _CONTROL_TOKEN = re.compile(r"<\|[^\s|<>{}]+\|>")
 _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.index.json", "generation_config.json", ADAPTERS, *PROCESSOR_FILES)

@@ -25,13 +25,6 @@ CPU = torch.device("cpu")
 LARGE_BYTES = 10**8
 
 
-def load_model(
-    auto_class: Any, source: str | Path, new_heads: tuple[str, ...] = (), **overrides: Any
-) -> PreTrainedModel:
-    """Load fp32 weights on the CPU. Only modules in `new_heads` may be absent, or of another shape."""
-    return _load(auto_class, source, new_heads, CPU, as_stored=False, **overrides)
-
-
 def load_frozen(
     auto_class: Any,
     source: str | Path,

@@ -1,4 +1,4 @@
-"""Estimate the parts of a stage's memory from a model's config. docs/large-models.md checks them against real peaks."""
+"""Estimate the parts of a stage's memory from a model's config. docs/figures.md checks them against real peaks."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -6,23 +6,26 @@ tail. Architectures that do not accept such a mask get one right-padded sequence
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from trimtab.data.batching import pad
 from trimtab.distributed import ranks, sharding
+from trimtab.distributed.sharding import blocks_of
 from trimtab.models import attention, long_rope
-from trimtab.models.last_block import last_mlp_only_at
 
 # Tests show that each of these gives the same states packed as padded.
 PACKABLE = ("gpt2", "gpt_neox", "llama", "mistral", "olmo2", "phi", "qwen2", "qwen3")
 ROW_TOKENS = (64, 128, 192, 256, 320, 400, 512, 768)  # the row lengths to choose from
 GROUP_TOKENS = 256
+
+LEAST_SAVING = 2**25  # in skipped tokens times the width squared; below it, picking tokens out costs as much
 
 
 class Branch(NamedTuple):
@@ -70,11 +73,6 @@ def activation_dtype(model: PreTrainedModel) -> torch.dtype:
 def positions_of(mask: Tensor) -> Tensor:
     """Return position ids that skip padding: each is the number of real tokens before it."""
     return (mask.cumsum(1) - 1).clamp(min=0)
-
-
-def padded_states(backbone: PreTrainedModel, ids: Tensor, mask: Tensor) -> Tensor:
-    """Return the last layer's states, [rows, length, width]. Padding may be anywhere in a row."""
-    return _last_layer(backbone, ids, positions_of(mask), mask.long())
 
 
 def unpacked_states(backbone: PreTrainedModel, branches: Sequence[Branch]) -> Tensor:
@@ -200,3 +198,25 @@ def _group_by_prefix(branches: Sequence[Branch]) -> list[tuple[int, list[int]]]:
             size += len(branches[member].tail)
         groups.append((size, group))
     return sorted(groups, key=lambda group: -group[0])
+
+
+@contextmanager
+def last_mlp_only_at(wanted: list[int], tokens: int, backbone: PreTrainedModel) -> Iterator[None]:
+    """Within it, only the final states at `wanted` are right. These are indices into the batch's flattened tokens."""
+    block, distinct = blocks_of(backbone)[-1], sorted(set(wanted))
+    is_recomputed = "forward" in vars(block)  # gradient checkpointing would run it again when the hooks are gone
+    if is_recomputed or (tokens - len(distinct)) * backbone.config.hidden_size**2 < LEAST_SAVING:
+        yield
+        return
+    index, shapes = torch.tensor(distinct, device=backbone.device), []
+
+    def pick(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        shapes.append(inputs[0].shape)
+        return inputs[0].flatten(0, 1).index_select(0, index)
+
+    def put_back(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        return output.new_zeros(tokens, output.shape[-1]).index_copy(0, index, output).view(shapes.pop())
+
+    mlp = block.get_submodule("mlp")
+    with mlp.register_forward_pre_hook(pick), mlp.register_forward_hook(put_back):
+        yield

@@ -86,10 +86,14 @@ class Policy(Network):
 
     def states(self, trajectories: Trajectories) -> Tensor:
         """The final hidden state before each sampled token: [tokens, width]."""
-        pairs = zip(trajectories.prompts, trajectories.ids(), strict=True)
-        branches = [Branch(prompt.ids, ids[:-1], len(ids)) for prompt, ids in pairs]
         self._check_head()
-        return self.final_states(branches)[trajectories.sampled[trajectories.mask]]
+        mask, sampled = trajectories.mask, trajectories.sampled
+        # What comes before the first sampled token joins the prompt, which is computed once for the rows that share it.
+        firsts = sampled.int().argmax(1)
+        rows = zip(trajectories.prompts, trajectories.ids(), firsts.tolist(), strict=True)
+        branches = [Branch(prompt.ids + ids[:first], ids[first:-1], len(ids) - first) for prompt, ids, first in rows]
+        in_branches = mask & (torch.arange(mask.shape[1], device=mask.device) >= firsts[:, None])
+        return self.final_states(branches)[sampled[in_branches]]
 
     def head(self, decoding: bool = False) -> Head:
         """Return the function from states to logits. These may be shifted by a constant at each position."""
@@ -100,6 +104,11 @@ class Policy(Network):
 
     def logprobs(self, states: Tensor, tokens: Tensor, temperature: float) -> Tensor:
         return token_logprobs(self.head(), states, tokens, self.vocabulary, temperature)
+
+    def taught_logprobs(self, trajectories: Trajectories) -> Tensor:
+        """For text that was not sampled, and so has no temperature: [rows, longest], zero where no loss is earned."""
+        sampled = trajectories.sampled
+        return pad_to_mask(self.logprobs(self.states(trajectories), trajectories.tokens[sampled], 1), sampled)
 
     def forward(self, trajectories: Trajectories) -> PolicyOutput:
         states, mask = self.states(trajectories), trajectories.sampled

@@ -16,7 +16,7 @@ from trimtab.errors import InputError
 from trimtab.models.families import lm_class
 from trimtab.models.loading import load_frozen, load_to_train
 from trimtab.models.policy import Policy
-from trimtab.models.saving import follow_umask, save_model, save_processor
+from trimtab.models.pretrained import follow_umask, save_model, save_processor
 from trimtab.versions import from_json, to_json
 
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ from trimtab.models.hardware import at_least_fp32, linear_layers
 from trimtab.models.loading import load_frozen, load_to_train
 from trimtab.models.network import Network
 from trimtab.models.packing import Branch
-from trimtab.models.saving import follow_umask, save_model
+from trimtab.models.pretrained import follow_umask, save_model
 from trimtab.versions import from_json, to_json
 
 SETTINGS, SCORE = "trimtab-reward.json", "trimtab-score.safetensors"

@@ -14,7 +14,8 @@ from pathlib import Path
 from trimtab.config.core import Generation, MemorySettings
 from trimtab.config.data import Data, is_template_text
 from trimtab.config.schema import Config
-from trimtab.data.adapter_folders import is_adapter, with_base
+from trimtab.data.adapter_folders import is_adapter
+from trimtab.data.codec import Codec
 from trimtab.data.sources import Sources
 from trimtab.data.tokenizer import load_config, load_tokenizer
 from trimtab.errors import InputError
@@ -46,7 +47,7 @@ class Models:
     def tuned(self) -> Path:
         """An adapter comes joined with this run's start, since it may be from a run that had that elsewhere."""
         tuned = self.sources.artifact(self.inputs[tuned_by(self.inputs)])
-        return with_base(tuned, self.sources, base=self.start()) if is_adapter(tuned) else tuned
+        return self.sources.with_base(tuned, base=self.start()) if is_adapter(tuned) else tuned
 
     def policy_to_tune(
         self, memory: MemorySettings, kind: type[Policy], generation: Generation | None = None
@@ -74,7 +75,7 @@ class Models:
 
     def load_tuned(self, folder: Path) -> Policy:
         """Load a tuned policy or adapter, frozen. It reads prompts as it was tuned to, and samples as this run does."""
-        return load_policy(with_base(folder, self.sources), self.config.precision, self.config.generation).freeze()
+        return load_policy(self.sources.with_base(folder), self.config.precision, self.config.generation).freeze()
 
 
 def original_model(model: str, data: Data, sources: Sources, weights: bool = True) -> Path:
@@ -89,6 +90,10 @@ def original_model(model: str, data: Data, sources: Sources, weights: bool = Tru
         template = sources.model(given, weights=False) if given and not is_template_text(given) else given
         with_chat_template(plain, template, data.chat_template_args, folder, weights)
     return folder
+
+
+def original_codec(config: Config, sources: Sources) -> Codec:
+    return Codec.of(original_model(config.model, config.data, sources, weights=False), config.data)
 
 
 def backbone_model(config: Config, sources: Sources, weights: bool = True) -> Path:

@@ -12,8 +12,8 @@ from trimtab.config.schema import Config
 from trimtab.data.sources import temporary_sources
 from trimtab.errors import InputError, TrimtabError
 from trimtab.operations.cluster_checks import cluster_checks
-from trimtab.preflight.facts import facts_of
 from trimtab.preflight.plan import make_plan
+from trimtab.preflight.validation import facts_of
 from trimtab.redaction import redacted
 from trimtab.registry.client import Registry
 from trimtab.registry.versions import predecessors

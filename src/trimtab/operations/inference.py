@@ -1,17 +1,17 @@
 """Score a file's rows with a reward, and answer a file's prompts with a policy."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from trimtab.config.reading import checked
 from trimtab.config.scorers import ConstraintSpec
+from trimtab.data.batching import batched
 from trimtab.data.content import Prompt
 from trimtab.data.records import Reader
 from trimtab.data.rows import Row, blaming
@@ -22,20 +22,17 @@ from trimtab.methods.target import Target
 from trimtab.models.lineage import Origin
 from trimtab.models.policy import Policy
 from trimtab.models.policy_files import frozen_policy, load_policy
-from trimtab.rollouts.source import RolloutSource
-from trimtab.sampling.answering import answering, limit_for
-from trimtab.sampling.best_of_n import best_of_n
+from trimtab.rollouts.source import RolloutSource, loaded
+from trimtab.sampling.answering import answering, best_of_n, limit_for
 from trimtab.scorers.base import Completions, Scorer
+from trimtab.scorers.learned import RewardModelSpec
 from trimtab.scorers.loading import Scorers
-from trimtab.scorers.reward_model import RewardModelSpec
 from trimtab.scorers.scoring import Constraint, score
 from trimtab.store.artifacts import Artifact
 from trimtab.training.randomness import generator
 from trimtab.tuned import check_count
 
 ROWS_AT_ONCE = 256
-
-T = TypeVar("T")
 
 
 def scored_rows(sources: Sources, reward: str, file: str) -> Iterator[dict[str, Any]]:
@@ -44,7 +41,7 @@ def scored_rows(sources: Sources, reward: str, file: str) -> Iterator[dict[str, 
         reader.exchange(row)
     # In bf16, a score would move a little with the rows beside it.
     scorer = Scorers(sources, precision="fp32").load(RewardModelSpec(reward_model=reward))
-    for rows in _chunks(reader.rows(files)):
+    for rows in batched(reader.rows(files), ROWS_AT_ONCE):
         prompts, responses = zip(*map(reader.exchange, rows), strict=True)
         scores = scorer(Completions(list(prompts), list(responses), columns=[row.cells for row in rows]))
         for row, value in zip(rows, scores.values, strict=True):
@@ -82,7 +79,7 @@ def generated_rows(sources: Sources, source: str, file: str, how: Sampling) -> I
     rejection = _rejection(sources, policy, origin, reward, rng) if how.acceptance else None
 
     with answering(policy, rng, how.max_new_tokens, how.temperature, how.beta) as answer:
-        for chunk in _chunks(encoded, max(1, ROWS_AT_ONCE // how.samples)):
+        for chunk in batched(encoded, max(1, ROWS_AT_ONCE // how.samples)):
             prompts = [prompt for prompt in chunk for _ in range(how.samples)]
             if rejection and how.acceptance:
                 texts = [text for prompt in chunk for text in rejection.sample(prompt, how.samples, how.acceptance)]
@@ -123,13 +120,8 @@ def _rejection(
     target.coefficients.copy_(torch.tensor(saved["coefficients"], dtype=torch.float64))
     target.pointwise.copy_(torch.tensor(saved["pointwise"]))
     base = frozen_policy(scorers.sources.model(origin.base), scorers.template, policy.generation, "auto")
-    return QuasiRejection(policy, RolloutSource(base, reward), target, rng)
+    return QuasiRejection(policy, RolloutSource(policy.generation, loaded(reward=reward), base), target, rng)
 
 
 def _artifact(source: str) -> Artifact | None:
     return Artifact.at(source) if source.startswith("s3://") or Path(source).is_absolute() else None
-
-
-def _chunks(items: Iterable[T], size: int = ROWS_AT_ONCE) -> Iterator[list[T]]:
-    remaining = iter(items)
-    return iter(lambda: list(islice(remaining, size)), [])

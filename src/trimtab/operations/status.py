@@ -6,8 +6,7 @@ from dataclasses import asdict
 from trimtab.config.schema import Config
 from trimtab.registry.client import Registry
 from trimtab.registry.versions import Change, Version, number_of, state_of
-from trimtab.runtime.execution import Execution, Record
-from trimtab.runtime.history import executions
+from trimtab.runtime.execution import Execution, Record, executions
 from trimtab.runtime.outcome import read_outcome
 
 log = logging.getLogger(__name__)

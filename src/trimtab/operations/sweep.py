@@ -14,7 +14,7 @@ from pathlib import Path
 from trimtab.config.grid import as_overrides, combinations
 from trimtab.config.reading import read_config
 from trimtab.errors import InputError, Stopped, TrimtabError
-from trimtab.evaluation.frontier import frontier
+from trimtab.evaluation.charts import frontier
 from trimtab.evaluation.scores import read_scores
 from trimtab.operations.comparison import differences, shared_scores
 from trimtab.operations.ranking import SweepRun, best_of, measure_for

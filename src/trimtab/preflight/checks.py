@@ -1,114 +1,134 @@
-"""Find what is wrong with a config's models, scorers and data before any weights are loaded.
+"""Find what is wrong with a planned config's models, scorers and data, before any weights are loaded."""
 
-The config must have been planned.
-"""
-
+import json
 import logging
+import math
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import cycle, islice
 from pathlib import Path
 from pkgutil import resolve_name
 
 from trimtab.config.schema import Config
+from trimtab.config.scorers import ScorerSpec
 from trimtab.data.codec import Codec
+from trimtab.data.content import Prompt
 from trimtab.data.demonstrations import write_demonstrations
-from trimtab.data.preparation import Preparation
+from trimtab.data.prompts import columns_json
 from trimtab.data.records import Reader
+from trimtab.data.roles import Roles
 from trimtab.data.sources import Sources
 from trimtab.data.tally import Report
 from trimtab.errors import InputError
-from trimtab.evaluation.suites import check_gate, read_suites
+from trimtab.evaluation.suites import read_suites
 from trimtab.models.families import check_reward_backbone
-from trimtab.models.roles import check_new_tokens, original_model
-from trimtab.preflight.advice import warn_of_long_warmups, warn_of_short_limits
-from trimtab.preflight.trial import try_scorers, tuning_prompts
+from trimtab.models.lineage import Origin
+from trimtab.models.roles import check_new_tokens, original_codec
 from trimtab.sampling.sampler import check_engine
+from trimtab.scorers.base import Completions
 from trimtab.scorers.loading import Scorers
 from trimtab.stages.tokenize import prepare
+
+log = logging.getLogger(__name__)
+
+MADE_UP = [" This is a trial response.", " Yes, it is good. The answer is 42", " no\nidea, sorry!"]
 
 
 def check_models(config: Config, sources: Sources) -> None:
     check_engine(config.generation.engine, resolve_name(config.policy.policy_class), config.platform is not None)
     if config.trains_reward:
         check_reward_backbone(sources.model(config.backbone, weights=False), config.backbone)
-    codec = Codec.load(original_model(config.model, config.data, sources, weights=False))
+    codec, context = original_codec(config, sources), _context(config, sources)
     codec.room_for_prompt(config.generation.max_new_tokens)
     check_new_tokens(config.model, config.data, sources, bool(config.data.demonstrations and not config.sft.lora_rank))
-    for spec in config.scorers.values():
-        spec.check(Scorers(sources))
-    _check_corpus_scorer(config, sources)
-    _check_columns(config, sources)
-    check_gate(config, sources)
+    for where, specs, prompts in _scorers_with_prompts(config, sources, codec):
+        for spec in specs.values():
+            spec.check(context)
+        if where == "data.prompts":
+            _check_corpus_scorer(config, context)
+        _check_columns(where, {name for spec in specs.values() for name in spec.needed_columns(context)}, prompts)
+    _check_drift_limit(config, sources)
 
 
 def check_data(config: Config, sources: Sources) -> Report:
     with tempfile.TemporaryDirectory(dir=sources.scratch) as folder:
-        report, data = {}, config.data
-        if data.demonstrations:
-            codec = Codec.of(original_model(config.model, data, sources, weights=False), data)
-            report = write_demonstrations(data, sources, codec, Path(folder))
+        report = {}
+        if config.data.demonstrations:
+            report = write_demonstrations(config.data, sources, original_codec(config, sources), Path(folder))
         return report | prepare(config, sources, [], Path(folder))
 
 
-def check_scorers(config: Config, sources: Sources) -> dict[str, list[float | None]]:
-    """Return what the scorers give to a few trial responses."""
-    if not (specs := config.scorers) and not config.evaluate.suites:
-        return {}
-    preparation = _preparation(config, sources)
-    tried = try_scorers(config, specs, preparation, tuning_prompts(preparation)) if specs else {}
-    for name, prompts in read_suites(config, sources).items():
-        specs = config.evaluate.suites[name].scorer.leaves(f"evaluate.suites.{name}.scorer")
-        tried |= try_scorers(config, specs, preparation, prompts)
+def try_scorers(config: Config, sources: Sources) -> dict[str, list[float | None]]:
+    """Return what each scorer that needs no weights gives to a few made-up responses, by its key in the config."""
+    codec, context, tried = original_codec(config, sources), _context(config, sources), {}
+
+    def batch(prompts: list[Prompt], responses: list[str]) -> Completions:
+        ids = [codec.ids(text) or [codec.start] for text in responses]
+        contents, columns = [each.content for each in prompts], [each.columns for each in prompts]
+        return Completions(contents, responses, ids, [True] * len(ids), columns, config.generation.max_new_tokens)
+
+    for _, specs, prompts in _scorers_with_prompts(config, sources, codec):
+        first = list(islice(cycle(prompts), len(MADE_UP))) if specs else []
+        for key, spec in specs.items():
+            try:
+                scores = spec.try_on(context, batch(first, MADE_UP))
+            except InputError as fault:
+                raise InputError(f"{key} failed when it was tried on made-up responses. {fault}") from fault
+            if scores is None:
+                continue
+            tried[key] = [None if math.isnan(value) else value for value in scores.values]
+            try:
+                spec.try_on(context, batch(first[:1], [""]))
+            except InputError as fault:
+                log.warning(
+                    "%s fails on an empty response, which would end the run if a model gave one. %s", key, fault
+                )
     return tried
 
 
-def advise(config: Config, sources: Sources, report: Report) -> None:
-    """Warn of settings that would waste the run. `report` is that of `check_data`, or empty."""
-    with suppress(InputError):  # bad data is for the stage that reads it all to explain
-        warn_of_short_limits(config, _preparation(config, sources))
-    warn_of_long_warmups(config, report)
+def _context(config: Config, sources: Sources) -> Scorers:
+    return Scorers(sources, config.data.prompt_template)
 
 
-@contextmanager
-def quietly() -> Iterator[None]:
-    """For a check whose warnings a stage will give again."""
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(logging.NOTSET)
+def _scorers_with_prompts(
+    config: Config, sources: Sources, codec: Codec
+) -> Iterator[tuple[str, Mapping[str, ScorerSpec], Iterable[Prompt]]]:
+    """Yield the run's own prompts and then each suite's: their key in the config, their scorers, and the prompts."""
+    roles = Roles(config.data, sources, Reader.of(config.data, codec.tokenizer))
+    prompts = (Prompt(each.prompt, [], json.loads(columns_json(roles.columns(each.row)))) for each in roles.prompts())
+    yield "data.prompts", config.scorers, prompts
+    for name, suite in read_suites(config, sources).items():
+        key = f"evaluate.suites.{name}"
+        yield f"{key}.prompts", config.evaluate.suites[name].scorer.leaves(f"{key}.scorer"), suite
 
 
-def _preparation(config: Config, sources: Sources) -> Preparation:
-    model = original_model(config.model, config.data, sources, weights=False)
-    return Preparation(config.data, sources, Codec.of(model, config.data))
-
-
-def _check_corpus_scorer(config: Config, sources: Sources) -> None:
+def _check_corpus_scorer(config: Config, context: Scorers) -> None:
     """Refuse a reward that needs more than text, if it is to score a corpus."""
     if not (config.learns_from_texts and config.reward.scorer):
         return
     for key, spec in config.reward.scorer.leaves("reward.scorer").items():
-        columns = sorted(spec.needed_columns(Scorers(sources)))
-        if columns or spec.needs_tokens(Scorers(sources)):
-            needed = f"the column {columns[0]}" if columns else "sampled tokens"
+        if (columns := spec.needed_columns(context)) or spec.needs_tokens(context):
+            needed = f"the column {min(columns)}" if columns else "sampled tokens"
             raise InputError(
                 f"{key} needs {needed}, but policy.method: {config.policy.method} scores data.texts as text alone. "
                 "Use another scorer, or a method that samples."
             )
 
 
-def _check_columns(config: Config, sources: Sources) -> None:
-    """Refuse prompts that lack a column which a scorer needs."""
-    needed = {name for spec in config.scorers.values() for name in spec.needed_columns(Scorers(sources))}
-    if not needed:
-        return
-    reader, found = Reader(config.data.columns), set[str]()
-    for row in reader.rows(sources.data(config.data.prompts)) if config.data.prompts else ():
-        found.update(reader.other_columns(row))
-    if missing := sorted(name for name in needed if name.casefold() not in map(str.casefold, found)):
+def _check_columns(where: str, needed: set[str], prompts: Iterable[Prompt]) -> None:
+    found = {name for prompt in prompts for name in prompt.columns} if needed else set()
+    if missing := [name for name in needed if name.casefold() not in map(str.casefold, found)]:
         raise InputError(
-            f"A scorer needs the column {missing[0]}, but the other columns of data.prompts are: "
+            f"A scorer needs the column {min(missing)}, but the other columns of {where} are: "
             f"{', '.join(sorted(found)) or 'none'}. Add it there, or mend the name."
+        )
+
+
+def _check_drift_limit(config: Config, sources: Sources) -> None:
+    limits = config.promote.limits if config.promote else {}
+    bounds_drift = any(name.removeprefix("evaluate/").startswith("kl_original") for name in limits)
+    if bounds_drift and not (config.data.demonstrations or Origin.read(sources.model(config.model, weights=False))):
+        raise InputError(
+            "promote.limits: this run will not measure kl_original, since it starts from a model that trimtab has not "
+            "tuned, and has no demonstrations. Use kl."
         )

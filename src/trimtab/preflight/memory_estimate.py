@@ -8,10 +8,10 @@ from trimtab.config.schema import Config
 from trimtab.config.scorers import ScorerSpec
 from trimtab.data.sources import Sources
 from trimtab.errors import InputError
-from trimtab.methods.memory import policy_peak, reward_peak, rows_bytes, sampling_peak, scoring_peak, sft_peak
 from trimtab.models.hardware import best_device, uses_bf16
 from trimtab.models.memory import LIBRARIES, Hardware, Size
-from trimtab.preflight.facts import Facts
+from trimtab.preflight.memory_peaks import policy_peak, reward_peak, rows_bytes, sampling_peak, scoring_peak, sft_peak
+from trimtab.preflight.plan import Facts
 from trimtab.scorers.loading import models_of
 from trimtab.stages.catalog import STAGES, gpus_of
 from trimtab.stages.label import COMPARISONS_PER_BATCH

@@ -7,18 +7,53 @@ rows seldom change it. docs/plan.md gives the rules.
 import json
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from trimtab.config.changing import value_at, with_settings
 from trimtab.config.core import NEW_TOKENS
 from trimtab.config.schema import Config
 from trimtab.config.sizing import Choice, Choices, Workload, clamp, nearest_power_of_two
-from trimtab.preflight.facts import Facts
 from trimtab.stages.catalog import SECTIONS
 
 FEWEST_NEW_TOKENS, SHORTEST_MAX_LENGTH = 16, 512
 FEW_PROMPTS, MANY_PROMPTS = 1500, 50_000
+
+
+@dataclass(frozen=True)
+class DataFacts:
+    """One role's data. All but the first two numbers are from a sample of its rows."""
+
+    rows: int
+    prompts: int  # distinct ones; a row with no prompt counts as one
+    prompt_tokens: int  # the longest but for outliers
+    row_tokens: int  # the same, with the response
+    response_tokens: int  # enough for 95 in 100, or 0 if there are no responses
+    median_row: int
+    median_response: int
+    continuations: int  # plain-text rows whose response goes on with the prompt's sentence
+    answers: int  # the other plain-text rows that have a response
+
+
+@dataclass(frozen=True)
+class Facts:
+    parameters: int
+    backbone_parameters: int  # of the reward model
+    context: int
+    has_chat_template: bool
+    data: dict[str, DataFacts] = field(default_factory=dict)  # by role, in the order of `Data.roles`
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> Self:
+        return replace(cls(**record), data={role: DataFacts(**each) for role, each in record["data"].items()})
+
+    @property
+    def source_of_prompts(self) -> DataFacts | None:
+        return next((each for role, each in self.data.items() if role != "validation"), None)
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.source_of_prompts.prompt_tokens if self.source_of_prompts else 1
 
 
 @dataclass
@@ -108,7 +143,7 @@ def _evaluation_samples(config: Config) -> Choice:
 
 
 def _workload(config: Config, facts: Facts, stage: str) -> Workload:
-    role = {"sft": "demonstrations", "train-reward": "preferences"}.get(stage, config.policy.learns_from)
+    role = config.role_of(stage)
     if role in facts.data:
         rows = facts.data[role].rows
     elif role == "preferences" and config.label:

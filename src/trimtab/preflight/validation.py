@@ -1,14 +1,17 @@
-"""What `trimtab validate` does."""
+"""Validate a config, and get the facts for its plan. torch is imported only once it is needed."""
 
+from dataclasses import asdict
 from typing import Any
 
+from trimtab.config.locations import dump
 from trimtab.config.schema import Config
 from trimtab.data.sources import Sources
 from trimtab.imports import importing
-from trimtab.preflight.facts import facts_of
-from trimtab.preflight.plan import make_plan
+from trimtab.preflight.plan import DataFacts, Facts, make_plan
 from trimtab.stages.catalog import stages_of
 from trimtab.stages.keys import Keys
+from trimtab.store.hashing import digest
+from trimtab.versions import __version__, from_json, to_json
 
 
 def validate(config: Config, sources: Sources, result: dict[str, Any]) -> None:
@@ -17,6 +20,7 @@ def validate(config: Config, sources: Sources, result: dict[str, Any]) -> None:
     Keys(config, sources)
     with importing():  # a missing file need not wait for torch
         from trimtab.preflight import checks
+        from trimtab.preflight.advice import advise
         from trimtab.preflight.memory_estimate import Estimator
         from trimtab.preflight.memory_plan import check_memory, fit_memory
 
@@ -26,5 +30,26 @@ def validate(config: Config, sources: Sources, result: dict[str, Any]) -> None:
     result.update(data=checks.check_data(plan.config, sources), stages=stages)
     fit_memory(plan, estimator, stages)
     result.update(check_memory(plan.config, estimator, stages), plan=plan.as_json())
-    checks.advise(plan.config, sources, result["data"])
-    result.update(scorers=checks.check_scorers(plan.config, sources))
+    advise(plan.config, facts, result["data"])
+    result.update(scorers=checks.try_scorers(plan.config, sources))
+
+
+def facts_of(config: Config, sources: Sources) -> Facts:
+    """Measuring takes torch and a pass over the data, so the store keeps the facts for a night with nothing new."""
+    if not (store := sources.store):
+        return _measured(config, sources)
+    inputs = dump(config, sources.digest, include={"model": True, "data": True, "reward": {"model"}})
+    key = digest([__version__, list(DataFacts.__annotations__), inputs, config.trains_reward])
+    uri = f"{store.root}/facts/{key[:32]}.json"
+    if stored := store.storage.read(uri):
+        return Facts.from_record(from_json(stored, uri))
+    facts = _measured(config, sources)
+    store.storage.write(uri, to_json(asdict(facts)))
+    return facts
+
+
+def _measured(config: Config, sources: Sources) -> Facts:
+    with importing():
+        from trimtab.preflight.measuring import measure  # imports torch
+
+    return measure(config, sources)

@@ -1,9 +1,10 @@
-"""Sample trajectories, score them, and read them with the frozen reference."""
+"""Sample trajectories and score them. Training, the monitor, `evaluate` and the gate all get theirs from here."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -11,20 +12,53 @@ from torch import Tensor
 from trimtab.config.core import Generation
 from trimtab.data.batching import INFERENCE_TOKENS
 from trimtab.data.content import Prompt
+from trimtab.distributed.sharding import gathered_weights
 from trimtab.errors import TrimtabError
-from trimtab.models.policy import Policy
-from trimtab.sampling.sampler import Reading, Samples, WeightedSamples, sample_for_ratios
+from trimtab.models.policy import Policy, PolicyOutput, Trajectories
+from trimtab.sampling.sampler import BUILTIN, Samples, engine_of, sample
 from trimtab.scorers.base import Scorer
-from trimtab.scorers.scoring import score_in_detail
+from trimtab.scorers.scoring import score_columns, with_stand_ins
 from trimtab.training.loop import Step
 from trimtab.training.randomness import shuffled
 
+MAX_IMPORTANCE = 3.0
+
+Reading = Callable[[Trajectories, int], PolicyOutput]  # takes the place of `Policy.read`
+Loaders = Mapping[str, Callable[[], Scorer]]  # each gives a scorer, by the name of its metric
+
 
 @dataclass(frozen=True)
-class Rollouts(WeightedSamples):
-    reference_logp: Tensor  # [rows, longest]
-    rewards: Tensor  # [rows], zero without a reward
-    reward_details: list[dict[str, float]]  # each row's raw reward and its parts, by their metrics' names
+class Rollouts(Samples):
+    reference_logp: Tensor  # [rows, longest]; the same as `logp` if there is no reference
+    # An engine such as vLLM draws from q, which differs from the policy's own pi by rounding.
+    importance: Tensor  # [rows], min(pi / q, MAX_IMPORTANCE); it multiplies the response's loss
+    gaps: Tensor  # [rows], the sum of |log pi - log q| over the response's tokens
+    scores: dict[str, Tensor]  # [rows] by the metric's name, on the CPU, with NaN where a scorer gave none
+    rewards: Tensor  # [rows], what training learns from: the score `reward` with stand-ins for NaN, or else zero
+
+    @classmethod
+    def unscored(cls, samples: Samples) -> Self:
+        """Return them as they are before any model reads them and any scorer scores them."""
+        zeros = samples.logp.new_zeros(len(samples.texts))
+        return cls(
+            **vars(samples), reference_logp=samples.logp, importance=zeros + 1, gaps=zeros, scores={}, rewards=zeros
+        )
+
+    def reread(self, policy: Policy, budget: int = INFERENCE_TOKENS, read: Reading | None = None) -> Self:
+        """Make `logp` comparable with a forward pass of the policy that sampled them, as a ratio or a KL needs."""
+        is_other_engine = engine_of(policy) != BUILTIN
+        # In bf16, even cached decoding and a full forward pass round differently.
+        if not (is_other_engine or (policy.bf16 and policy.samples_own_softmax)):
+            return self
+        logp, values = (read or policy.read)(self, budget)
+        gaps = (logp - self.logp) * is_other_engine
+        importance = gaps.sum(1).exp().clamp(max=MAX_IMPORTANCE)
+        return replace(
+            self, logp=logp, reference_logp=logp, values=values, importance=importance, gaps=gaps.abs().sum(1)
+        )
+
+    def against(self, reference: Policy, budget: int = INFERENCE_TOKENS) -> Self:
+        return replace(self, reference_logp=reference.read(self, budget).logp)
 
     @property
     def kl(self) -> Tensor:
@@ -38,16 +72,6 @@ class Rollouts(WeightedSamples):
                 "Lower policy.learning_rate, or raise policy.kl_coef."
             )
 
-    def reward_columns(self) -> dict[str, Tensor]:
-        """Return the raw reward and its parts, with NaN where one does not apply. One that never does is left out."""
-        names = dict.fromkeys(name for row in self.reward_details for name in row)
-        columns = {name: [row.get(name, math.nan) for row in self.reward_details] for name in names}
-        return {
-            name: torch.tensor(values, dtype=torch.float64)
-            for name, values in columns.items()
-            if not all(map(math.isnan, values))
-        }
-
     def summary(self) -> dict[str, Tensor]:
         return {
             "kl": self.kl.sum(1).mean(),
@@ -55,39 +79,54 @@ class Rollouts(WeightedSamples):
             "length": self.sampled.sum(1).double().mean(),
             "finished": self.finished.double().mean(),
             **({"sampler_gap": self.gaps.sum() / self.sampled.sum()} if self.gaps.any() else {}),
-            **{name: values.nanmean() for name, values in self.reward_columns().items()},
+            **{name: values.nanmean() for name, values in self.scores.items() if name != "reward"},
         }
 
 
 @dataclass(frozen=True)
 class RolloutSource:
-    """What stays fixed while a policy learns. Each trajectory is one turn: a subclass's `sample` may add more."""
+    """Training calls `roll_out`. A stage that holds one model at a time calls `sample` on each, and then `score`."""
 
-    reference: Policy
-    reward: Scorer | None
+    generation: Generation
+    scorers: Loaders
+    reference: Policy | None = None
     budget: int = INFERENCE_TOKENS
 
     def roll_out(
         self, policy: Policy, prompts: Sequence[Prompt], rng: torch.Generator, read: Reading | None = None
     ) -> Rollouts:
-        samples = self.sample(policy, prompts, rng, read)
-        reference_logp = samples.logp if policy is self.reference else self.reference.read(samples, self.budget).logp
-        rewards, details = samples.logp.new_zeros(len(prompts)), [dict[str, float]()] * len(prompts)
-        if self.reward:
-            rewards, details = rewards_of(self.reward, samples, policy.generation)
-        return Rollouts(
-            **vars(samples), reference_logp=reference_logp, rewards=rewards.to(samples.logp), reward_details=details
-        )
+        with gathered_weights(policy):
+            rollouts = self.sample(policy, prompts, rng).reread(policy, self.budget, read)
+        if self.reference and policy is not self.reference:
+            rollouts = rollouts.against(self.reference, self.budget)
+        return self.score(rollouts)[0]
 
-    def sample(
-        self, policy: Policy, prompts: Sequence[Prompt], rng: torch.Generator, read: Reading | None
-    ) -> WeightedSamples:
-        return sample_for_ratios(policy, prompts, rng, self.budget, read)
+    def sample(self, policy: Policy, prompts: Sequence[Prompt], rng: torch.Generator) -> Rollouts:
+        """Return one turn for each prompt. A subclass may go on for more."""
+        return Rollouts.unscored(sample(policy, prompts, rng))
+
+    def score(self, *batches: Rollouts) -> list[Rollouts]:
+        """Each scorer is loaded once for all the batches, and let go before the next."""
+        scored = list(batches)
+        for name, load in self.scorers.items():
+            scorer = load()
+            scored = [self._scored(rollouts, name, scorer) for rollouts in scored]
+            del scorer
+        return scored
+
+    def _scored(self, rollouts: Rollouts, name: str, scorer: Scorer) -> Rollouts:
+        columns = score_columns(scorer, rollouts)
+        if name != "reward":
+            return replace(rollouts, scores=rollouts.scores | {name: columns["reward"]})
+        if self.generation.stop:
+            columns["reward"] = columns["reward"].where(rollouts.finished.cpu(), self.generation.missing_stop_reward)
+        rewards = with_stand_ins(columns["reward"], rollouts).to(rollouts.logp)
+        return replace(rollouts, scores=rollouts.scores | columns, rewards=rewards)
 
 
-def rewards_of(reward: Scorer, samples: Samples, generation: Generation) -> tuple[Tensor, list[dict[str, float]]]:
-    scores, details = score_in_detail(reward, samples)
-    return scores.where(samples.finished, generation.missing_stop_reward) if generation.stop else scores, details
+def loaded(**scorers: Scorer | None) -> Loaders:
+    """Return loaders for scorers that stay in memory."""
+    return {name: partial(lambda each: each, scorer) for name, scorer in scorers.items() if scorer}
 
 
 def prompt_rows(count: int, step: Step, batch_size: int, samples_per_prompt: int) -> list[int]:

@@ -15,7 +15,7 @@ from trimtab.runtime.execution import Execution
 from trimtab.runtime.usage import PastRun, Usage
 from trimtab.stages.catalog import STAGES, stages_of
 from trimtab.store.artifacts import Store
-from trimtab.tracking.past_runs import delete_run
+from trimtab.tracking.run import delete_run
 
 log = logging.getLogger(__name__)
 

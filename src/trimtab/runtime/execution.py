@@ -21,7 +21,6 @@ from typing import Any
 
 import psutil
 
-from trimtab import __version__
 from trimtab.config.changing import with_settings
 from trimtab.config.reading import assign, checked
 from trimtab.config.schema import Config
@@ -31,7 +30,7 @@ from trimtab.runtime import pod_environment
 from trimtab.store.artifacts import Store
 from trimtab.store.hashing import digest
 from trimtab.tracking.run import Run
-from trimtab.versions import from_json, to_json
+from trimtab.versions import __version__, from_json, to_json
 
 Record = dict[str, Any]
 
@@ -155,3 +154,13 @@ class Execution:
 
     def _uri(self, record: str) -> str:
         return f"{self.folder}/{record}.json"
+
+
+def executions(config: Config) -> list[Execution]:
+    """Return those of every config that uses this one's store, newest first."""
+    store = Store(config.store)
+    names = [uri.split("/")[-2] for uri in store.storage.files(f"{store.root}/runs") if uri.endswith("/begun.json")]
+    found = [Execution(config, name) for name in names]
+    for execution in found:
+        execution.begun = execution.read("begun")  # left to itself, it would begin a run anew that was just deleted
+    return sorted((each for each in found if each.begun), key=lambda each: -each.begun["time"])

@@ -1,19 +1,27 @@
-"""The exit handler: write the execution's outcome and report, and close its MLflow run."""
+"""The exit handler: store the outcome and the report, close the MLflow run, and call the webhook."""
 
+import html
+import json
 import logging
+import os
 import time
+import urllib.request
 from contextlib import suppress
 
-from trimtab.errors import TransientError, TrimtabError
+from trimtab.config.schema import Config
+from trimtab.errors import InputError, TransientError, TrimtabError
+from trimtab.evaluation.report import Drawn, draw, render
 from trimtab.runtime.cleaning import apply_retention
 from trimtab.runtime.execution import Execution, Record
 from trimtab.runtime.faults import Failure, retry_transient
 from trimtab.runtime.mirror import history_of, mirror
-from trimtab.runtime.outcome import make_outcome, read_outcome
-from trimtab.runtime.report import report_of
-from trimtab.runtime.webhook import notify
+from trimtab.runtime.outcome import in_words, make_outcome, read_outcome
+from trimtab.store.hashing import digest
+from trimtab.store.storage import storage_for
+from trimtab.tracking.history import History
 from trimtab.tracking.run import Run, fail_if_running
 from trimtab.tracking.server import explained
+from trimtab.versions import __version__, from_json, to_json
 
 log = logging.getLogger(__name__)
 
@@ -79,3 +87,49 @@ def catch_up(execution: Execution) -> None:
             with suppress(TrimtabError), explained(other.given.tracking_uri):
                 fail_if_running(other.given.tracking_uri, other.name)
                 other.mark_logged()
+
+
+def report_of(execution: Execution, outcome: Record, histories: dict[str, History]) -> str:
+    """Return the report, or just the verdict if it cannot be made. The run must be closed either way."""
+    config = execution.recorded_config
+    try:
+        return render(outcome, histories, config, _charts(outcome, histories, config))
+    except TransientError:
+        raise
+    except Exception as error:
+        log.warning("The report of %s holds only its verdict, since making it raised %r.", execution.name, error)
+        return f'<!doctype html><meta charset="utf-8"><p>{html.escape(in_words(outcome))}</p>'
+
+
+def _charts(outcome: Record, histories: dict[str, History], config: Record) -> Drawn:
+    """Drawing takes longer than all else in a run with nothing to do, so charts are kept beside the last artifact."""
+    if not (artifacts := [result["uri"] for result in outcome["stages"].values()]):
+        return draw(outcome, histories, config)
+    uri = f"{artifacts[-1].rpartition('/')[0]}/charts-{digest([__version__, artifacts])[:16]}.json"
+    if stored := storage_for(uri).read(uri):
+        with suppress(InputError):  # a damaged file is replaced
+            return from_json(stored, uri)["charts"]
+    charts = draw(outcome, histories, config)
+    storage_for(uri).write(uri, to_json({"charts": charts}))
+    return charts
+
+
+def notify(config: Config, outcome: Record) -> None:
+    if not (webhook := (config.platform and config.platform.webhook) or os.environ.get("TRIMTAB_WEBHOOK")):
+        return
+    body = json.dumps(outcome | {"text": f"{outcome['name']}: {outcome['verdict']}"}).encode()
+
+    def post() -> None:
+        try:
+            request = urllib.request.Request(webhook, body, {"Content-Type": "application/json"})
+            urllib.request.urlopen(request, timeout=20).close()
+        except Exception as error:
+            status = getattr(error, "code", None)
+            kind = TransientError if isinstance(error, OSError) and (status or 500) >= 500 else TrimtabError
+            # The error's own words may hold the URL, which is a secret.
+            raise kind(f"The webhook failed with {status or type(error).__name__}.") from None
+
+    try:
+        retry_transient(post)
+    except TrimtabError as fault:
+        log.warning("%s The run's outcome is not affected.", fault)

@@ -12,8 +12,6 @@ from trimtab.tracking.history import HISTORY, History
 from trimtab.tracking.run import Run
 from trimtab.tracking.server import explained
 
-DATA_ROLES = ("demonstrations", "feedback", "preferences", "validation", "prompts", "texts")
-
 
 def announce(execution: Execution) -> Run:
     config, begun = execution.config, execution.begun
@@ -39,7 +37,7 @@ def mirror(execution: Execution, outcome: Record, histories: dict[str, History],
     config, results, pins = execution.config, outcome["stages"], execution.read("plan").get("pins", {})
     run = announce(execution)
     with explained(config.tracking_uri):
-        for role in DATA_ROLES:
+        for role in config.data.roles:
             if pin := pins.get(f"data {getattr(config.data, role)}"):
                 run.log_dataset(role, getattr(config.data, role), pin["digest"])
         curves: dict[str, list[Record]] = {}

@@ -19,8 +19,16 @@ from typing import TYPE_CHECKING
 import psutil
 
 from trimtab.config.platform import Platform
-from trimtab.distributed.failures import ProcessLost, first_failure, reporting_failure
-from trimtab.distributed.launch import Node, launch, read_task, require_gpus, write_task
+from trimtab.distributed.launch import (
+    Node,
+    ProcessLost,
+    first_failure,
+    launch,
+    read_task,
+    reporting_failure,
+    require_gpus,
+    write_task,
+)
 from trimtab.errors import Stopped, TrimtabError
 from trimtab.runtime import pod_environment
 from trimtab.runtime.execution import Execution, Record

@@ -8,12 +8,12 @@ from dataclasses import asdict
 from trimtab.data.sources import temporary_sources
 from trimtab.errors import InputError, TransientError, TrimtabError
 from trimtab.imports import importing
-from trimtab.preflight.facts import Facts, facts_of
-from trimtab.preflight.plan import Plan, in_lines, make_plan
+from trimtab.preflight.plan import Facts, Plan, in_lines, make_plan
+from trimtab.preflight.validation import facts_of
 from trimtab.runtime.execution import Execution, Record
 from trimtab.runtime.mirror import announce
 from trimtab.runtime.reuse import accuracy_fault, record_result, reusable
-from trimtab.runtime.warnings import collecting_warnings
+from trimtab.runtime.warnings import collecting_warnings, without_warnings
 from trimtab.scorers.remote import require_keys
 from trimtab.stages.catalog import STAGES, stages_of
 from trimtab.stages.keys import Keys
@@ -81,6 +81,7 @@ def _preflight(execution: Execution, record: Record, first: str) -> None:
     """Check the config, and add memory settings to the plan. They are in no key, so they wait until there is work."""
     with importing():  # these import torch
         from trimtab.preflight import checks
+        from trimtab.preflight.advice import advise
         from trimtab.preflight.memory_estimate import Estimator
         from trimtab.preflight.memory_plan import check_memory, fit_memory
 
@@ -92,12 +93,12 @@ def _preflight(execution: Execution, record: Record, first: str) -> None:
         checks.check_models(config, sources)
         report = {}
         if first in ("sft", "label"):  # they come before `tokenize`, which would find bad data
-            with checks.quietly():
+            with without_warnings():  # the stage will give them
                 report = checks.check_data(config, sources)
         fit_memory(plan, estimator, stages)
         with collecting_warnings() as warnings:
             check_memory(plan.config, estimator, stages)
-            checks.advise(config, sources, report)
+            advise(config, estimator.facts, report)
     execution.write("advice", {"warnings": warnings})
     if plan.choices:
         execution.write_plan(record | {"choices": record["choices"] | plan.as_json()})

@@ -14,11 +14,10 @@ from trimtab.models.lineage import ORIGIN, tuned_by
 from trimtab.redaction import redacted
 from trimtab.registry.client import Registry, search_versions
 from trimtab.registry.versions import ARTIFACT_URI, BASE_DIGEST, DIGEST, Version, number_of, predecessors
-from trimtab.runtime.execution import Execution, Record
-from trimtab.runtime.history import executions
+from trimtab.runtime.execution import Execution, Record, executions
 from trimtab.stages.catalog import STAGES
 from trimtab.store.artifacts import Artifact
-from trimtab.tracking.past_runs import find_run
+from trimtab.tracking.run import find_run
 
 DAY = 86400
 

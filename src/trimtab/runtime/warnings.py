@@ -23,3 +23,12 @@ def collecting_warnings() -> Iterator[list[str]]:
         yield warnings
     finally:
         logger.removeHandler(collector)
+
+
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field, replace
 from itertools import compress
 
 import torch
+from torch import Tensor
 
 from trimtab.config.core import Generation
 from trimtab.data.batching import pad, pad_to_mask
 from trimtab.data.content import Prompt
 from trimtab.errors import InputError
-from trimtab.models.policy import Policy
+from trimtab.models.policy import Policy, Trajectories
 from trimtab.sampling.sampler import Samples, sample
 from trimtab.sampling.stopping import StopStrings
 
@@ -99,6 +100,14 @@ def _as_samples(policy: Policy, prompts: Sequence[Prompt], drafts: list[_Draft],
     """The tokens are padded to at least `width`, since a scorer of length takes their width for the limit."""
     tokens, mask = (each[1:] for each in pad([[0] * width, *(draft.ids for draft in drafts)], policy.device))
     logp = pad_to_mask(torch.tensor([each for draft in drafts for each in draft.logp], device=policy.device), mask)
-    finished, stops = torch.tensor([draft.finished for draft in drafts], device=policy.device), StopStrings(policy)
-    texts = [stops.text(prompt, draft.ids, draft.finished) for prompt, draft in zip(prompts, drafts, strict=True)]
-    return Samples(list(prompts), tokens, mask, texts, finished, logp, torch.zeros_like(logp))
+    finished = torch.tensor([draft.finished for draft in drafts])
+    return Samples.of(policy, Trajectories(list(prompts), tokens, mask), finished, logp, torch.zeros_like(logp))
+
+
+def best_of_n(
+    draw: Callable[[Sequence[Prompt]], Samples], prompts: Sequence[Prompt], reward: Callable[[Samples], Tensor], n: int
+) -> list[str]:
+    """For each prompt, return the first of n samples that has the top reward."""
+    samples = draw([prompt for prompt in prompts for _ in range(n)])
+    best = reward(samples).view(-1, n).argmax(1).tolist()
+    return [samples.texts[row * n + index] for row, index in enumerate(best)]

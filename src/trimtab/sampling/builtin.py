@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,9 +9,8 @@ from torch import Tensor
 from trimtab.config.core import Generation
 from trimtab.data.content import Prompt
 from trimtab.distributed import ranks
-from trimtab.errors import TrimtabError
 from trimtab.models.hardware import at_least_fp32
-from trimtab.models.policy import Policy
+from trimtab.models.policy import Policy, Trajectories
 from trimtab.models.reordering import reordered_layers
 from trimtab.models.vocabulary import Head, draw
 from trimtab.sampling.decoding import check_cache, start_decoding
@@ -91,10 +89,7 @@ class BuiltinSampler:
         together = len(prompts) if refills else settings.rows_at_once
         with nullcontext() if policy.sharded else reordered_layers(policy.backbone, policy.bf16):
             tokens, mask, finished, logp, values = ranks.gathered(decode, [1] * len(prompts), together)
-        if logp.isnan().any():
-            raise TrimtabError("The model's probabilities are not finite. Lower learning_rate.")
-        samples = Samples(list(prompts), tokens, mask, [], finished, logp, values)
-        return replace(samples, texts=list(map(StopStrings(policy).text, prompts, samples.ids(), finished.tolist())))
+        return Samples.of(policy, Trajectories(list(prompts), tokens, mask), finished, logp, values)
 
     def _decode(self, drafts: Drafts, prompts: list[list[int]], settings: Generation) -> None:
         """Decode one batch until its last row ends."""

@@ -1,46 +1,55 @@
 """The interface of a sampler, and the functions that the rest of the code samples through."""
 
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pkgutil import resolve_name
-from typing import Protocol
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
 
 from trimtab.config.core import Generation
 from trimtab.config.registry import SAMPLERS
-from trimtab.data.batching import INFERENCE_TOKENS
 from trimtab.data.content import Prompt
 from trimtab.data.truncation import fit_prompts
 from trimtab.distributed.sharding import gathered_weights
-from trimtab.errors import InputError
-from trimtab.models.policy import Policy, PolicyOutput, Trajectories
+from trimtab.errors import InputError, TrimtabError
+from trimtab.models.policy import Policy, Trajectories
+from trimtab.sampling.stopping import StopStrings
 
 log = logging.getLogger(__name__)
 
 BUILTIN = "builtin"
-MAX_IMPORTANCE = 3.0
 
-Reading = Callable[[Trajectories, int], PolicyOutput]  # takes the place of `Policy.read`
+# A response has finished if it met a stop string or, where the config has none, an end token.
+Ending = Literal["finished", "no stop string", "cut off"]
 
 
 @dataclass(frozen=True)
 class Samples(Trajectories):
     texts: list[str]
-    finished: Tensor  # [rows]: it ended on a stop token or, if there are none, on an end token
+    endings: list[Ending]
     logp: Tensor  # [rows, longest], under the distribution that the tokens were sampled from
     values: Tensor  # [rows, longest]
 
+    @staticmethod
+    def of(policy: Policy, drawn: Trajectories, finished: Tensor, logp: Tensor, values: Tensor) -> "Samples":
+        """Decode what a sampler drew."""
+        if logp.isnan().any():
+            raise TrimtabError("The model's probabilities are not finite. Lower learning_rate.")
+        ids, flags = drawn.ids(), finished.tolist()
+        endings: list[Ending] = [
+            "finished" if is_finished else "no stop string" if row[-1] in policy.end_tokens else "cut off"
+            for row, is_finished in zip(ids, flags, strict=True)
+        ]
+        texts = list(map(StopStrings(policy).text, drawn.prompts, ids, flags))
+        return Samples(**vars(drawn), texts=texts, endings=endings, logp=logp, values=values)
 
-@dataclass(frozen=True)
-class WeightedSamples(Samples):
-    """Samples whose `logp` is the policy's own, pi. Another engine draws from q, which differs from pi by rounding."""
-
-    importance: Tensor  # [rows], min(pi / q, MAX_IMPORTANCE); it multiplies the response's loss
-    gaps: Tensor  # [rows], the sum of |log pi - log q| over the response's tokens
+    @property
+    def finished(self) -> Tensor:
+        return torch.tensor([ending == "finished" for ending in self.endings], device=self.tokens.device)
 
 
 class Sampler(Protocol):
@@ -55,30 +64,10 @@ def sample(policy: Policy, prompts: Sequence[Prompt], rng: torch.Generator) -> S
     """Sample with the engine and the settings in `policy.generation`. Long prompts lose their start."""
     room = policy.codec.room_for_prompt(policy.generation.max_new_tokens)
     prompts = fit_prompts(policy.codec, prompts, room, "Sampling")
-    sampler: Sampler = resolve_name(SAMPLERS[_engine_of(policy)])()
+    sampler: Sampler = resolve_name(SAMPLERS[engine_of(policy)])()
     with gathered_weights(policy):
         sampler.load(policy)
         return sampler.sample(prompts, policy.generation, rng)
-
-
-def sample_for_ratios(
-    policy: Policy,
-    prompts: Sequence[Prompt],
-    rng: torch.Generator,
-    budget: int = INFERENCE_TOKENS,
-    read: Reading | None = None,
-) -> WeightedSamples:
-    """Return samples whose log-probabilities can be compared with those of a forward pass."""
-    other_engine = _engine_of(policy) != BUILTIN
-    with gathered_weights(policy):
-        drawn = samples = sample(policy, prompts, rng)
-        # In bf16, even cached decoding and a full forward pass round differently, enough to bias a ratio or a KL.
-        if other_engine or (policy.bf16 and policy.samples_own_softmax):
-            logp, values = (read or policy.read)(drawn, budget)
-            samples = replace(drawn, logp=logp, values=values)
-    gaps = samples.logp - drawn.logp if other_engine else torch.zeros_like(samples.logp)
-    importance = gaps.sum(1).exp().clamp(max=MAX_IMPORTANCE)
-    return WeightedSamples(**vars(samples), importance=importance, gaps=gaps.abs().sum(1))
 
 
 def check_engine(engine: str, kind: type[Policy], runs_elsewhere: bool = False) -> None:
@@ -97,10 +86,25 @@ def check_engine(engine: str, kind: type[Policy], runs_elsewhere: bool = False) 
         log.warning("vLLM is not installed here, so this config can run only in an image that has it.")
 
 
-def _engine_of(policy: Policy) -> str:
+def engine_of(policy: Policy) -> str:
     """A steered policy, such as an earlier champion, is sampled by the built-in engine whatever the run uses."""
     return BUILTIN if _steers(type(policy)) else policy.generation.engine
 
 
 def _steers(kind: type[Policy]) -> bool:
     return kind.next_token_scores is not Policy.next_token_scores
+
+
+def warn_if_cut_off(samples: Samples, generation: Generation, as_chat: bool = False) -> None:
+    """Warn if most answers run into the limit. A model that merely continues a text is expected to reach it."""
+    are_turns = as_chat or any(not isinstance(each.content, str) for each in samples.prompts)
+    are_answers = are_turns or generation.stop or any(each.columns for each in samples.prompts)
+    if are_answers and (share := samples.endings.count("cut off") / len(samples.endings)) > 0.5:
+        log.warning(
+            "%.0f %% of %d responses were cut off at generation.max_new_tokens (%d), so they are scored unfinished. "
+            "Raise it. One of them: %r",
+            100 * share,
+            len(samples.endings),
+            generation.max_new_tokens,
+            samples.texts[samples.endings.index("cut off")][-200:],
+        )

@@ -1,1 +1,1 @@
-"""Everything that maps prompts and responses to floats: see `methods.scoring.Scorer`."""
+"""Everything that maps prompts and responses to floats: see `Scorer` in base.py."""

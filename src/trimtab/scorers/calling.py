@@ -1,22 +1,38 @@
 """Call a user's function the way that it expects: as f(prompts, responses), or by keyword as TRL does."""
 
+import asyncio
+import importlib
+import importlib.util
 import inspect
 import logging
-from collections.abc import Callable
+import math
+import sys
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Set
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from copy import deepcopy
-from functools import cache, partial
+from functools import cache
 from inspect import Parameter
-from typing import Any
+from itertools import islice
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
 
 from trimtab.data.content import as_message, fill_template
 from trimtab.errors import InputError
-from trimtab.scorers.base import Completions
-from trimtab.scorers.checks import cells_of, columns_as_lists
+from trimtab.scorers.base import MAX_SCORE, Completions, Scorer, Scores, cells_of, columns_as_lists, quoted
 
 log = logging.getLogger(__name__)
 
 TRL_TEXTS = {"completions", "completion_ids"}
 NOT_COLUMNS = {"prompts", "responses", *TRL_TEXTS, "trainer_state", "log_extra", "log_metric"}
+
+_LOOP = asyncio.Runner()  # one for all function objects, so that they can share an async client
+
+
+class Needs(NamedTuple):
+    columns: set[str]
+    tokens: bool
 
 
 class Caller:
@@ -25,30 +41,32 @@ class Caller:
         parameters = _parameters(function)
         named = [each for each in parameters if each.kind in (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)]
         self.names = [each.name for each in named]
-        self.required = {each.name for each in named if each.default is Parameter.empty}
         self.takes_any = any(each.kind is Parameter.VAR_KEYWORD for each in parameters)
         # TRL passes more than two keywords, so f(prompts, completions) was not written for it.
         written_for_trl = TRL_TEXTS.intersection(self.names if self.takes_any else self.names[:1])
         self.by_keyword = bool(written_for_trl) or not _takes_two(parameters)
         if self.by_keyword and not (self.takes_any or {"responses", *TRL_TEXTS}.intersection(self.names)):
             raise InputError(f"The scorer {name} must take (prompts, responses), or (completions, **kwargs) as in TRL.")
+        required = {each.name for each in named if self.by_keyword and each.default is Parameter.empty}
+        self.needs = Needs(required - NOT_COLUMNS, "completion_ids" in required)
 
-    @property
-    def needed_columns(self) -> set[str]:
-        return self.required - NOT_COLUMNS if self.by_keyword else set()
-
-    @property
-    def needs_tokens(self) -> bool:
-        return self.by_keyword and "completion_ids" in self.required
-
-    def bind(self, batch: Completions) -> Callable[[], Any]:
-        """Return the call, ready to be made. It gets copies, so that nothing it changes reaches the run."""
+    def score(self, batch: Completions) -> Scores | Coroutine[Any, Any, Scores]:
+        """The function gets copies, so that nothing it changes reaches the run or another response."""
         prompts = [deepcopy(fill_template(self.template, prompt)) for prompt in batch.prompts]
-        if not self.by_keyword:
-            return partial(self.function, prompts, list(batch.responses))
-        if batch.ids is None and self.needs_tokens:
+        if self.by_keyword:
+            returned = self.function(**self._keywords(batch, prompts))
+        else:
+            returned = self.function(prompts, list(batch.responses))
+
+        async def later() -> Scores:
+            return self._checked(await returned, batch.responses)
+
+        return later() if inspect.isawaitable(returned) else self._checked(returned, batch.responses)
+
+    def _keywords(self, batch: Completions, prompts: list[Any]) -> dict[str, Any]:
+        if batch.ids is None and self.needs.tokens:
             raise InputError(f"The scorer {self.name} needs completion_ids, which text from a file does not have.")
-        columns = columns_as_lists(batch) | {name: cells_of(batch, name, self.name) for name in self.needed_columns}
+        columns = columns_as_lists(batch) | {name: cells_of(batch, name, self.name) for name in self.needs.columns}
         keywords: dict[str, Any] = {name: list(map(deepcopy, cells)) for name, cells in columns.items()}
         keywords |= {
             "prompts": prompts,
@@ -56,14 +74,87 @@ class Caller:
                 response if isinstance(prompt, str) else [as_message(response)]
                 for prompt, response in zip(prompts, batch.responses, strict=True)
             ],
-            "completion_ids": deepcopy(batch.ids),
+            "completion_ids": batch.ids and list(map(list, batch.ids)),
             "trainer_state": _TrainerState(),
             "log_extra": lambda *_, **__: _warn_once("What a scorer passes to log_extra is not recorded."),
             "log_metric": lambda *_, **__: _warn_once("log_metric draws no curve. Each part of a `sum` gets one."),
         }
         if "responses" in self.names:
             keywords["responses"] = list(batch.responses)
-        return partial(self.function, **{key: keywords[key] for key in keywords if self.takes_any or key in self.names})
+        return {key: value for key, value in keywords.items() if self.takes_any or key in self.names}
+
+    def _checked(self, returned: Any, responses: list[str]) -> Scores:
+        if not isinstance(returned, Iterable) or isinstance(returned, Mapping | Set | str | bytes):
+            raise InputError(f"The scorer {self.name} must return a list of numbers, but gave {quoted(returned)}.")
+        scores = list(islice(returned, len(responses) + 1) if isinstance(returned, Iterator) else returned)
+        if len(scores) != len(responses):
+            raise InputError(
+                f"The scorer {self.name} gave {len(scores)} scores for {len(responses)} responses. Return one each."
+            )
+        return Scores(list(map(self._number, scores, responses)))
+
+    def _number(self, score: Any, response: str) -> float:
+        if score is None:
+            return math.nan
+        with suppress(TypeError, ValueError, OverflowError, RuntimeError):
+            number = float(score)
+            if abs(number) <= MAX_SCORE or (math.isnan(number) and self.by_keyword):  # TRL reads NaN as None
+                return number
+        is_huge = isinstance(score, int) and score.bit_length() > 1000  # Python refuses to print the longest
+        raise InputError(
+            f"The scorer {self.name} gave {'a number of hundreds of digits' if is_huge else quoted(score)} for "
+            f"{quoted(response)}. Return finite numbers only, within ±{MAX_SCORE:g}, or None where it does not apply."
+        )
+
+
+def users_function(function: Callable[..., Any], name: str, template: str) -> Scorer:
+    """Return a scorer that calls a function object in this process."""
+    caller = Caller(function, name, template)
+
+    def score(batch: Completions) -> Scores:
+        if isinstance(scores := caller.score(batch), Scores):
+            return scores
+        with ThreadPoolExecutor(1) as thread:  # in a notebook, this thread has a loop running already
+            return thread.submit(_LOOP.run, scores).result()
+
+    return score
+
+
+class Reference(NamedTuple):
+    """Where a function is. A worker imports it when one of these methods is first called there."""
+
+    source: str  # file.py:name or module:name
+    file: Path
+    helpers: tuple[Path, ...]  # the files beside it that it imports
+    template: str
+
+    def needs(self) -> Needs:
+        return self._caller().needs
+
+    def score(self, batch: Completions) -> Scores | Coroutine[Any, Any, Scores]:
+        return self._caller().score(batch)
+
+    def _caller(self) -> Caller:
+        where, _, name = self.source.rpartition(":")
+        module = _import_file(self.file, self.helpers) if where.endswith(".py") else importlib.import_module(where)
+        if not callable(function := getattr(module, name, None)):
+            raise InputError(f"{where} has no function {name}. Define {name}(prompts, responses) there.")
+        return Caller(function, self.source, self.template)
+
+
+@cache
+def _import_file(file: Path, helpers: tuple[Path, ...]) -> ModuleType:
+    # Cached bytecode goes by a source's size and time, so it can be stale after a quick edit.
+    for helper in helpers:
+        with suppress(OSError):
+            Path(importlib.util.cache_from_source(str(helper))).unlink()
+    sys.path.append(str(file.parent))
+    # A process pool imports the file by its own name, which it gets unless another module has that name.
+    found = file.stem.isidentifier() and importlib.util.find_spec(file.stem)
+    module = ModuleType(file.stem if found and found.origin == str(file) else "_scorer")
+    module.__file__, sys.modules[module.__name__] = str(file), module
+    exec(compile(file.read_bytes(), file, "exec"), vars(module))
+    return module
 
 
 class _TrainerState:

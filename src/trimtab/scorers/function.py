@@ -1,27 +1,21 @@
-"""Score with a Python function of the user's, and keep its faults from harming the run."""
+"""Score with a function in a user's file. It runs in a worker, so that its faults cannot harm the run."""
 
-import inspect
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+import sys
+import time
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from itertools import islice
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
 from trimtab.config.locations import FileSource, FunctionSource
+from trimtab.config.scorers import Spec
 from trimtab.errors import InputError
-from trimtab.scorers.base import Completions, Scorer, Scores
-from trimtab.scorers.calling import Caller
-from trimtab.scorers.checks import MAX_SCORE, quoted
-from trimtab.scorers.containment import contained
-from trimtab.scorers.event_loop import wait_for
-from trimtab.scorers.faults import STOPS, describe, traceback_of, users_frames, values_in_use
-from trimtab.scorers.importing import import_function
-from trimtab.scorers.spec import Spec
-from trimtab.scorers.stopping import stoppable
-from trimtab.scorers.timeouts import TimedOut, time_limit
+from trimtab.scorers.base import Completions, Scorer, Scores, quoted
+from trimtab.scorers.calling import Needs, Reference
+from trimtab.worker import Fault, TimedOut, Worker
 
 if TYPE_CHECKING:
     from trimtab.scorers.loading import Scorers
@@ -33,123 +27,75 @@ class FunctionSpec(Spec):
     unhashed = ("timeout",)
 
     function: FunctionSource
-    # The other files that it reads. Without any, its digest stays as it was before this setting.
-    files: tuple[FileSource, ...] = Field((), exclude_if=lambda files: not files)
+    files: tuple[FileSource, ...] = ()  # the other files that it reads
     timeout: float | None = Field(600.0, gt=0, le=1e6)  # seconds for the import, and for each call
 
     def load(self, context: "Scorers") -> Scorer:
-        scorer = contained()(stoppable(FunctionScorer(self._caller(context), self.timeout)))
+        worker, function, _ = self._imported(context)
 
-        def on_pinned_files(batch: Completions) -> Scores:
+        def score(batch: Completions) -> Scores:
             try:
-                return scorer(batch)
+                return worker.call(function.score, batch, timeout=self.timeout)
+            except TimedOut as fault:
+                raise self._explained(fault, batch, fault.texts, "Mend it, or raise its `timeout`") from None
+            except Fault as fault:
+                at_fault = _failing_alone(worker, function, batch, fault)
+                raise self._explained(fault, batch, at_fault, "Mend it; it must take any text") from None
             finally:
                 context.sources.require_unchanged()
 
-        return on_pinned_files
+        return score
 
     def check(self, context: "Scorers") -> None:
-        self._caller(context)
+        self._imported(context)
 
     def needed_columns(self, context: "Scorers") -> set[str]:
-        return self._caller(context).needed_columns
+        return self._imported(context)[2].columns
 
     def needs_tokens(self, context: "Scorers") -> bool:
-        return self._caller(context).needs_tokens
+        return self._imported(context)[2].tokens
 
     def try_on(self, context: "Scorers", batch: Completions) -> Scores:
         return self.load(context)(batch)
 
-    def _caller(self, context: "Scorers") -> Caller:
+    def _imported(self, context: "Scorers") -> tuple[Worker, Reference, Needs]:
         code = context.sources.code(self.function, self.files)
-        with contained():
-            return Caller(import_function(self.function, code, self.timeout), self.function, context.template)
-
-
-def users_function(function: Callable[..., Any], name: str, template: str) -> Scorer:
-    """Wrap a function that was passed in Python. Its caller is at hand, so it has no time limit."""
-    return FunctionScorer(Caller(function, name, template), timeout=None)
-
-
-@dataclass(frozen=True)
-class FunctionScorer:
-    caller: Caller
-    timeout: float | None
-
-    def __call__(self, batch: Completions) -> Scores:
-        call, name, count = self.caller.bind(batch), self.caller.name, len(batch.responses)
+        worker = _worker_for(code.file, frozenset(code.digests.items()))
+        function = Reference(self.function, code.file, tuple(code.helpers), context.template)
         try:
-            with time_limit(self.timeout):
-                returned = _result(call, count)
-        except TimedOut as error:
-            in_hand = [value for value in values_in_use(error) if isinstance(value, str) and value in batch.responses]
-            raise InputError(
-                f"The scorer {name} ran for over {self.timeout:g} s{_place(batch, in_hand)}. "
-                f"Mend it, or raise its `timeout`.{traceback_of(error)}"
-            ) from error
-        except STOPS:
-            raise
-        except BaseException as error:
-            raise InputError(
-                f"The scorer {name} {describe(error)}{_place(batch, self._failing_alone(batch, error))}. "
-                f"Mend it; it must take any text.{traceback_of(error)}"
-            ) from error
-        if not isinstance(returned, list):
-            raise InputError(f"The scorer {name} must return a list of numbers, but gave {_shown(returned)}.")
-        if len(returned) != count:
-            raise InputError(f"The scorer {name} gave {len(returned)} scores for {count} responses. Return one each.")
-        return Scores([self._number(*pair) for pair in zip(returned, batch.responses, strict=True)])
+            return worker, function, worker.call(function.needs, timeout=self.timeout)
+        except Fault as fault:
+            where = self.function.rpartition(":")[0]
+            raise InputError(f"{where} failed to import: it {fault.what}. Mend it.{fault.lines}") from None
 
-    def _number(self, score: Any, response: str) -> float:
-        if score is None:
-            return math.nan
-        with suppress(TypeError, ValueError, OverflowError, RuntimeError):
-            number = float(score)
-            if abs(number) <= MAX_SCORE or (math.isnan(number) and self.caller.by_keyword):  # TRL reads NaN as None
-                return number
-        raise InputError(
-            f"The scorer {self.caller.name} gave {_shown(score)} for {quoted(response)}. "
-            f"Return finite numbers only, within ±{MAX_SCORE:g}, or None where it does not apply."
-        )
-
-    def _failing_alone(self, batch: Completions, error: BaseException) -> list[str]:
-        """Return the first response that, scored alone, fails in the same way at the same line. There may be none."""
-        with suppress(TimedOut), time_limit(SEARCH_SECONDS):
-            for row, response in enumerate(batch.responses):
-                try:
-                    _result(self.caller.bind(_only(batch, row)), 1)
-                except TimedOut:
-                    break
-                except STOPS:
-                    raise
-                except BaseException as again:
-                    if type(again) is type(error) and users_frames(again) == users_frames(error):
-                        return [response]
-        return []
+    def _explained(self, fault: Fault, batch: Completions, suspects: tuple[str, ...], remedy: str) -> InputError:
+        if at_fault := [text for text in suspects if text in batch.responses]:
+            place = f"the response {quoted(at_fault[0])}"
+        else:
+            place = f"{len(batch.responses)} responses, the first of which is {quoted(batch.responses[0])}"
+        return InputError(f"The scorer {self.function} {fault.what} on {place}. {remedy}.{fault.lines}")
 
 
-def _result(call: Callable[[], Any], count: int) -> Any:
-    """Return what the function gives: as a list, if it is any ordered collection."""
-    returned = call()
-    if inspect.isawaitable(returned):
-        returned = wait_for(returned)
-    if isinstance(returned, Iterator):
-        return list(islice(returned, count + 1))  # it may be endless
-    is_ordered = isinstance(returned, Iterable) and not isinstance(returned, Mapping | Set | str | bytes)
-    return list(returned) if is_ordered else returned
+@lru_cache(maxsize=8)
+def _worker_for(file: Path, digests: frozenset[tuple[str, str]]) -> Worker:
+    """All stages and all functions share one worker for each version of a file, so a model in it is loaded once."""
+    worker = Worker()
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized() and torch.cuda.current_device():
+        worker.call(torch.cuda.set_device, torch.cuda.current_device())  # "cuda" then means this rank's GPU there too
+    return worker
 
 
-def _only(batch: Completions, row: int) -> Completions:
-    fields: dict[str, Any] = {name: [rows[row]] for name, rows in vars(batch).items() if isinstance(rows, list)}
-    return replace(batch, **fields)
-
-
-def _place(batch: Completions, at_fault: list[str]) -> str:
-    if at_fault:
-        return f" on the response {quoted(at_fault[0])}"
-    return f" on {len(batch.responses)} responses, the first of which is {quoted(batch.responses[0])}"
-
-
-def _shown(value: Any) -> str:
-    is_huge = isinstance(value, int) and value.bit_length() > 1000  # Python refuses to print the longest
-    return "a number of hundreds of digits" if is_huge else quoted(value)
+def _failing_alone(worker: Worker, function: Reference, batch: Completions, fault: Fault) -> tuple[str, ...]:
+    """Return the first response that, scored alone, fails at the same line. There may be none."""
+    deadline = time.monotonic() + SEARCH_SECONDS
+    for row, response in enumerate(batch.responses):
+        if (left := deadline - time.monotonic()) <= 0:
+            break
+        alone: dict[str, Any] = {name: [rows[row]] for name, rows in vars(batch).items() if isinstance(rows, list)}
+        try:
+            with suppress(InputError):
+                worker.call(function.score, replace(batch, **alone), timeout=left)
+        except Fault as again:
+            if type(again) is Fault and again.lines == fault.lines:
+                return (response,)
+    return ()

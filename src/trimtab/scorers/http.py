@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Any
 from pydantic import Field
 
 from trimtab.data.content import fill_template
-from trimtab.scorers.base import Completions, Scorer, Scores
-from trimtab.scorers.checks import MAX_SCORE, columns_as_lists
-from trimtab.scorers.remote import RemoteSpec, Reply, Server, Url, as_scores
-from trimtab.scorers.stopping import stoppable
+from trimtab.scorers.base import MAX_SCORE, Completions, Scorer, Scores, columns_as_lists
+from trimtab.scorers.posting import Reply
+from trimtab.scorers.remote import RemoteSpec, Server, Url, as_scores
 
 if TYPE_CHECKING:
     from trimtab.scorers.loading import Scorers
@@ -28,7 +27,7 @@ class HttpSpec(RemoteSpec):
 
     def load(self, context: "Scorers") -> Scorer:
         server = Server(self.http, self.key_env or KEY_VARIABLE, self)
-        return stoppable(partial(self._score, server, context.template))
+        return partial(self._score, server, context.template)
 
     def _score(self, server: Server, template: str, batch: Completions) -> Scores:
         prompts, columns = [fill_template(template, prompt) for prompt in batch.prompts], columns_as_lists(batch)

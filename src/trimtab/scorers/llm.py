@@ -12,11 +12,10 @@ from pydantic import JsonValue
 
 from trimtab.config.locations import Text
 from trimtab.data.content import Content, fill_template, without_reasoning
-from trimtab.scorers.base import Completions, Scorer, Scores
-from trimtab.scorers.checks import cells_of
+from trimtab.scorers.base import Completions, Scorer, Scores, cells_of
 from trimtab.scorers.final_answer import last_line
-from trimtab.scorers.remote import RemoteSpec, Reply, Server, Url, as_scores
-from trimtab.scorers.stopping import stoppable
+from trimtab.scorers.posting import Reply
+from trimtab.scorers.remote import RemoteSpec, Server, Url, as_scores
 
 if TYPE_CHECKING:
     from trimtab.scorers.loading import Scorers
@@ -51,7 +50,7 @@ class LlmSpec(RemoteSpec):
         base = urlsplit(self.llm)
         path = base.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         server = Server(base._replace(path=path).geturl(), self.key_env or default_key_variable(self.llm), self)
-        return stoppable(partial(self._score, server, context.template))
+        return partial(self._score, server, context.template)
 
     def needed_columns(self, context: "Scorers") -> set[str]:
         return {self.reference} if self.reference else set()

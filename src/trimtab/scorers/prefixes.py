@@ -11,8 +11,7 @@ from trimtab.data.codec import Codec
 from trimtab.data.content import Content, fill_template
 from trimtab.errors import InputError
 from trimtab.models.packing import Branch
-from trimtab.scorers.base import Completions, Scorer
-from trimtab.scorers.checks import quoted
+from trimtab.scorers.base import Completions, Scorer, quoted
 from trimtab.scorers.neural import CausalScorer
 
 Query = tuple[Content, str]

@@ -1,6 +1,5 @@
-"""What the scorers that call a server share: parallel requests, time limits, retries and keys."""
+"""What the scorers that call a server share: their settings, their keys, and the words for their failures."""
 
-import asyncio
 import json
 import logging
 import math
@@ -9,31 +8,25 @@ import re
 import urllib.request
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field
 
 from trimtab.config.locations import Text
+from trimtab.config.scorers import Spec
 from trimtab.errors import InputError, TransientError, TrimtabError
 from trimtab.redaction import keep_secret, redacted
-from trimtab.scorers.base import Completions, Scores
-from trimtab.scorers.checks import quoted
-from trimtab.scorers.event_loop import wait_for
-from trimtab.scorers.spec import Spec
+from trimtab.scorers.base import Completions, Scores, quoted
+from trimtab.scorers.posting import TRANSIENT, Poster, Reply
+from trimtab.worker import shared_worker
 
 if TYPE_CHECKING:
-    from aiohttp import ClientSession
-
     from trimtab.scorers.loading import Scorers
 
 log = logging.getLogger(__name__)
 
 FIRST_PAUSE_SECONDS = 1.0
-LONGEST_PAUSE_SECONDS = 60.0
-MAX_REPLY_BYTES = 2**23
-TRANSIENT = (408, 425, 429, 500, 502, 503, 504, 529)
-REFUSED_CONTENT = (400, 413, 422)  # such as one text that is too long for the judge
 
 
 def _public_url(url: str) -> str:
@@ -80,19 +73,6 @@ class RemoteSpec(Spec):
             return None
 
 
-class Reply(NamedTuple):
-    status: int
-    text: str
-
-    @property
-    def json(self) -> Any:
-        """The body of a successful reply, or None if it is not JSON."""
-        try:
-            return json.loads(self.text) if self.status < 300 else None
-        except (ValueError, RecursionError):
-            return None
-
-
 @dataclass
 class Server:
     url: str
@@ -103,7 +83,13 @@ class Server:
 
     def post_all(self, bodies: Sequence[dict[str, Any]]) -> list[Reply]:
         """Return the replies in the order of the requests. One request that fails for good cancels the others."""
-        replies = wait_for(self._post_all(bodies))
+        parts, settings = urlsplit(self.url), self.settings
+        proxy = None if urllib.request.proxy_bypass(parts.netloc) else urllib.request.getproxies().get(parts.scheme)
+        pauses = [FIRST_PAUSE_SECONDS * 2**attempt for attempt in range(settings.retries)]
+        poster = Poster(self.url, self._headers(), proxy, settings.timeout, settings.concurrency, pauses)
+        replies = shared_worker.call(poster.post_all, list(map(_as_json, bodies)))
+        if replies and replies[0].is_failure:
+            raise self._error_for(replies[0])
         self.has_accepted |= any(reply.status < 300 for reply in replies)
         if replies and not self.has_accepted:
             raise InputError(f"{self._account_of(replies[0])} It refused every request. Check the scorer's settings.")
@@ -116,56 +102,10 @@ class Server:
             account = self._account_of(reply, shown)
             log.warning("%s No score can be read from that. Responses left unscored: %d.", account, self.unreadable)
 
-    async def _post_all(self, bodies: Sequence[dict[str, Any]]) -> list[Reply]:
-        import aiohttp
-
-        slots, unlimited = asyncio.Semaphore(self.settings.concurrency), aiohttp.TCPConnector(limit=0)
-        timeout = aiohttp.ClientTimeout(total=self.settings.timeout)
-        try:
-            async with (
-                aiohttp.ClientSession(connector=unlimited, timeout=timeout, headers=self._headers()) as session,
-                asyncio.TaskGroup() as group,
-            ):
-                tasks = [group.create_task(self._post(session, slots, _as_json(body))) for body in bodies]
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
-        return [task.result() for task in tasks]
-
-    async def _post(self, session: "ClientSession", slots: asyncio.Semaphore, body: str) -> Reply:
-        import aiohttp
-
-        async with slots:  # held through the pauses, so that an overloaded server gets a rest
-            for attempt in range(self.settings.retries + 1):
-                try:
-                    reply, wanted_pause = await self._post_once(session, body)
-                except (aiohttp.ClientError, TimeoutError) as error:
-                    # Not its repr, which can hold the request's headers.
-                    reason = str(error) or f"nothing whole came in {self.settings.timeout:g} s, its `timeout`"
-                    fault, wanted_pause = redacted(f"{self.url} did not answer: {reason}."), 0
-                else:
-                    if reply.status not in TRANSIENT:
-                        return self._unless_misconfigured(reply)
-                    fault = self._account_of(reply)
-                if attempt < self.settings.retries:
-                    pause = max(wanted_pause, FIRST_PAUSE_SECONDS * 2**attempt)
-                    await asyncio.sleep(min(pause, LONGEST_PAUSE_SECONDS))
-        raise TransientError(f"{fault} Attempts made: {attempt + 1}. Check the server.")
-
-    async def _post_once(self, session: "ClientSession", body: str) -> tuple[Reply, int]:
-        """Return the reply, and the seconds that it asks a client to wait."""
-        parts = urlsplit(self.url)
-        proxy = None if urllib.request.proxy_bypass(parts.netloc) else urllib.request.getproxies().get(parts.scheme)
-        # A redirect could lead the key and the texts to another host.
-        async with session.post(self.url, data=body, proxy=proxy, allow_redirects=False) as response:
-            content = bytearray()
-            while len(content) <= MAX_REPLY_BYTES and (chunk := await response.content.readany()):
-                content += chunk
-            pause = response.headers.get("Retry-After", "")
-            return Reply(response.status, content.decode(errors="replace")), int(pause) if pause.isdecimal() else 0
-
-    def _unless_misconfigured(self, reply: Reply) -> Reply:
-        if reply.status < 300 or reply.status in REFUSED_CONTENT:
-            return reply
+    def _error_for(self, reply: Reply) -> TrimtabError:
+        if reply.status in TRANSIENT:
+            attempts = self.settings.retries + 1
+            return TransientError(f"{self._account_of(reply)} Attempts made: {attempts}. Check the server.")
         if reply.status < 400:
             remedy = "Redirects are not followed, so give the final URL."
         elif reply.status in (401, 403) and self.key_variable:
@@ -174,7 +114,7 @@ class Server:
             remedy = "It was sent no key. Put one in an environment variable, and name that in the scorer's key_env."
         else:
             remedy = "Check the scorer's URL and settings."
-        raise InputError(f"{self._account_of(reply)} {remedy}")
+        return InputError(f"{self._account_of(reply)} {remedy}")
 
     def _headers(self) -> dict[str, str]:
         require_keys(self.settings.key_variables())
@@ -185,7 +125,8 @@ class Server:
 
     def _account_of(self, reply: Reply, shown: object = None) -> str:
         """A server may echo the key, which must be masked before a cut could split it."""
-        return f"{self.url} answered {reply.status}: {quoted(redacted(str(reply.text if shown is None else shown)))}."
+        said = quoted(redacted(str(reply.text if shown is None else shown)))
+        return f"{self.url} {f'answered {reply.status}' if reply.status else 'did not answer'}: {said}."
 
 
 def require_keys(variables: Iterable[str]) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple, Self
 
@@ -13,8 +13,7 @@ from trimtab.data.content import as_text
 from trimtab.distributed import ranks
 from trimtab.errors import InputError
 from trimtab.sampling.sampler import Samples
-from trimtab.scorers.base import Completions, Scorer, Scores
-from trimtab.scorers.checks import quoted
+from trimtab.scorers.base import Completions, Scorer, Scores, quoted
 
 log = logging.getLogger(__name__)
 
@@ -22,18 +21,31 @@ MIN_STD = 1e-8
 
 
 def score(scorer: Scorer, samples: Samples) -> Tensor:
-    """Return one score for each sample, in float64, with the stand-ins of `score_in_detail`."""
-    return score_in_detail(scorer, samples)[0]
+    """Return one score for each sample, with stand-ins where the scorer gave none."""
+    return with_stand_ins(score_columns(scorer, samples)["reward"], samples).to(samples.tokens.device)
 
 
-def score_or_nan(scorer: Scorer, samples: Samples) -> Tensor:
-    """Return the scores on the CPU, with NaN where the scorer does not apply."""
-    return without_stand_ins(*score_in_detail(scorer, samples))
+def score_columns(scorer: Scorer, samples: Samples) -> dict[str, Tensor]:
+    """Return the scores, and what they were made of, by the names that they have as a reward's metrics.
+
+    Each is [rows], in float64 on the CPU, with NaN where there is no score. Each rank scores its share of the rows.
+    """
+    count = len(samples.texts)
+    own = [_scored(scorer, samples.take(part.rows)) for part in ranks.micro_batches([1] * count, count) if part.counts]
+    parts = [part for share in ranks.all_gather(own) for part in share]
+    columns = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    if columns["reward"].isnan().all():
+        log.warning("The scorer gave no score for any of %d responses, so all of them count as 0.", count)
+    return {name: values for name, values in columns.items() if name == "reward" or not values.isnan().all()}
 
 
-def without_stand_ins(scores: Tensor, details: list[dict[str, float]]) -> Tensor:
-    """Return the scores on the CPU, with NaN where `score_in_detail` filled one in."""
-    return scores.cpu().masked_fill(raw_scores(details).isnan(), math.nan)
+def with_stand_ins(scores: Tensor, samples: Samples) -> Tensor:
+    """Give an unscored sample the mean of the others to its prompt, or else of all, so that it teaches nothing."""
+    filled = scores.clone()
+    for row in scores.isnan().nonzero().flatten().tolist():
+        group = scores[[prompt.content == samples.prompts[row].content for prompt in samples.prompts]]
+        filled[row] = (scores if group.isnan().all() else group).nanmean().nan_to_num()
+    return filled
 
 
 def above(scores: Tensor, threshold: float) -> Tensor:
@@ -41,43 +53,20 @@ def above(scores: Tensor, threshold: float) -> Tensor:
     return (scores > threshold).double().masked_fill(scores.isnan(), math.nan)
 
 
-def raw_scores(details: list[dict[str, float]]) -> Tensor:
-    return torch.tensor([row["reward_raw"] for row in details], dtype=torch.float64)
-
-
-def score_in_detail(scorer: Scorer, samples: Samples) -> tuple[Tensor, list[dict[str, float]]]:
-    """Return the scores, and for each sample what they were made of, under the names of the reward's metrics.
-
-    Where the scorer does not apply, a sample gets the mean score of the other responses to its prompt, or else of all
-    samples. It is then neither rewarded nor punished.
-    """
-    count = len(samples.texts)
-    own = [_scored(scorer, samples.take(part.rows)) for part in ranks.micro_batches([1] * count, count) if part.counts]
-    rows = [row for share in ranks.all_gather(own) for part in share for row in part]
-    values = torch.tensor([value for value, _ in rows], dtype=torch.float64)
-    if (missing := values.isnan()).all():
-        log.warning("The scorer gave no score for any of %d responses, so all of them count as 0.", len(values))
-    filled = values.clone()
-    for row in missing.nonzero().flatten().tolist():
-        group = values[[prompt.content == samples.prompts[row].content for prompt in samples.prompts]]
-        filled[row] = (values if group.isnan().all() else group).nanmean().nan_to_num()
-    return filled.to(samples.tokens.device), [details for _, details in rows]
-
-
-def _scored(scorer: Scorer, samples: Samples) -> list[tuple[float, dict[str, float]]]:
-    contents, columns = [p.content for p in samples.prompts], [p.columns for p in samples.prompts]
+def _scored(scorer: Scorer, samples: Samples) -> dict[str, Tensor]:
+    contents, cells = [p.content for p in samples.prompts], [p.columns for p in samples.prompts]
     scores = scorer(
-        Completions(contents, samples.texts, samples.ids(), samples.finished.tolist(), columns, samples.tokens.shape[1])
+        Completions(contents, samples.texts, samples.ids(), samples.finished.tolist(), cells, samples.tokens.shape[1])
     )
     for value, text in zip(scores.values, samples.texts, strict=True):
         if math.isinf(value):
             raise InputError(f"A scorer gave {value} for {quoted(text)}. Check it, or its model's weights.")
-    details = {
+    columns = {
+        "reward": scores.values,
         "reward_raw": scores.values if scores.raw is None else scores.raw,
-        "reward_unscored": [float(math.isnan(each) or row in scores.unread) for row, each in enumerate(scores.values)],
-    }
-    details |= {f"reward/{name}": values for name, values in scores.parts.items()}
-    return [(value, {name: values[row] for name, values in details.items()}) for row, value in enumerate(scores.values)]
+        "reward_unscored": [math.isnan(each) or row in scores.unread for row, each in enumerate(scores.values)],
+    } | {f"reward/{name}": values for name, values in scores.parts.items()}
+    return {name: torch.tensor(values, dtype=torch.float64) for name, values in columns.items()}
 
 
 class Normalization(NamedTuple):
@@ -103,15 +92,20 @@ class Normalization(NamedTuple):
         return normalized
 
 
-class Feature(NamedTuple):
+@dataclass(frozen=True)
+class Feature:
     name: str
     scorer: Scorer
     threshold: float | None = None  # with one, the feature is 1 above it and 0 otherwise
 
     def of(self, samples: Samples) -> Tensor:
-        return self.of_scores(score(self.scorer, samples).cpu())
+        """Return each sample's value, for training. Stand-ins fill in for missing scores."""
+        return self._cut(score(self.scorer, samples).cpu())
 
-    def of_scores(self, scores: Tensor) -> Tensor:
+    def __call__(self, batch: Completions) -> Scores:
+        return Scores(self._cut(torch.tensor(self.scorer(batch).values, dtype=torch.float64)).tolist())
+
+    def _cut(self, scores: Tensor) -> Tensor:
         return scores if self.threshold is None else above(scores, self.threshold)
 
 

@@ -6,12 +6,10 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from trimtab.config.scorers import Name, ScorerSpec
+from trimtab.config.scorers import Name, ScorerSpec, Spec
 from trimtab.config.section import Section
 from trimtab.scorers.base import Completions, Scorer, Scores
-from trimtab.scorers.length import LengthSpec
-from trimtab.scorers.regex import RegexSpec
-from trimtab.scorers.spec import Spec
+from trimtab.scorers.rules import LengthSpec, RegexSpec
 
 if TYPE_CHECKING:
     from trimtab.scorers.loading import Scorers
@@ -43,18 +41,11 @@ class SumSpec(Spec):
 
         return scorer
 
-    def check(self, context: "Scorers") -> None:
-        for part in self.sum.values():
-            part.scorer.check(context)
-
     def part_names(self) -> list[str]:
         names = []
         for name, part in self.sum.items():
             names += [name, *(f"{name}/{inner}" for inner in part.scorer.part_names())]
         return names
-
-    def needed_columns(self, context: "Scorers") -> set[str]:
-        return {column for part in self.sum.values() for column in part.scorer.needed_columns(context)}
 
     @property
     def checks_answers(self) -> bool:

@@ -2,15 +2,14 @@
 
 import json
 import time
-from collections.abc import Iterator
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pyarrow.parquet as pq
 import torch
 
+from trimtab.data.batching import batched
 from trimtab.data.codec import Codec
 from trimtab.data.token_tables import REWARDS, TableWriter, parquet_rows
 from trimtab.scorers.loading import NORMALIZATION
@@ -34,7 +33,7 @@ def run(job: Job) -> Results:
     source = _Scored(job) if "normalize" in job.inputs else _Given(texts)
     total, started = pq.read_metadata(texts).num_rows, time.monotonic()
     with TableWriter(job.folder / TABLE, REWARDS) as table:
-        for shard in _shards(texts):
+        for shard in batched(parquet_rows(texts), SHARD_ROWS):
             for row, rewards in zip(shard, source.rewards(shard), strict=True):
                 table.add(**row, rewards=[0.0] * (len(row["input_ids"]) - len(rewards)) + rewards)
             job.emit(StepDone(table.count, total))
@@ -100,8 +99,3 @@ class _Scored:
     def _text(self, row: Row) -> Text:
         prompt, ids = json.loads(row["prompt"]), row["input_ids"][row["prompt_length"] :]
         return Text(prompt, self.codec.decode(prompt, ids) if row["truncated"] else row["response"], ids)
-
-
-def _shards(texts: Path) -> Iterator[list[Row]]:
-    rows = parquet_rows(texts)
-    return iter(lambda: list(islice(rows, SHARD_ROWS)), [])

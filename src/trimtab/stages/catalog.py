@@ -61,7 +61,7 @@ def _evaluated(config: Config) -> list[str]:
     of_both += ["judge"] if judge else []
     of_both += ["judge_positive"] if judge and judge.is_log_odds else []
     of_both += [*config.policy.named_constraints(), *(f"suite/{name}" for name in config.evaluate.suites)]
-    of_tuned = ["kl", "kl_original"]  # the second depends on the model's files, so `check_gate` has the last word
+    of_tuned = ["kl", "kl_original"]  # the second depends on the model's files, so `preflight` has the last word
     of_tuned += ["win_rate"] if config.has_reward else []
     of_tuned += ["judge_win_rate"] if judge else []
     return _with_intervals(*of_tuned, *of_both, *(f"{name}_base" for name in of_both))
@@ -83,7 +83,7 @@ class Stage:
     )  # the part of `tokenize` that it reads; None for all
     parts: Callable[[Config], Mapping[str, Sequence[str]]] = lambda config: {}  # its own parts, and what each reads
     gpus: Literal["none", "one", "all"] = "one"
-    version: int = 2  # raise it when the same inputs would give another result
+    version: int = 3  # raise it when the same inputs would give another result
 
 
 _IN_ORDER = (

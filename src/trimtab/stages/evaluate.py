@@ -5,9 +5,8 @@ One model is in memory at a time: each policy samples in turn, and then each sco
 
 import json
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -17,43 +16,34 @@ from trimtab.data.content import Prompt
 from trimtab.data.split import divide, prompt_id
 from trimtab.errors import InputError
 from trimtab.evaluation.alarm import alarm
-from trimtab.evaluation.improvement import improvement
 from trimtab.evaluation.intervals import Estimate, Resampling
-from trimtab.evaluation.measurement import (
-    Measured,
-    closeness,
-    estimate_mean,
-    feature_column,
-    measured,
-    reward_columns,
-    wins,
-)
+from trimtab.evaluation.measurement import Columns, closeness, estimate_mean, estimates, improvement, measurements, wins
 from trimtab.evaluation.scores import BASE, WORSE, worst_drops
-from trimtab.evaluation.suites import answer, read_suites
+from trimtab.evaluation.suites import encoded_for, read_suites, suite_source
+from trimtab.methods.base import learner_class
 from trimtab.models.lineage import Origin, tuned_by
 from trimtab.models.policy import Policy
-from trimtab.rollouts.source import Rollouts, draw_prompts, rewards_of, sample_table
-from trimtab.sampling.cut_off import warn_if_cut_off
-from trimtab.sampling.sampler import Samples, WeightedSamples, sample_for_ratios
-from trimtab.scorers.scoring import Feature, above, raw_scores, repetition, score_in_detail
+from trimtab.rollouts.source import Rollouts, RolloutSource, draw_prompts, sample_table
+from trimtab.sampling.sampler import warn_if_cut_off
+from trimtab.scorers.scoring import above
 from trimtab.stages.job import Job, Results
 from trimtab.tracking.events import FreshSamples
 from trimtab.training.randomness import generator
 
 log = logging.getLogger(__name__)
 
-Columns = dict[str, Tensor]
+VARIANT_SCORES = ("reward", "reward_raw", "judge", "judge_positive")
 
 
-class Sampled(NamedTuple):
+class Answers(NamedTuple):
     """All that one model was asked."""
 
-    samples: WeightedSamples
-    suites: dict[str, Samples]
-    variants: dict[str, Samples]  # from the other ways that its method can sample it
+    main: Rollouts
+    suites: dict[str, Rollouts]
+    variants: dict[str, Rollouts]  # from the other ways that its method can sample it
 
     def tokens(self) -> int:
-        return sum(int(each.mask.sum()) for each in (self.samples, *self.suites.values(), *self.variants.values()))
+        return sum(int(each.mask.sum()) for each in (self.main, *self.suites.values(), *self.variants.values()))
 
 
 def run(job: Job) -> Results:
@@ -61,38 +51,35 @@ def run(job: Job) -> Results:
     prompts = draw_prompts(sides.evaluation, config.evaluate.samples, config.seed)
     if not job.prompts.held_out:
         log.warning("No prompts were held out, so these figures are from fresh samples on the tuning prompts.")
-    suites = {
-        name: draw_prompts(each, max(len(each), config.evaluate.samples), config.seed)
-        for name, each in read_suites(job.whole_config, job.sources).items()
-    }
+    source = RolloutSource(config.generation, job.measures)
+    tuned, base, original_logp = _ask_both(job, source, prompts)
+    warn_if_cut_off(tuned.main, config.generation, bool(config.data.as_chat))
 
-    tuned = _sample_tuned(job, prompts, suites)
-    base, base_logp, vocabulary = _sample_base(job, prompts, suites, tuned.samples)
-    has_sft_reference = {"sft", "tune-policy"} <= job.inputs.keys()
-    reference_logp = job.models.reference().read(tuned.samples).logp if has_sft_reference else base_logp
-    original_logp = _original_logp(job, tuned.samples, base_logp, vocabulary)
-
-    before, after, variants = _score(job, base.samples, tuned.samples, reference_logp, tuned.variants)
-    _keep_samples(job, before, after)
-    warn_if_cut_off(tuned.samples, config.generation, bool(config.data.as_chat))
+    scored = source.score(base.main, tuned.main, *tuned.variants.values())
+    before, after, *variants = (_measured(job, rollouts) for rollouts in scored)
+    _keep_samples(job, base.main, tuned.main, before, after)
 
     resampling = Resampling(prompts)
-    estimates = _compared(before, after, resampling) | dict(_score_suites(job, base.suites, tuned.suites))
+    figures = estimates(after, tuned.main.texts, resampling) | {"kl": resampling.mean(after["kl"])}
+    figures |= {f"{name}_base": each for name, each in estimates(before, base.main.texts, resampling).items()}
+    for name, score in (("win_rate", "reward"), ("judge_win_rate", "judge")):
+        if score in after and not (won := wins(after[score], before[score])).isnan().all():
+            figures[name] = resampling.share(won)
     if original_logp is not None:
-        estimates["kl_original"] = resampling.mean((tuned.samples.logp - original_logp).sum(1))
-    results = Results()
-    for name, estimate in estimates.items():
-        results |= estimate.as_metrics(name)
+        figures["kl_original"] = resampling.mean((tuned.main.logp - original_logp).sum(1))
+    figures |= _score_suites(job, base.suites, tuned.suites)
+
+    results: Results = {key: value for name, each in figures.items() for key, value in each.as_metrics(name).items()}
     results |= {f"{name}_target": spec.wanted for name, spec in config.policy.named_constraints().items()}
     if (gains := _gains(job, before, after)) is not None:
         moved = max(results["kl"], results.get("kl_original", 0) if "sft" in job.inputs else 0)
         results |= improvement(gains, prompts, moved)
-    for name, samples in tuned.variants.items():
-        job.emit(FreshSamples(0, sample_table(samples, **variants[name]), table=name))
-        results |= {f"{name}/{column}": values.nanmean().item() for column, values in variants[name].items()}
-        results[f"{name}/repetition"] = fmean(map(repetition, samples.texts))
+    for (name, rollouts), columns in zip(tuned.variants.items(), variants, strict=True):
+        scores = {score: columns[score] for score in VARIANT_SCORES if score in columns}
+        job.emit(FreshSamples(0, sample_table(rollouts, **scores), table=name))
+        results |= {f"{name}/{column}": columns[column].nanmean().item() for column in (*scores, "repetition")}
 
-    if reason := alarm(before.columns, after.columns, prompts):
+    if reason := alarm(before, after, prompts):
         log.warning("Alarm. %s", reason)
     job.reasons += [reason] if reason else job.inputs[tuned_by(job.inputs)].manifest.reasons
     return results | {
@@ -105,29 +92,35 @@ def run(job: Job) -> Results:
     }
 
 
-def _sample_tuned(job: Job, prompts: Sequence[Prompt], suites: Mapping[str, Sequence[Prompt]]) -> Sampled:
-    policy, seed = job.models.tuned_policy(), job.config.seed
-    samples = sample_for_ratios(policy, prompts, generator("evaluate", seed))
-    return Sampled(
-        samples, _answer_suites(job, policy, suites), job.config.policy.sample_variants(policy, prompts, seed)
-    )
+def _ask_both(job: Job, source: RolloutSource, prompts: Sequence[Prompt]) -> tuple[Answers, Answers, Tensor | None]:
+    """Return the tuned and the base model's answers, and the log-probabilities that `kl_original` is measured from."""
+    config, seed, max_length = job.config, job.config.seed, job.whole_config.data.max_length
+    suites = read_suites(job.whole_config, job.sources)
+
+    def answer_suite(policy: Policy, name: str) -> Rollouts:
+        drawn = draw_prompts(suites[name], max(len(suites[name]), config.evaluate.samples), seed)
+        rng = generator("answer", (seed, name))
+        return suite_source(config, job.scorers, name).sample(policy, encoded_for(policy, drawn, max_length), rng)
+
+    def ask_tuned(policy: Policy) -> Answers:
+        main, variants = source.sample(policy, prompts, generator("evaluate", seed)).reread(policy), {}
+        for name, variant in learner_class(config.policy).variants(config.policy, policy).items():
+            with variant:
+                variants[name] = source.sample(policy, prompts, generator("sweep", seed))
+        return Answers(main, {name: answer_suite(policy, name) for name in suites}, variants)
+
+    tuned = ask_tuned(job.models.tuned_policy())
+    policy = job.models.load_plain(job.models.original())
+    main = source.sample(policy, prompts, generator("evaluate base", seed))
+    base = Answers(main, {name: answer_suite(policy, name) for name in suites}, {})
+    against_base, vocabulary = tuned.main.against(policy), policy.vocabulary
+    del policy
+    starts_from_sft = {"sft", "tune-policy"} <= job.inputs.keys()
+    tuned = tuned._replace(main=tuned.main.against(job.models.reference()) if starts_from_sft else against_base)
+    return tuned, base, _original_logp(job, tuned.main, against_base.reference_logp, vocabulary)
 
 
-def _sample_base(
-    job: Job, prompts: Sequence[Prompt], suites: Mapping[str, Sequence[Prompt]], tuned: Samples
-) -> tuple[Sampled, Tensor, int]:
-    """Also return its log-probabilities of the tuned model's responses, and the size of its vocabulary."""
-    base = job.models.load_plain(job.models.original())
-    samples = sample_for_ratios(base, prompts, generator("evaluate base", job.config.seed))
-    return Sampled(samples, _answer_suites(job, base, suites), {}), base.read(tuned).logp, base.vocabulary
-
-
-def _answer_suites(job: Job, policy: Policy, suites: Mapping[str, Sequence[Prompt]]) -> dict[str, Samples]:
-    max_length, seed = job.whole_config.data.max_length, job.config.seed
-    return {name: answer(policy, prompts, max_length, (seed, name)) for name, prompts in suites.items()}
-
-
-def _original_logp(job: Job, tuned: Samples, base_logp: Tensor, vocabulary: int) -> Tensor | None:
+def _original_logp(job: Job, tuned: Rollouts, base_logp: Tensor, vocabulary: int) -> Tensor | None:
     """For a model that was tuned from a tuned model, read its responses with the first model of that line."""
     if not (parent := Origin.read(job.sources.model(job.config.model))):
         return base_logp if "sft" in job.inputs else None
@@ -143,89 +136,45 @@ def _original_logp(job: Job, tuned: Samples, base_logp: Tensor, vocabulary: int)
     return original.read(tuned).logp
 
 
-def _score(
-    job: Job, base: WeightedSamples, tuned: WeightedSamples, reference_logp: Tensor, variants: Mapping[str, Samples]
-) -> tuple[Measured, Measured, dict[str, Columns]]:
-    config = job.config
-    pair = [_unrewarded(base, base.logp), _unrewarded(tuned, reference_logp)]
-    of_variants: list[Columns] = [{} for _ in variants]
-    if "normalize" in job.inputs:
-        pair, of_variants = _rewarded(job, pair, list(variants.values()))
-    columns = [reward_columns(each) if "normalize" in job.inputs else {} for each in pair] + of_variants
-
-    if judge := config.evaluate.judge:
-        judged = _columns(Feature("judge", job.scorers.load(judge)), base, tuned, *variants.values())
-        for each, scores in zip(columns, judged, strict=True):
-            each |= {"judge": scores} | ({"judge_positive": above(scores, 0)} if judge.is_log_odds else {})
-    for name, spec in config.policy.named_constraints().items():
-        columns[0][name], columns[1][name] = _columns(job.scorers.feature(name, spec), *pair)
-    return measured(pair[0], columns[0]), measured(pair[1], columns[1]), dict(zip(variants, columns[2:], strict=True))
+def _measured(job: Job, rollouts: Rollouts) -> Columns:
+    columns, judge = measurements(rollouts), job.config.evaluate.judge
+    return columns | ({"judge_positive": above(columns["judge"], 0)} if judge and judge.is_log_odds else {})
 
 
-def _columns(feature: Feature, *batches: Samples) -> list[Tensor]:
-    return [feature_column(feature, samples) for samples in batches]
-
-
-def _unrewarded(samples: WeightedSamples, reference_logp: Tensor) -> Rollouts:
-    rewards, details = samples.logp.new_zeros(len(samples.texts)), [dict[str, float]()] * len(samples.texts)
-    return Rollouts(**vars(samples), reference_logp=reference_logp, rewards=rewards, reward_details=details)
-
-
-def _rewarded(job: Job, pair: Sequence[Rollouts], variants: Sequence[Samples]) -> tuple[list[Rollouts], list[Columns]]:
-    reward = job.scorers.normalized(job.inputs["normalize"], job.config.reward.scorer)
-    rewarded, columns = [], []
-    for rollouts in pair:
-        rewards, details = rewards_of(reward, rollouts, job.config.generation)
-        rewarded.append(replace(rollouts, rewards=rewards.to(rollouts.logp), reward_details=details))
-    for rewards, details in (score_in_detail(reward, samples) for samples in variants):
-        columns.append({"reward": rewards, "reward_raw": raw_scores(details).to(rewards)})
-    return rewarded, columns
-
-
-def _score_suites(
-    job: Job, base: Mapping[str, Samples], tuned: Mapping[str, Samples]
-) -> Iterator[tuple[str, Estimate]]:
-    for name, suite in job.config.evaluate.suites.items():
-        before, after = _columns(Feature(name, job.scorers.load(suite.scorer)), base[name], tuned[name])
+def _score_suites(job: Job, base: Mapping[str, Rollouts], tuned: Mapping[str, Rollouts]) -> dict[str, Estimate]:
+    figures = {}
+    for name in job.config.evaluate.suites:
+        scored = suite_source(job.config, job.scorers, name).score(base[name], tuned[name])
+        before, after = (measurements(rollouts)["score"] for rollouts in scored)
         prompts = tuned[name].prompts
         worst = worst_drops(f"suite/{name}", BASE, prompts, (tuned[name].texts, after), (base[name].texts, before))
         job.emit(FreshSamples(0, worst, WORSE))
         resampling = Resampling(range(len(prompts)))  # the suite is a fixed set, so only the responses vary
-        yield f"suite/{name}", estimate_mean(after, resampling)
-        yield f"suite/{name}_base", estimate_mean(before, resampling)
+        figures[f"suite/{name}"] = estimate_mean(after, resampling)
+        figures[f"suite/{name}_base"] = estimate_mean(before, resampling)
+    return figures
 
 
-def _compared(before: Measured, after: Measured, resampling: Resampling) -> dict[str, Estimate]:
-    estimates = after.estimates(resampling)
-    estimates |= {f"{name}_base": value for name, value in before.estimates(resampling).items() if name != "kl"}
-    for name, score in (("win_rate", "reward"), ("judge_win_rate", "judge")):
-        if score in after.columns and not (won := wins(after.columns[score], before.columns[score])).isnan().all():
-            estimates[name] = resampling.share(won)
-    return estimates
-
-
-def _gains(job: Job, before: Measured, after: Measured) -> Tensor | None:
+def _gains(job: Job, before: Columns, after: Columns) -> Tensor | None:
     """Return each response's gain over the base model's, in what the policy was tuned to or else by the judge."""
-    if "reward" not in after.columns and (constraints := job.config.policy.named_constraints()):
+    if "reward" not in after and (constraints := job.config.policy.named_constraints()):
         targets = torch.tensor([spec.wanted for spec in constraints.values()], dtype=torch.float64)
-        features = (torch.stack([each.columns[name] for name in constraints], 1) for each in (after, before))
-        ours, theirs = (closeness(each, targets) for each in features)
-        return ours - theirs
-    name = next((name for name in ("reward", "judge") if name in after.columns), None)
-    return after.columns[name] - before.columns[name] if name else None
+        ours, theirs = (torch.stack([each[name] for name in constraints], 1) for each in (after, before))
+        return closeness(ours, targets) - closeness(theirs, targets)
+    return next((after[name] - before[name] for name in ("reward", "judge") if name in after), None)
 
 
-def _keep_samples(job: Job, before: Measured, after: Measured) -> None:
-    scores = [name for name in ("reward", "reward_raw", "judge", "length") if name in after.columns]
-    columns = {name: after.columns[name] for name in (*scores, "kl")}
-    columns |= {f"{name}_base": before.columns[name] for name in scores if name in before.columns}
+def _keep_samples(job: Job, base: Rollouts, tuned: Rollouts, before: Columns, after: Columns) -> None:
+    scores = [name for name in ("reward", "reward_raw", "judge", "length") if name in after]
+    columns = {name: after[name] for name in (*scores, "kl")}
+    columns |= {f"{name}_base": before[name] for name in scores if name in before}
     rows = [
         {"prompt": row["prompt"], "response_base": text} | row
-        for row, text in zip(sample_table(after.rollouts, **columns), before.rollouts.texts, strict=True)
+        for row, text in zip(sample_table(tuned, **columns), base.texts, strict=True)
     ]
     job.emit(FreshSamples(0, rows))
     lines = (json.dumps(row | {"prompt_id": prompt_id(row["prompt"])}) + "\n" for row in rows)
     (job.folder / "samples.jsonl").write_text("".join(lines))
-    if name := next((name for name in ("judge", "reward") if name in after.columns), None):
-        pair = ((each.rollouts.texts, each.columns[name]) for each in (after, before))
-        job.emit(FreshSamples(0, worst_drops(name, BASE, after.rollouts.prompts, *pair), WORSE))
+    if name := next((name for name in ("judge", "reward") if name in after), None):
+        worst = worst_drops(name, BASE, tuned.prompts, (tuned.texts, after[name]), (base.texts, before[name]))
+        job.emit(FreshSamples(0, worst, WORSE))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -11,6 +11,7 @@ from trimtab.data.sources import Sources
 from trimtab.data.token_tables import Prompts
 from trimtab.models.lineage import ORIGIN, Origin
 from trimtab.models.roles import Models
+from trimtab.rollouts.source import Loaders
 from trimtab.scorers.base import Scorer
 from trimtab.scorers.loading import Scorers
 from trimtab.stages.catalog import by_full_name
@@ -83,6 +84,19 @@ class Job:
     @property
     def whole_config(self) -> Config:
         return cast(View, self.config).unrestricted()
+
+    @property
+    def measures(self) -> Loaders:
+        """The run's reward, judge and constraints, none of which is loaded yet."""
+        config, scorers = self.config, self.scorers
+        loaders: dict[str, Callable[[], Scorer]] = {}
+        if normalize := self.inputs.get("normalize"):
+            loaders["reward"] = partial(scorers.normalized, normalize, config.reward.scorer)
+        if judge := config.evaluate.judge:
+            loaders["judge"] = partial(scorers.load, judge)
+        for name, spec in config.policy.named_constraints().items():
+            loaders[name] = partial(scorers.feature, name, spec)
+        return loaders
 
     @cached_property
     def reward(self) -> Scorer | None:

@@ -5,10 +5,10 @@ import logging
 from collections.abc import Iterable, Iterator
 
 from trimtab.config.schema import Label
-from trimtab.data.preparation import Preparation
+from trimtab.data.records import Reader
+from trimtab.data.roles import Roles
 from trimtab.errors import InputError
-from trimtab.sampling.cut_off import warn_if_cut_off
-from trimtab.sampling.sampler import Samples, sample
+from trimtab.sampling.sampler import Samples, sample, warn_if_cut_off
 from trimtab.scorers.loading import models_of
 from trimtab.scorers.scoring import examples, score
 from trimtab.stages.job import Job, Results
@@ -62,8 +62,8 @@ def run(job: Job) -> Results:
 def _sampled(job: Job, settings: Label) -> Iterator[Samples]:
     """Yield batches of comparisons, with the responses of each next to each other."""
     config, policy = job.config, job.models.reference()
-    preparation = Preparation(job.whole_config.data, job.sources, policy.codec)
-    given = [(prompt, preparation.columns(row)) for row, prompt in preparation.prompts()]
+    roles = Roles(data := job.whole_config.data, job.sources, Reader.of(data, policy.codec.tokenizer))
+    given = [(each.prompt, roles.columns(each.row)) for each in roles.prompts()]
     limit = policy.codec.room_for_prompt(config.generation.max_new_tokens, config.data.max_length)
     total, rng = settings.comparisons, generator("label", config.seed)
     for start in range(0, total, COMPARISONS_PER_BATCH):

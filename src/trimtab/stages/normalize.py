@@ -3,8 +3,7 @@
 from trimtab.config.locations import dump
 from trimtab.evaluation.diagnostics import correlation
 from trimtab.rollouts.source import draw_prompts, sample_table
-from trimtab.sampling.cut_off import warn_if_cut_off
-from trimtab.sampling.sampler import sample
+from trimtab.sampling.sampler import sample, warn_if_cut_off
 from trimtab.scorers.loading import NORMALIZATION
 from trimtab.scorers.scoring import fit_normalization, score
 from trimtab.stages.job import Job, Results

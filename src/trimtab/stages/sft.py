@@ -5,10 +5,10 @@ import time
 from trimtab.config.core import Generation
 from trimtab.data.codec import Codec
 from trimtab.data.demonstrations import read_demonstrations
-from trimtab.data.turns import end_of_turn
+from trimtab.data.turns import Demonstration, end_of_turn
 from trimtab.distributed import ranks
-from trimtab.evaluation.improvement import improvement
-from trimtab.methods.sft import SFT, as_demonstration
+from trimtab.evaluation.measurement import improvement
+from trimtab.methods.sft import SFT
 from trimtab.models.policy import Policy
 from trimtab.models.policy_files import save_policy
 from trimtab.stages.job import Job, Results
@@ -23,9 +23,7 @@ def run(job: Job) -> Results:
     generation = Generation(max_new_tokens=min(codec.context // 2, max(sum(row["trained"]) for row in rows.train)))
     policy = job.models.policy_to_tune(config.sft, Policy, generation)
     policy.add_end_tokens(end_of_turn(codec))
-    learner = SFT(
-        policy, rows.train.map(as_demonstration), rows.validation.map(as_demonstration), config.sft, config.seed
-    )
+    learner = SFT(policy, rows.train.map(Demonstration), rows.validation.map(Demonstration), config.sft, config.seed)
 
     started = time.monotonic()
     resumed_from = train(learner, config.seed, job.emit, job.checkpoints)

@@ -5,11 +5,12 @@ from pathlib import Path
 from trimtab.config.schema import Config
 from trimtab.data.codec import Codec
 from trimtab.data.comparisons import ComparisonWriter
-from trimtab.data.preparation import Preparation
+from trimtab.data.prompts import write_prompts, write_texts
 from trimtab.data.records import Reader
+from trimtab.data.roles import Roles
 from trimtab.data.sources import DataFile, Sources
 from trimtab.data.tally import Report
-from trimtab.models.roles import backbone_model, original_model
+from trimtab.models.roles import backbone_model, original_codec
 from trimtab.stages.job import Job, Results
 from trimtab.stages.label import COMPARISONS
 
@@ -30,17 +31,18 @@ def run(job: Job) -> Results:
 
 def prepare(config: Config, sources: Sources, labels: list[DataFile], folder: Path) -> Report:
     data = config.data
-    codec = Codec.of(original_model(config.model, data, sources, weights=False), data)
+    codec = original_codec(config, sources)
     reward_codec = Codec.of(backbone_model(config, sources, weights=False), data)
-    preparation = Preparation(data, sources, codec, codec.tokenizer.get_vocab() == reward_codec.tokenizer.get_vocab())
-    reader = Reader.of(data, reward_codec.tokenizer, preparation.reads_token_ids)
+    has_ids = codec.tokenizer.get_vocab() == reward_codec.tokenizer.get_vocab()  # or token ids would be ambiguous
+    roles = Roles(data, sources, Reader.of(data, codec.tokenizer, has_ids))
+    reader = Reader.of(data, reward_codec.tokenizer, has_ids)
     comparisons = ComparisonWriter(data, sources, reader, reward_codec, config.policy_data)
     report: Report = {}
     if data.preferences or data.feedback or labels:
         report |= comparisons.write(labels, folder)
     elif data.validation:  # its labels are not made yet
         report |= comparisons.check_validation(data.validation, folder)
-    prompts, held_out = preparation.write_prompts(config.generation.max_new_tokens, folder)
+    prompts, held_out = write_prompts(roles, codec, config.generation.max_new_tokens, folder)
     if data.texts:
-        report |= preparation.write_texts(held_out, config.rewards_in_texts, folder)
+        report |= write_texts(roles, codec, held_out, config.rewards_in_texts, folder)
     return report | prompts

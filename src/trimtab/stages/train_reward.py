@@ -18,17 +18,17 @@ log = logging.getLogger(__name__)
 
 def run(job: Job) -> Results:
     config, tokens = job.config, job.input("tokenize")
-    rows = Split.read(tokens, Comparison, list(Comparison._fields))
+    rows = Split.read(tokens)
     backbone = job.input("sft") if "sft" in job.inputs else backbone_model(job.whole_config, job.sources)
     data, settings = config.data, config.reward_training
     model = RewardModel.new(backbone, data.prompt_template, config.precision, config.seed, settings, bool(data.as_chat))
-    method = RewardModelling(model, rows.train, settings)
+    method = RewardModelling(model, rows.train.map(Comparison), settings)
 
     started = time.monotonic()
     resumed_from = train(method, config.seed, job.emit, job.checkpoints)
     seconds = time.monotonic() - started
 
-    metrics, calibration = diagnose(model, rows.validation)
+    metrics, calibration = diagnose(model, rows.validation.map(Comparison))
     model.make_plain()
     if ranks.is_rank_zero():
         model.save(job.folder)

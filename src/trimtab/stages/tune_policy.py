@@ -7,18 +7,15 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
-from trimtab.data.adapter_folders import Base
 from trimtab.data.split import prompt_id
 from trimtab.data.token_tables import Records, Split
 from trimtab.distributed import ranks
 from trimtab.evaluation.alarm import MonitoredLearner
-from trimtab.evaluation.improvement import improvement
-from trimtab.evaluation.measurement import Evaluator
-from trimtab.methods.base import Task
+from trimtab.evaluation.measurement import improvement
+from trimtab.methods.base import PolicyLearner, Task
 from trimtab.models.policy import Policy
 from trimtab.models.policy_files import save_policy
-from trimtab.rollouts.source import RolloutSource
-from trimtab.scorers.scoring import Feature
+from trimtab.rollouts.source import RolloutSource, loaded
 from trimtab.stages.job import Job, Results
 from trimtab.training.loop import Learner, train
 
@@ -41,7 +38,7 @@ def run(job: Job) -> Results:
         job.reasons += filter(None, [alarm])
     results |= learner.finish(results["steps"])
     if gains := learner.held_out_gains():
-        rows = Split.read(job.input("tokenize"), columns=["prompt_id"])
+        rows = Split.read(job.input("tokenize"))
         results |= improvement(gains.rows, rows.validation.column("prompt_id"), gains.moved, rows.held_out)
     _publish(job, policy)
     if ranks.is_rank_zero():
@@ -55,7 +52,7 @@ def _publish(job: Job, policy: Policy) -> None:
     if job.config.policy.publish == "adapter":
         from trimtab.models.adapters import Adapter
 
-        adapter = Adapter.of(policy.lm, Base.of(job.models.name_of_start, job.sources))
+        adapter = Adapter.of(policy.lm, job.sources.as_base(job.models.name_of_start))
     else:
         policy.make_plain()
     if ranks.is_rank_zero():
@@ -79,7 +76,7 @@ def _trained_prompts(task: Task) -> list[int]:
     return task.rows.column("prompt_id") if task.rows else [prompt_id(prompt.content) for prompt in task.prompts]
 
 
-def _target(job: Job, learner: Learner[Any]) -> dict[str, Any] | None:
+def _target(job: Job, learner: PolicyLearner[Any]) -> dict[str, Any] | None:
     constraints = [spec.model_dump() | {"name": name} for name, spec in job.config.policy.named_constraints().items()]
     return (target := learner.describe_target()) and {"constraints": constraints, **target}
 
@@ -88,6 +85,6 @@ def _monitored(job: Job, learner: Learner[Any], policy: Policy) -> MonitoredLear
     config = job.config
     if not (config.monitor.checks and config.evaluate.judge):
         return None
-    source = getattr(learner, "source", None) or RolloutSource(policy.reference(), job.reward)
-    evaluator = Evaluator(source, [Feature("judge", job.scorers.load(config.evaluate.judge))])
-    return MonitoredLearner(learner, policy, evaluator, job.prompts.tuning, config.monitor, config.seed)
+    scorers = loaded(reward=job.reward, judge=job.scorers.load(config.evaluate.judge))
+    source = RolloutSource(config.generation, scorers, getattr(learner, "reference", None) or policy.reference())
+    return MonitoredLearner(learner, policy, source, job.prompts.tuning, config.monitor, config.seed)

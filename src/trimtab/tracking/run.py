@@ -1,4 +1,4 @@
-"""The MLflow run of one execution. Telling it the same thing twice changes nothing."""
+"""The MLflow run of one execution: write, find or delete it. Telling it the same thing twice changes nothing."""
 
 import json
 import math
@@ -8,7 +8,16 @@ from contextlib import suppress
 from typing import Any
 
 from trimtab.errors import InputError
-from trimtab.tracking.server import ARTIFACTS, connect, database_file, has_code, server_lists
+from trimtab.tracking.server import (
+    ARTIFACTS,
+    connect,
+    database_file,
+    delete_artifacts,
+    explained,
+    has_code,
+    is_absent,
+    server_lists,
+)
 
 EXECUTION_TAG = "trimtab.execution"
 _TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}  # else the UI opens on traces, not runs
@@ -141,3 +150,25 @@ def _cell(value: Any) -> Any:
 
 def _ms(seconds: float) -> int:
     return int(seconds * 1000)
+
+
+def find_run(uri: str, experiment: str, execution: str) -> Any | None:
+    """Return the run's `info`, even if it is marked as deleted. Looking creates nothing."""
+    if is_absent(uri):
+        return None
+    with explained(uri):
+        client = connect(uri)
+        from mlflow.entities import ViewType
+
+        if not (found := client.get_experiment_by_name(experiment)):
+            return None
+        runs = client.search_runs([found.experiment_id], f"tags.`{EXECUTION_TAG}` = '{execution}'", ViewType.ALL)
+    return runs[-1].info if runs else None
+
+
+def delete_run(uri: str, run: Any) -> None:
+    """Delete the run's files, and mark it as deleted. Only `mlflow gc` can drop its rows from the database."""
+    delete_artifacts(run.artifact_uri, uri)
+    if run.lifecycle_stage == "active":
+        with explained(uri):
+            connect(uri).delete_run(run.run_id)

@@ -1,11 +1,9 @@
 """The training loop of every method. It handles the optimiser, gradient accumulation, checkpoints and metrics."""
 
-import signal
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
@@ -15,16 +13,16 @@ import torch
 from torch import Tensor, nn
 
 from trimtab.config.core import Training
-from trimtab.data.batching import Batch
+from trimtab.data.batching import Batch, weighted_mean
 from trimtab.distributed import ranks
 from trimtab.distributed.sharding import local_tensor
-from trimtab.errors import STOP_SIGNALS, Stopped, TrimtabError
+from trimtab.errors import Stopped, TrimtabError
 from trimtab.models.network import Network
+from trimtab.signals import deferring_signals, stop_requested
 from trimtab.tracking.events import Metrics, StepDone, Subscriber
 from trimtab.training.checkpoints import Checkpoints, needed_parts, read_state, write_state
-from trimtab.training.optimizer import make_optimizer, rate_factor, update
+from trimtab.training.optimizer import make_optimizer, rate_factor, update, warn_of_long_warmup
 from trimtab.training.randomness import generator
-from trimtab.training.warmup import warn_of_long_warmup
 
 CHECKPOINT_SECONDS = 900
 
@@ -90,10 +88,6 @@ class Learner(nn.Module, Generic[B]):
         """After `finish`, return how the model has improved on held-out rows, if it learns from rows."""
         return None
 
-    def describe_target(self) -> dict[str, Any] | None:
-        """Return the distribution that tuning aims at, if it has a closed form, for `generate --qrs`."""
-        return None
-
     def networks(self) -> list[Network]:
         return [module for module in self.modules() if isinstance(module, Network)]
 
@@ -119,7 +113,7 @@ def train(learner: Learner[Any], seed: int, emit: Subscriber, checkpoints: Check
         read_state(folder, learner.checkpointed(), optimizer)
 
     saved_at = time.monotonic()
-    with _deferred_signals(enabled=checkpoints is not None) as stop_requested:
+    with deferring_signals() if checkpoints else nullcontext():
         for number in range(resumed_from + 1, learner.steps + 1):
             if learner.is_done():
                 break
@@ -157,11 +151,6 @@ def accumulate(learner: Learner[B], batch: B) -> dict[str, float]:
     return {name: sum(share[name] for share in shares) for name in means}
 
 
-def weighted_mean(terms: Tensor, weights: Tensor) -> Tensor:
-    """A term of no weight counts for nothing, even if it is not finite."""
-    return (terms.where(weights > 0, 0) * weights).sum() / weights.sum()
-
-
 def _take_step(learner: Learner[Any], optimizer: torch.optim.Optimizer, step: Step) -> None:
     started = time.monotonic()
     for batch in learner.batches(step):
@@ -170,26 +159,3 @@ def _take_step(learner: Learner[Any], optimizer: torch.optim.Optimizer, step: St
     step.log(learning_rate=optimizer.param_groups[0]["lr"], step_seconds=time.monotonic() - started)
     step.emit(Metrics(step.number, {name: fmean(values) for name, values in step.logged.items()}))
     step.emit(StepDone(step.number, learner.steps))
-
-
-@contextmanager
-def _deferred_signals(enabled: bool) -> Iterator[threading.Event]:
-    """Defer SIGTERM and Ctrl-C to the end of the step, where a consistent checkpoint can be saved."""
-    received = threading.Event()
-    if not enabled:
-        yield received
-        return
-
-    def defer(kind: int, _: object) -> None:
-        if received.is_set() and kind == signal.SIGINT:  # a second SIGTERM is no such wish, since Argo sends two
-            raise Stopped("Stopped in the middle of a step. Run the same command to go on from the last checkpoint.")
-        received.set()
-
-    previous = {kind: signal.signal(kind, defer) for kind in STOP_SIGNALS}
-    try:
-        yield received
-    finally:
-        for kind, handler in previous.items():
-            signal.signal(kind, handler)
-    if received.is_set():
-        raise Stopped("Stopped at the end of training. Run the same command to go on.")

@@ -1,5 +1,6 @@
 """The optimiser, the learning-rate schedule and the update step."""
 
+import logging
 import math
 from typing import Any
 
@@ -11,6 +12,8 @@ from trimtab.config.core import Training
 from trimtab.distributed import ranks
 from trimtab.distributed.sharding import full_tensor, is_sharded
 from trimtab.errors import TrimtabError
+
+log = logging.getLogger(__name__)
 
 
 def make_optimizer(groups: list[dict[str, Any]], settings: Training) -> torch.optim.Optimizer:
@@ -50,3 +53,17 @@ def update(optimizer: torch.optim.Optimizer, settings: Training, step: int) -> T
     optimizer.step()
     optimizer.zero_grad()
     return norm
+
+
+def warn_of_long_warmup(settings: Training, steps: int, name: str = "warmup_steps") -> None:
+    """A default warm-up is so short that a run which it outlasts wastes no time."""
+    if settings.warmup_steps > steps and settings.warmup_steps != type(settings).warmup_steps:
+        log.warning(
+            "%s is %d, but training takes only %d steps, so the warm-up never ends and the rate reaches just %.2g %% "
+            "of learning_rate. Lower it to about %d.",
+            name,
+            settings.warmup_steps,
+            steps,
+            100 * steps / settings.warmup_steps,
+            steps // 10,
+        )

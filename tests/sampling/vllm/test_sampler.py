@@ -9,7 +9,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from tests.learners import learner_of
+from tests.learners import learner_of, rolled_out
 from tests.sampling.vllm.test_weights import perturbed
 from tests.tiny import PLAIN, sentence, share_of_vowels
 from trimtab.config.core import Generation
@@ -17,7 +17,7 @@ from trimtab.data.content import Prompt
 from trimtab.errors import InputError
 from trimtab.methods.rloo import RLOOSettings
 from trimtab.models.policy_files import base_policy
-from trimtab.sampling.sampler import sample, sample_for_ratios
+from trimtab.sampling.sampler import sample
 from trimtab.sampling.vllm import engine, sampler
 from trimtab.sampling.vllm.weights import checkpoint_weights
 from trimtab.tracking.events import Metrics
@@ -47,7 +47,7 @@ def policy_of(folder, **settings):
 
 
 def gap(policy):
-    samples = sample_for_ratios(policy, PROMPTS, generator(0))
+    samples = rolled_out(policy, PROMPTS, generator(0))
     return samples.gaps.sum() / samples.mask.sum()
 
 

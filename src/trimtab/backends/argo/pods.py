@@ -2,10 +2,9 @@
 
 import json
 
-from trimtab.backends.cluster import SCRATCH, PodPlan, escaped_env
+from trimtab.backends.cluster import SCRATCH, PodPlan, container, escaped_env, volumes
 from trimtab.backends.graph import Graph, Json, command_line, parameters
 from trimtab.backends.nodes import NODE_LABEL, node_environment
-from trimtab.backends.pod_specs import container, volumes
 from trimtab.config.platform import Platform
 from trimtab.distributed.launch import SECONDS_TO_STOP
 from trimtab.runtime import pod_environment

@@ -1,31 +1,18 @@
-"""Translate the compiled pipeline into an Argo WorkflowTemplate, and a schedule into a CronWorkflow."""
+"""The pipeline as an Argo WorkflowTemplate, and its schedule as a CronWorkflow. Pods run KFP's components."""
 
-from collections.abc import Iterable
+from itertools import pairwise
 
 from trimtab.backends.argo.pods import step_template
 from trimtab.backends.argo.trials import POD_GC, exit_templates, trial_templates, trials_for
-from trimtab.backends.cluster import PodPlan, cluster_parameter, platform_of, resource_name
-from trimtab.backends.graph import (
-    AFTER_ALL,
-    RUN_ID,
-    Graph,
-    Json,
-    condition,
-    defaults,
-    in_order,
-    is_exit_handler,
-    parameters,
-    unknown,
-)
-from trimtab.backends.pod_specs import POD_SECURITY
+from trimtab.backends.cluster import POD_SECURITY, PodPlan, cluster_parameter, platform_of, resource_name
+from trimtab.backends.graph import Graph, Json, defaults, parameters
 from trimtab.config.platform import Platform
 from trimtab.config.schema import Config
 from trimtab.runtime import pod_environment
-from trimtab.stages.catalog import STAGES, stages_of
+from trimtab.stages.catalog import stages_of
 
 GROUP, VERSION = "argoproj.io", "v1alpha1"
 SECONDS_KEPT = 7 * 86400  # then an ended workflow is deleted, with its pods and their logs
-KNOWN_IN_TASKS = {"cachingOptions", "componentRef", "dependentTasks", "inputs", "taskInfo", "triggerPolicy"}
 
 
 def compile_argo(config: Config, upload: bool = False) -> list[Json]:
@@ -49,7 +36,7 @@ def resources_for(config: Config, parameter: str, until: str = "") -> list[Json]
         "activeDeadlineSeconds": platform.longest_run(["start", *stages_of(config)]),
         "podGC": POD_GC,
         "ttlStrategy": {"secondsAfterCompletion": SECONDS_KEPT},
-        "templates": templates(graph, platform, name),
+        "templates": _templates(graph, stages_of(config, until), platform, name),
     }
     resources = [resource("WorkflowTemplate", name, spec)]
     if platform.schedule:
@@ -63,28 +50,27 @@ def resources_for(config: Config, parameter: str, until: str = "") -> list[Json]
     return resources
 
 
-def templates(graph: Graph, platform: Platform, mutex: str) -> list[Json]:
+def _templates(graph: Graph, stages: dict[str, list[str]], platform: Platform, mutex: str) -> list[Json]:
     tasks = {name: task for _, name, task in graph.containers()}
-    pods = {name: PodPlan.of(platform, name) for name in ("start", *STAGES, "finish") if name in tasks}
-    # The exit handler cannot count on a trial that ran hours earlier.
-    finish = {"finish": pods.pop("finish")}
-    trials = trials_for(pods) | trials_for(finish)
+    pods = {name: PodPlan.of(platform, name) for name in ("start", *stages)}
+    finish = {"finish": PodPlan.of(platform, "finish")}
+    trials = trials_for(pods) | trials_for(finish)  # the exit handler cannot count on a trial that ran hours earlier
 
-    def dag(steps: list[tuple[str, Json]], scope: str) -> Json:
-        return {
-            "tasks": [each for name, task in steps for each in _after(trials.get(name, {}), _task(name, task, scope))]
-        }
+    def step(name: str, **inputs: str) -> list[Json]:
+        """Return the step's trials, and then the step."""
+        inputs |= {"config": _variable("workflow", "parameters", "config"), "execution": _variable("workflow", "uid")}
+        own = {"name": name, "template": tasks[name]["componentRef"]["name"], "arguments": _arguments(inputs)}
+        return [*({"name": trial, "template": trial} for trial in trials[name]), own]
 
-    root = in_order(graph.ir["root"]["dag"])
-    work = [(name, task) for name, task in root if not is_exit_handler(task)]
-    exits = [{"name": trial, "template": trial} for trial in trials["finish"]]
-    exits += [_task(name, task | {"dependentTasks": []}, "workflow") for name, task in root if is_exit_handler(task)]
-    made = [{"name": "pipeline", "dag": dag(work, "workflow")}, *exit_templates(next(iter(trials["start"])), exits)]
-    for name, component in graph.ir["components"].items():
-        if "dag" in component:
-            if component["dag"].keys() != {"tasks"} or any(map(is_exit_handler, component["dag"]["tasks"].values())):
-                raise unknown(f"outputs or an exit handler inside {name}")
-            made.append({"name": name, "inputs": _inputs(component), "dag": dag(in_order(component["dag"]), "inputs")})
+    start = step("start", **{name: _variable("workflow", "parameters", name) for name in ("overrides", "until")})
+    if_pending = {"name": "stages", "template": "stages", "when": f"{_output('start', 'pending')} == true"}
+    work = [
+        task
+        for name, upstream in stages.items()
+        for task in step(name, **{other.replace("-", "_"): _output(other, "uri") for other in upstream})
+    ]
+    made = [_in_turn("pipeline", [*start, if_pending]), _in_turn("stages", work)]
+    made += exit_templates(next(iter(trials["start"])), step("finish"))
     for name, pod in (pods | finish).items():
         env = {pod_environment.MUTEX: f"{_variable('workflow', 'namespace')}/{mutex}"}
         if name in finish:  # in base64, since a pod's message may look like a template or a variable
@@ -95,41 +81,14 @@ def templates(graph: Graph, platform: Platform, mutex: str) -> list[Json]:
     return made
 
 
-def _after(trials: Iterable[str], task: Json) -> list[Json]:
-    """Return the trials and then the task. The first of them waits for what the task waited for."""
-    chain: list[Json] = []
-    depends = {key: task[key] for key in ("depends",) if key in task}
-    for trial in trials:
-        chain.append({"name": trial, "template": trial} | depends)
-        depends = {"depends": f"{trial}.Succeeded"}
-    return [*chain, task | depends]
+def _in_turn(name: str, tasks: list[Json]) -> Json:
+    """Return a DAG in which each task waits for the one before it."""
+    later = [task | {"depends": f"{before['name']}.Succeeded"} for before, task in pairwise(tasks)]
+    return {"name": name, "dag": {"tasks": [tasks[0], *later]}}
 
 
-def _task(name: str, task: Json, scope: str) -> Json:
-    strange = task.keys() - KNOWN_IN_TASKS | task["inputs"].keys() - {"parameters"}
-    strange |= {task.get("triggerPolicy", {}).get("strategy", AFTER_ALL)} - {AFTER_ALL}
-    if strange:
-        raise unknown(f"{', '.join(sorted(strange))} in {name}")
-    values = {key: _value(source, scope) for key, source in task["inputs"]["parameters"].items()}
-    made = {"name": name, "template": task["componentRef"]["name"], "arguments": _arguments(values)}
-    if needs := task.get("dependentTasks"):
-        made["depends"] = " && ".join(f"{other}.Succeeded" for other in needs)
-    if needed := condition(task):
-        made["when"] = f"{values[needed]} == true"
-    return made
-
-
-def _value(source: Json, scope: str) -> str:
-    match source:
-        case {"componentInputParameter": name, **rest} if not rest:
-            return _variable(scope, "parameters", name)
-        case {"taskOutputParameter": {"producerTask": task, "outputParameterKey": name}, **rest} if not rest:
-            return _variable("tasks", task, "outputs", "parameters", name)
-        case {"runtimeValue": {"constant": str(value)}} if value == RUN_ID:
-            return _variable("workflow", "uid")
-        case {"runtimeValue": {"constant": str(value)}} if "{{" not in value:
-            return value
-    raise unknown(f"the input {source}")
+def _output(task: str, name: str) -> str:
+    return _variable("tasks", task, "outputs", "parameters", name)
 
 
 def _inputs(component: Json) -> Json:

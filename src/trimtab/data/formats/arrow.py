@@ -6,8 +6,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from trimtab.data.limits import MAX_ROW_BYTES, check_expansion
-from trimtab.data.rows import Row
+from trimtab.data.rows import MAX_ROW_BYTES, Row, check_expansion
 from trimtab.errors import InputError
 
 BATCH_ROWS = 1024

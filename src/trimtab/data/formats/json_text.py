@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from trimtab.data.formats.text import numbered_lines, open_text
-from trimtab.data.limits import MAX_DEPTH, MAX_ROW_CHARACTERS, too_long
-from trimtab.data.rows import Row
+from trimtab.data.rows import MAX_DEPTH, MAX_ROW_CHARACTERS, Row, too_long
 from trimtab.errors import InputError
 
 _SPACE = re.compile(r"[ \t\r\n]*")

@@ -11,8 +11,7 @@ from pathlib import Path
 
 from trimtab.config.locations import data_suffix
 from trimtab.data.formats.text import numbered_lines
-from trimtab.data.limits import HEADER_LINES, MAX_COLUMNS, MAX_ROW_CHARACTERS, too_long
-from trimtab.data.rows import Row, plain_name
+from trimtab.data.rows import HEADER_LINES, MAX_COLUMNS, MAX_ROW_CHARACTERS, Row, plain_name, too_long
 from trimtab.errors import InputError
 
 Placed = Iterator[tuple[str, list[str]]]  # each row's place, and its cells

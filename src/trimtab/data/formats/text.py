@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from trimtab.data.limits import MAX_ROW_CHARACTERS, check_expansion, too_long
-from trimtab.data.rows import Row
+from trimtab.data.rows import MAX_ROW_CHARACTERS, Row, check_expansion, too_long
 
 
 def is_gzipped(name: str) -> bool:

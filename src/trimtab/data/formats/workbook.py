@@ -15,8 +15,7 @@ from openpyxl.utils.cell import range_boundaries
 from openpyxl.utils.escape import unescape
 
 from trimtab.data.formats.sheets import Placed, count_known, no_header, too_wide, under_header
-from trimtab.data.limits import HEADER_LINES, MAX_COLUMNS, MAX_SHEET_ROWS, MAX_WORKBOOK_BYTES, check_expansion
-from trimtab.data.rows import Row
+from trimtab.data.rows import HEADER_LINES, MAX_COLUMNS, MAX_SHEET_ROWS, MAX_WORKBOOK_BYTES, Row, check_expansion
 from trimtab.errors import InputError
 
 # In read-only mode, which streams a sheet, openpyxl reports neither merged cells nor formulas that have no value.

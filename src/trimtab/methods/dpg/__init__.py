@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
+from trimtab.config.methods import SamplingMethod
 from trimtab.config.setting import setting
 from trimtab.config.sizing import Workload
-from trimtab.methods.base import SamplingMethod, Task
 
 Divergence = Literal["forward_kl", "reverse_kl", "tv", "js"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class DPGSettings(SamplingMethod):
+    learner = "trimtab.methods.dpg.learner:DPG"
     curves: ClassVar = {"target_tv": "Total variation from the target", "effective_samples": "Effective sample size"}
     smallest_batch = fewest_steps = 64
 
@@ -40,11 +41,3 @@ class DPGSettings(SamplingMethod):
 
     def group_size(self, workload: Workload) -> int:
         return self.samples_per_prompt
-
-    def extra_bytes(self, memory: Any) -> float:
-        return memory.copy() * (2 if self.offline else 1)  # the reference, and the proposal
-
-    def build(self, task: Task) -> Any:
-        from trimtab.methods.dpg.learner import DPG
-
-        return DPG(task, self)

@@ -15,15 +15,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trimtab.errors import InputError
-from trimtab.methods.base import Task
+from trimtab.methods.base import PolicyLearner, Task
 from trimtab.methods.dpg import Divergence, DPGSettings
 from trimtab.methods.dpg.dual_ascent import DualAscent
 from trimtab.methods.dpg.estimators import DIVERGENCES, RunningZ, effective_sample_size, moment
 from trimtab.methods.target import Target
+from trimtab.models.memory import Memory
 from trimtab.models.policy import Trajectories
-from trimtab.rollouts.source import Rollouts, RolloutSource, prompt_rows, sample_table
+from trimtab.rollouts.source import Rollouts, prompt_rows, sample_table
 from trimtab.tracking.events import FreshSamples, ProposalUpdated
-from trimtab.training.loop import Learner, Step
+from trimtab.training.loop import Step
 from trimtab.training.randomness import shuffled
 
 log = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ def weighted_pseudo_rewards(divergence: Divergence, log_p: Tensor, log_pi: Tenso
             return importance * (F.softplus(-gap) - math.log(2)) / 2
 
 
-class DPG(Learner[WeightedResponses]):
+class DPG(PolicyLearner[WeightedResponses]):
     settings: DPGSettings
     baseline: Tensor
     lead: Tensor  # the proposal's divergence from the target minus the policy's, summed since the last review
@@ -68,7 +69,7 @@ class DPG(Learner[WeightedResponses]):
             raise InputError("One response cannot estimate its prompt's Z. Set policy.samples_per_prompt to 2 or more.")
         self.divergence = settings.divergence_for([constraint.moment for constraint in task.constraints])
         self.reference = task.policy.reference()
-        self.source = RolloutSource(self.reference, task.reward, settings.tokens_a_pass)
+        self.source = task.source(self.reference, settings.tokens_a_pass)
         self.proposal = task.policy.frozen_copy() if settings.offline else task.policy
         self.target = Target(task.constraints, settings.beta)
         self.dual = DualAscent(len(task.constraints), 0 if settings.offline else settings.dual_rate)
@@ -119,12 +120,16 @@ class DPG(Learner[WeightedResponses]):
         fitted = {"coefficients": self.target.coefficients.tolist(), "pointwise": self.target.pointwise.tolist()}
         return {"beta": self.settings.beta, **fitted}
 
+    @staticmethod
+    def extra_bytes(settings: DPGSettings, memory: Memory) -> float:
+        return memory.copy() * (2 if settings.offline else 1)  # the reference, and the proposal
+
     def _calibrate(self, step: Step) -> None:
         """Fit the target's coefficients and make a first estimate of Z, from the base model's samples."""
-        prompts, source = self.prompts[:CALIBRATION_PROMPTS], self.source
+        prompts = self.prompts[:CALIBRATION_PROMPTS]
         count = len(prompts)
         each = max(MIN_SAMPLES_FOR_Z, self.settings.calibration_samples // count)
-        drawn = [source.roll_out(source.reference, [prompt] * each, step.rng) for prompt in prompts]
+        drawn = [self.source.roll_out(self.reference, [prompt] * each, step.rng) for prompt in prompts]
         features = torch.stack([self.target.features(rollouts) for rollouts in drawn])
         rewards = torch.stack([rollouts.rewards for rollouts in drawn])
         self.target.fit(features, rewards)
@@ -157,7 +162,7 @@ class DPG(Learner[WeightedResponses]):
 
         measured = {c.feature.name: features[:, index] for index, c in enumerate(self.target.constraints)}
         measured |= {feature.name: feature.of(rollouts) for feature in self.features}
-        if self.source.reward:
+        if "reward" in rollouts.scores:
             measured["reward"] = rollouts.rewards.cpu()
         for name, values in measured.items():
             terms[name], terms[f"proposal/{name}"] = moment(values, log_pi, log_q), values

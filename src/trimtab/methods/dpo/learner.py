@@ -1,8 +1,7 @@
 """Direct preference optimisation (Rafailov et al. 2023).
 
 The implicit reward of a response is beta * (log pi - log reference). The loss is the reward model's, with that as the
-score, so best-of-k and ties work as well as pairs. Tokens that all responses of a comparison start with cancel out of
-the loss, so they count as part of its prompt.
+score, so best-of-k and ties work as well as pairs.
 """
 
 from collections.abc import Iterator, Sequence

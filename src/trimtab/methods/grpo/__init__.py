@@ -1,17 +1,13 @@
 """GRPO: the settings. The method itself is in learner.py."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
-from trimtab.methods.base import Task
 from trimtab.methods.online import GroupSettings
 
 
 @dataclass(frozen=True, kw_only=True)
 class GRPOSettings(GroupSettings):
+    learner = "trimtab.methods.grpo.learner:GRPO"
+
     method: Literal["grpo"] = "grpo"
-
-    def build(self, task: Task) -> Any:
-        from trimtab.methods.grpo.learner import GRPO
-
-        return GRPO(task, self)

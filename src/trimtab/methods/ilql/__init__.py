@@ -1,15 +1,16 @@
 """ILQL: the settings. The method itself is in learner.py."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
+from trimtab.config.methods import Method
 from trimtab.config.setting import Planned, planned, setting
 from trimtab.config.sizing import Choices, Workload, steps_for
-from trimtab.methods.base import Method, Task
 
 
 @dataclass(frozen=True, kw_only=True)
 class ILQLSettings(Method):
+    learner = "trimtab.methods.ilql.learner:ILQL"
     learns_from = "texts"
     policy_class = "trimtab.methods.ilql.steering:SteeredPolicy"
     curves: ClassVar = {"q_loss": "Q loss", "lm_loss": "Language-model loss"}
@@ -38,17 +39,3 @@ class ILQLSettings(Method):
         choices = super().choices(workload)
         steps = steps_for(workload.rows, self.batch_size or choices["batch_size"].value, fewest=128, most=16_384)
         return choices | {"steps": steps}
-
-    def extra_bytes(self, memory: Any) -> float:
-        # Two Q heads at 16 bytes a weight, with their gradients and Adam's moments, and their targets at 4.
-        return 2 * (16 + 4) * memory.size.vocabulary * self.head_width
-
-    def sample_variants(self, policy: Any, prompts: Any, seed: int) -> dict[str, Any]:
-        from trimtab.methods.ilql.sweep import name_of, sample_betas
-
-        return {name_of(beta): samples for beta, samples in sample_betas(policy, prompts, self.betas, seed).items()}
-
-    def build(self, task: Task) -> Any:
-        from trimtab.methods.ilql.learner import ILQL
-
-        return ILQL(task, self)

@@ -5,25 +5,29 @@ the paper's and start at zero. They have their own learning rate, since nothing 
 """
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from trimtab.data.batching import pad, pad_to_mask
+from trimtab.data.batching import next_values, pad, pad_to_mask
 from trimtab.data.content import Prompt
-from trimtab.methods.base import Task
+from trimtab.methods.base import PolicyLearner, Task
 from trimtab.methods.ilql import ILQLSettings
 from trimtab.methods.ilql.steering import SteeredPolicy
-from trimtab.methods.ilql.sweep import Sweep, as_metrics, best_beta, sweep
-from trimtab.methods.masked import next_values
-from trimtab.models.policy import Trajectories
+from trimtab.models.memory import Memory
+from trimtab.models.policy import Policy, Trajectories
 from trimtab.models.vocabulary import token_logprobs
-from trimtab.rollouts.source import draw_prompts
-from trimtab.tracking.events import Metrics
-from trimtab.training.loop import Learner, Step
-from trimtab.training.randomness import shuffled
+from trimtab.rollouts.source import draw_prompts, sample_table
+from trimtab.scorers.scoring import repetition
+from trimtab.tracking.events import FreshSamples, Metrics
+from trimtab.training.loop import Step
+from trimtab.training.randomness import generator, shuffled
+
+Sweep = dict[float, dict[str, float]]  # the metrics of each beta
 
 
 class Episode(NamedTuple):
@@ -41,7 +45,14 @@ def expectile_loss(gap: Tensor, tau: float) -> Tensor:
     return torch.where(gap >= 0, tau, 1 - tau) * gap**2
 
 
-class ILQL(Learner[Episodes]):
+def best_beta(results: Sweep, max_repetition: float) -> float:
+    """Return the beta with the top reward among those within `max_repetition`. With no reward, the largest."""
+    limit = max(max_repetition, min(result["repetition"] for result in results.values()))
+    fluent = [beta for beta, result in results.items() if result["repetition"] <= limit]
+    return max(fluent, key=lambda beta: results[beta].get("reward", beta))
+
+
+class ILQL(PolicyLearner[Episodes]):
     settings: ILQLSettings
 
     def __init__(self, task: Task, settings: ILQLSettings) -> None:
@@ -106,17 +117,33 @@ class ILQL(Learner[Episodes]):
         self.heads.beta = best if self.settings.beta is None else self.settings.beta
         return {"beta": self.heads.beta}
 
+    @staticmethod
+    def extra_bytes(settings: ILQLSettings, memory: Memory) -> float:
+        # Two Q heads at 16 bytes a weight, with their gradients and Adam's moments, and their targets at 4.
+        return 2 * (16 + 4) * memory.size.vocabulary * settings.head_width
+
+    @staticmethod
+    def variants(settings: ILQLSettings, policy: Policy) -> dict[str, AbstractContextManager[None]]:
+        return {f"beta_{beta:g}": policy.steered(beta) for beta in settings.betas}
+
     def _sweep(self, step: int) -> Sweep:
-        task = self.task
+        """Return each beta's mean reward and repetition. All share one seed, so that their comparison is paired."""
+        task, results = self.task, {}
         # The held-out prompts are kept for judging the beta that is chosen here.
         prompts = draw_prompts(task.prompts, self.settings.sweep_samples, task.seed)
-        results = sweep(task, prompts, self.settings.betas, ("tuning", task.seed), step)
-        task.emit(Metrics(step, as_metrics(results)))
+        for beta in self.settings.betas:
+            with self.policy.steered(beta):
+                rollouts = task.source(None).roll_out(self.policy, prompts, generator("sweep", ("tuning", task.seed)))
+            scores = {name: rollouts.scores[name] for name in rollouts.scores.keys() & {"reward", "reward_raw"}}
+            means = {name: values.nanmean().nan_to_num().item() for name, values in scores.items()}
+            results[beta] = {**means, "repetition": fmean(map(repetition, rollouts.texts))}
+            task.emit(FreshSamples(step, sample_table(rollouts, **scores), table=f"beta_{beta:g}"))
+        task.emit(
+            Metrics(step, {f"beta_{beta:g}/{name}": results[beta][name] for beta in results for name in results[beta]})
+        )
         return results
 
-    def _episode(
-        self, input_ids: list[int], rewards: list[float], prompt_length: int, truncated: bool, **_: Any
-    ) -> Episode:
+    def _episode(self, input_ids: list[int], rewards: list[float], prompt_length: int, truncated: bool) -> Episode:
         ending = [] if truncated else self.policy.end_tokens[:1]
         ids, rewards = input_ids + ending, rewards + [0.0] * len(ending)
         # GPT-2 samples with a start token only when the prompt is empty. Add it to half the texts, to train both.

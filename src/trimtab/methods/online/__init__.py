@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from trimtab.config.methods import SamplingMethod
 from trimtab.config.setting import Planned, planned, setting
 from trimtab.config.sizing import Choice, Choices, Workload
-from trimtab.methods.base import SamplingMethod
 
 KL_COEF = 0.1  # for a learned reward, which is normalised to a standard deviation of 1
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from trimtab.distributed import ranks
-from trimtab.methods.base import Task
+from trimtab.methods.base import PolicyLearner, Task
 from trimtab.methods.online import GroupSettings, OnlineSettings
 from trimtab.models.policy import PolicyOutput, Trajectories
-from trimtab.rollouts.source import Rollouts, RolloutSource, prompt_rows, sample_table
+from trimtab.rollouts.source import Rollouts, prompt_rows, sample_table
 from trimtab.tracking.events import FreshSamples
-from trimtab.training.loop import Learner, Step
+from trimtab.training.loop import Step
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def tied_groups(rewards: Tensor, size: int) -> Tensor:
     return torch.stack([group.min() == group.max() for group in rewards.split(size)])
 
 
-class OnlineLearner(Learner[Experience]):
+class OnlineLearner(PolicyLearner[Experience]):
     settings: OnlineSettings
     kl_coef: Tensor
     negative_kl_steps: Tensor
@@ -56,7 +56,7 @@ class OnlineLearner(Learner[Experience]):
         super().__init__()
         self.policy, self.prompts, self.settings, self.steps = task.policy, task.prompts, settings, settings.steps
         self.reference = task.policy.reference()
-        self.source = RolloutSource(self.reference, task.reward, settings.tokens_a_pass)
+        self.source = task.source(self.reference if settings.kl_coef else None, settings.tokens_a_pass)
         self.register_buffer("kl_coef", torch.tensor(settings.kl_coef, dtype=torch.float64))
         self.register_buffer("negative_kl_steps", torch.tensor(0))
         self.kept_pass: PolicyOutput | None = None
@@ -77,9 +77,7 @@ class OnlineLearner(Learner[Experience]):
     def batches(self, step: Step) -> Iterator[Experience]:
         settings = self.settings
         rows = prompt_rows(len(self.prompts), step, settings.batch_size, settings.samples_per_prompt)
-        # A policy that is its own reference needs no second pass.
-        source = self.source if settings.kl_coef else replace(self.source, reference=self.policy)
-        rollouts = source.roll_out(self.policy, [self.prompts[row] for row in rows], step.rng, self._read)
+        rollouts = self.source.roll_out(self.policy, [self.prompts[row] for row in rows], step.rng, self._read)
         kl = self._kl(rollouts)
         step.emit(FreshSamples(step.number, sample_table(rollouts, reward=rollouts.rewards, kl=kl)))
         step.log(**rollouts.summary() | {"kl": kl.nanmean()}, reward=rollouts.rewards.mean(), kl_coef=self.kl_coef)
@@ -109,7 +107,7 @@ class OnlineLearner(Learner[Experience]):
         spacing = 1 if self.settings.kl_coef else min(KL_SPACING, max(1, count // KL_SPACING))
         read = rollouts.take(range(0, count, spacing))
         if not self.settings.kl_coef:
-            read = replace(read, reference_logp=self.reference.read(read, self.settings.tokens_a_pass).logp)
+            read = read.against(self.reference, self.settings.tokens_a_pass)
         read.check_kl(self.settings.max_token_kl)
         kl = torch.full_like(rollouts.rewards, torch.nan)
         kl[::spacing] = read.kl.sum(1)

@@ -1,16 +1,17 @@
 """PPO: the settings. The method itself is in learner.py."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from trimtab.config.setting import Planned, planned, setting
 from trimtab.config.sizing import Choice, Choices, Workload
-from trimtab.methods.base import Task
 from trimtab.methods.online import OnlineSettings
 
 
 @dataclass(frozen=True, kw_only=True)
 class PPOSettings(OnlineSettings):
+    learner = "trimtab.methods.ppo.learner:PPO"
+
     method: Literal["ppo"] = "ppo"
     gamma: float = setting(1.0, "The discount. Below 1, the optimum moves.", gt=0, le=1)
     gae_lambda: float = setting(
@@ -30,8 +31,3 @@ class PPOSettings(OnlineSettings):
         if group > 1 and (self.batch_size or group) % group == 0:
             return choices | {"group_baseline": Choice(True, "it works from the first step, unlike the value head")}
         return choices | {"group_baseline": Choice(False, "the batch is not made of whole groups")}
-
-    def build(self, task: Task) -> Any:
-        from trimtab.methods.ppo.learner import PPO
-
-        return PPO(task, self)

@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from trimtab.data.batching import pad_to_mask
-from trimtab.methods.masked import next_values, whiten
+from trimtab.data.batching import next_values, pad_to_mask, weighted_mean
 from trimtab.methods.online.learner import Experience, OnlineLearner, clipped_loss, leave_one_out
 from trimtab.methods.ppo import PPOSettings
 from trimtab.rollouts.source import Rollouts
@@ -33,6 +32,11 @@ def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> Tensor:
     for token in reversed(range(advantages.shape[1] - 1)):
         advantages[:, token] += gamma * lam * advantages[:, token + 1]
     return advantages
+
+
+def whiten(values: Tensor, mask: Tensor) -> Tensor:
+    centred = values - weighted_mean(values, mask)
+    return centred * torch.rsqrt(weighted_mean(centred**2, mask) + 1e-8) * mask
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:

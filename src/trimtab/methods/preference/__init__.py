@@ -1,12 +1,11 @@
 """The settings shared by the methods that learn from graded responses, with no reward model and no sampling."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from trimtab.config.rates import PREFERENCES
+from trimtab.config.methods import Method
 from trimtab.config.setting import Planned, planned, setting
-from trimtab.config.sizing import Choices, Workload, epochs_for
-from trimtab.methods.base import Method
+from trimtab.config.sizing import PREFERENCES, Choices, Workload, epochs_for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,12 +22,3 @@ class PreferenceSettings(Method):
     def choices(self, workload: Workload) -> Choices:
         choices = super().choices(workload)
         return choices | {"epochs": epochs_for(workload.rows, self.batch_size or choices["batch_size"].value)}
-
-    def extra_bytes(self, memory: Any) -> float:
-        return 0  # the reference's log-probabilities are stored, so no second model is held
-
-    def row_logprobs(self, policy: Any, rows: Any) -> Any:
-        from trimtab.methods.preference.learner import as_comparison, read_logprobs
-
-        comparisons = rows.map(as_comparison)
-        return read_logprobs(policy, comparisons, max(len(row.tails) for row in comparisons))

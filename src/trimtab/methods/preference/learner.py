@@ -5,20 +5,20 @@ Before its first update the policy is the reference. So it reads all the data th
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trimtab.data.batching import INFERENCE_TOKENS, pad, pad_to_mask
-from trimtab.data.content import Prompt
+from trimtab.data.batching import INFERENCE_TOKENS, batched, pad_to_mask
 from trimtab.distributed import ranks
-from trimtab.methods.base import Task
+from trimtab.methods.base import PolicyLearner, Task
 from trimtab.methods.preference import PreferenceSettings
 from trimtab.methods.reward_modelling import Comparison, Comparisons
-from trimtab.models.policy import Policy, Trajectories
-from trimtab.training.loop import Gains, Learner, Step
+from trimtab.models.memory import Memory
+from trimtab.models.policy import Policy
+from trimtab.training.loop import Gains, Step
 from trimtab.training.randomness import Epochs
 
 ROWS_READ_AT_ONCE = 1024
@@ -29,15 +29,9 @@ class WithReference(Comparisons):
     reference_logp: Tensor  # [rows, most responses]
 
 
-def as_comparison(shared: list[int], tails: list[list[int]], best: list[int], **_: Any) -> Comparison:
-    return Comparison(shared, tails, best)
-
-
 def response_logprobs(policy: Policy, rows: Sequence[Comparison], width: int) -> Tensor:
     """Return each response's log-probability: [rows, width], with 0 in the gaps. A row's prompt is computed once."""
-    tokens, mask = pad([tail for row in rows for tail in row.tails], policy.device)
-    responses = Trajectories([Prompt("", row.shared) for row in rows for _ in row.tails], tokens, mask)
-    logp = pad_to_mask(policy.logprobs(policy.states(responses), tokens[mask], temperature=1), mask).sum(1)
+    logp = policy.taught_logprobs(Comparisons(list(rows)).responses(policy.device)).sum(1)
     present = torch.arange(width) < torch.tensor([len(row.tails) for row in rows])[:, None]
     return pad_to_mask(logp, present.to(policy.device))
 
@@ -52,11 +46,10 @@ def read_logprobs(policy: Policy, rows: Iterable[Comparison], width: int, budget
 
         return ranks.gathered(compute, policy.sizes(Comparisons(chunk)), budget)[0].cpu()
 
-    remaining = iter(rows)
-    return torch.cat([read(chunk) for chunk in iter(lambda: list(islice(remaining, ROWS_READ_AT_ONCE)), [])])
+    return torch.cat([read(chunk) for chunk in batched(rows, ROWS_READ_AT_ONCE)])
 
 
-class PreferenceLearner(Learner[Any]):
+class PreferenceLearner(PolicyLearner[Any]):
     settings: PreferenceSettings
     reference_logp: Tensor  # [rows, most responses]
     held_out_reference_logp: Tensor
@@ -66,7 +59,7 @@ class PreferenceLearner(Learner[Any]):
         super().__init__()
         assert task.rows is not None and task.held_out_rows is not None
         self.policy, self.settings = task.policy, settings
-        self.rows, self.held_out = task.rows.map(as_comparison), task.held_out_rows.map(as_comparison)
+        self.rows, self.held_out = task.rows.map(Comparison), task.held_out_rows.map(Comparison)
         self.schedule = Epochs(len(self.rows), settings.epochs, settings.batch_size, task.seed)
         self.steps, self.width = self.schedule.steps, max(len(row.tails) for row in chain(self.rows, self.held_out))
         self.register_buffer("reference_logp", torch.zeros(len(self.rows), self.width, dtype=torch.float64))
@@ -104,3 +97,16 @@ class PreferenceLearner(Learner[Any]):
         ratios = self.held_out_ratios
         gains = self.accuracy(ratios, self.held_out) - self.accuracy(torch.zeros_like(ratios), self.held_out)
         return Gains(gains, ratios.abs().amax(1).mean().item())
+
+    @staticmethod
+    def extra_bytes(settings: PreferenceSettings, memory: Memory) -> float:
+        return 0  # the reference's log-probabilities are stored, so no second model is held
+
+    @staticmethod
+    def row_logprobs(policy: Policy, rows: Any) -> Tensor:
+        comparisons = rows.map(Comparison)
+        return read_logprobs(policy, comparisons, max(len(row.tails) for row in comparisons))
+
+    @classmethod
+    def row_accuracy(cls, log_ratios: Tensor, rows: Any) -> Tensor:
+        return cls.accuracy(log_ratios, rows.map(Comparison))

@@ -1,17 +1,13 @@
 """RLOO: the settings. The method itself is in learner.py."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
-from trimtab.methods.base import Task
 from trimtab.methods.online import GroupSettings
 
 
 @dataclass(frozen=True, kw_only=True)
 class RLOOSettings(GroupSettings):
+    learner = "trimtab.methods.rloo.learner:RLOO"
+
     method: Literal["rloo"] = "rloo"
-
-    def build(self, task: Task) -> Any:
-        from trimtab.methods.rloo.learner import RLOO
-
-        return RLOO(task, self)

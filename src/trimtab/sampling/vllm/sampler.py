@@ -1,7 +1,6 @@
 """The vLLM sampler. vLLM only draws tokens: a response ends, and is decoded, by the built-in sampler's rules."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -9,8 +8,8 @@ from torch import Tensor
 from trimtab.config.core import Generation
 from trimtab.data.content import Prompt
 from trimtab.distributed import ranks
-from trimtab.errors import InputError, TrimtabError
-from trimtab.models.policy import Policy
+from trimtab.errors import InputError
+from trimtab.models.policy import Policy, Trajectories
 from trimtab.sampling.sampler import Samples, check_engine
 from trimtab.sampling.stopping import StopStrings
 from trimtab.sampling.vllm.engine import Response, engine_for
@@ -43,10 +42,7 @@ class VllmSampler:
 
         with engine.awake(checkpoint_weights(policy.lm)):
             tokens, mask, finished, logp = ranks.gathered(generate, [1] * len(prompts), budget=len(prompts))
-        if not logp.isfinite().all():
-            raise TrimtabError("The model's probabilities are not finite. Lower learning_rate.")
-        samples = Samples(list(prompts), tokens, mask, [], finished, logp, values=torch.zeros_like(logp))
-        samples = replace(samples, texts=list(map(self.stops.text, prompts, samples.ids(), finished.tolist())))
+        samples = Samples.of(policy, Trajectories(list(prompts), tokens, mask), finished, logp, torch.zeros_like(logp))
         if not engine.verified and settings.temperature:
             self._verify(samples.take(range(min(VERIFIED_ROWS, len(prompts)))))
             engine.verified = True

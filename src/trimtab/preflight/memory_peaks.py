@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from trimtab.config.core import Generation, RewardSettings, SFTSettings, Training
+from trimtab.config.methods import Method
 from trimtab.data.batching import INFERENCE_TOKENS
-from trimtab.methods.base import Method
+from trimtab.methods.base import learner_class
 from trimtab.models.memory import LIBRARIES, Hardware, Memory, Size
 
 ROW_BYTES, TOKEN_BYTES = 1000, 50  # a row's Python objects; a token's id, mask, log-probabilities and text
@@ -34,7 +35,7 @@ def policy_peak(
     scorers: Sequence[Size] = (),
 ) -> float:
     memory, rows = Memory(size, hardware, settings), settings.batch_size
-    held = rows_bytes(rows, row_tokens) + memory.trained() + settings.extra_bytes(memory)
+    held = rows_bytes(rows, row_tokens) + memory.trained() + learner_class(settings).extra_bytes(settings, memory)
     held += sum(Memory(scorer, hardware).frozen() for scorer in scorers)
     tokens, samples = _tokens_per_pass(settings, rows, row_tokens, hardware), settings.learns_from == "prompts"
     predicted = min(tokens, rows * generation.max_new_tokens) if samples else tokens
