@@ -16,7 +16,7 @@ test: $(ENV)
 	$(BIN)/pytest -n 2 --dist worksteal
 
 quick: $(ENV)
-	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" tests/gate/test_trials.py tests/test_layout.py \
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" tests/gate/test_criteria.py tests/test_layout.py \
 	    $(addprefix tests/,config data evaluation methods models preflight sampling scorers training)
 
 lint: $(ENV)

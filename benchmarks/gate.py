@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from trimtab.config.gate import Promote
+from trimtab.gate.criteria import LeadCriterion
 from trimtab.gate.sequential import CHALLENGER, Draw, Entry, Finding, Scored, hold_contest, plan_looks
-from trimtab.gate.trials import LeadTrial
 from trimtab.training.randomness import generator
 
 CHAMPION = "the champion"
@@ -63,8 +63,8 @@ class Night:
 
     def finding(self) -> Finding:
         looks = plan_looks(self.gate.samples, self.gate.sample_limit)
-        trial = LeadTrial("score", torch.arange(self.prompts), looks, self.gate.allow_length_lead)
-        [finding] = hold_contest({"lead": trial}, [CHAMPION], self.play, self.seed).findings.values()
+        criterion = LeadCriterion("score", torch.arange(self.prompts), looks, self.gate.allow_length_lead)
+        [finding] = hold_contest({"lead": criterion}, [CHAMPION], self.play, self.seed).findings.values()
         return finding
 
     def play(self, draws: Mapping[Entry, Draw]) -> dict[Entry, Scored]:

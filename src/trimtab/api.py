@@ -16,7 +16,7 @@ from trimtab.config.scorers import ConstraintSpec, ScorerSpec
 from trimtab.data.codec import Codec
 from trimtab.data.comparisons import ComparisonWriter
 from trimtab.data.content import Content, Prompt
-from trimtab.data.demonstrations import write_demonstrations
+from trimtab.data.demonstrations import read_demonstrations
 from trimtab.data.records import Reader
 from trimtab.data.roles import Exchange
 from trimtab.data.rows import Row
@@ -172,12 +172,11 @@ def _as_file(role: str, rows: Any, sources: Sources) -> str:
 
 
 def _tokenized(role: str, data: Data, sources: Sources, model: Path) -> Split:
-    folder, codec = sources.scratch, Codec.of(model, data)
+    codec = Codec.of(model, data)
     if role == "demonstrations":
-        write_demonstrations(data, sources, codec, folder)
-    else:
-        ComparisonWriter(data, sources, Reader.of(data, codec.tokenizer), codec, role).write([], folder)
-    return Split.read(folder)
+        return read_demonstrations(data, sources, codec)
+    ComparisonWriter(data, sources, Reader.of(data, codec.tokenizer), codec, role).write([], sources.scratch)
+    return Split.read(sources.scratch)
 
 
 def _read_prompts(given: Sequence[Content | Mapping[str, Any]], config: Config, sources: Sources) -> list[Prompt]:

@@ -12,7 +12,7 @@ from trimtab.config.data import Data
 from trimtab.data import layouts
 from trimtab.data.records import Reader
 from trimtab.data.rows import Row
-from trimtab.data.survey import reading_lines
+from trimtab.data.tally import reading_lines
 from trimtab.errors import InputError
 
 PIECES = ["soup", " ", "007", "NA", "é", "🍰", ",", ";", "\t", "\n", '"', "'", "\\", "{", "}", "[", "] [", "' '", "1e5"]

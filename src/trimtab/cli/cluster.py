@@ -19,7 +19,7 @@ Namespace = Annotated[str | None, typer.Option(help="Yours, on multi-user Kubefl
 Token = Annotated[str | None, typer.Option(envvar="KFP_TOKEN", help="A bearer token for KFP.")]
 
 
-class Engine(StrEnum):
+class Orchestrator(StrEnum):
     KFP = "kfp"
     ARGO = "argo"
 
@@ -27,7 +27,7 @@ class Engine(StrEnum):
 @app.command("compile", rich_help_panel=PANEL)
 def compile_(
     file: ConfigFile,
-    target: Annotated[Engine, typer.Option(help="The engine to run it.")],
+    target: Annotated[Orchestrator, typer.Option(help="The engine to run it.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The YAML file to write.")],
     upload: Upload = False,
     sets: Sets = None,
@@ -43,7 +43,7 @@ def compile_(
 
     with answering(as_json, lambda _: say(f"Wrote {output}.")) as result:
         config = read_config(file, sets or ())
-        documents = (compile_kfp if target == Engine.KFP else compile_argo)(config, upload)
+        documents = (compile_kfp if target == Orchestrator.KFP else compile_argo)(config, upload)
         output.parent.mkdir(parents=True, exist_ok=True)
         # Through JSON, so that shared parts are written out and not as YAML aliases.
         output.write_text(yaml.safe_dump_all(json.loads(json.dumps(documents)), sort_keys=False))

@@ -47,7 +47,7 @@ def stage(
 
 
 @steps.command(hidden=True)
-def worker(folder: str) -> None:
+def rank(folder: str) -> None:
     """One of a training stage's processes, as torchrun starts it."""
     from trimtab.distributed import launch, ranks
     from trimtab.runtime.execution import Execution

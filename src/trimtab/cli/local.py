@@ -49,7 +49,7 @@ def validate(file: ConfigFile, sets: Sets = None, as_json: AsJson = False) -> No
 
 
 def _show_validation(result: Result) -> None:
-    from trimtab.data.survey import reading_lines
+    from trimtab.data.tally import reading_lines
     from trimtab.preflight.plan import in_lines
 
     for role, report in result["data"].items():

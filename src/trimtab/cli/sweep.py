@@ -25,11 +25,11 @@ def sweep(
     from trimtab.backends.local import run_here
     from trimtab.operations import sweep as sweeps
 
-    def run(trial: Any, until: str, outcome: Result) -> None:
-        run_here(trial.config, until, processes, watch_stage, outcome)
+    def execute(run: Any, until: str, outcome: Result) -> None:
+        run_here(run.config, until, processes, watch_stage, outcome)
 
     with answering(as_json, show_sweep) as result:
-        sweeps.sweep(sweeps.trials_of(file, sets or (), grid), run, result)
+        sweeps.sweep(sweeps.runs_of(file, sets or (), grid), execute, result)
 
 
 def sweep_on_cluster(
@@ -42,20 +42,20 @@ def sweep_on_cluster(
     from trimtab.runtime.execution import Execution
     from trimtab.runtime.outcome import in_words
 
-    def run(trial: Any, until: str, outcome: Result) -> None:
-        ended = submission.run(overrides | trial.combination, wait=True, until=until)
+    def execute(run: Any, until: str, outcome: Result) -> None:
+        ended = submission.run(overrides | run.combination, wait=True, until=until)
         # KFP returns no outcome, so the store's is read. Argo's is the only one if the exit handler never ran.
-        execution = Execution(trial.config, ended.get("kfp_run_id") or ended["execution"])
+        execution = Execution(run.config, ended.get("kfp_run_id") or ended["execution"])
         outcome.update(ended | execution.read("outcome"))
         if "status" not in outcome:
             raise TrimtabError(f"The run {execution.name} ended as {ended['state']}, and stored no outcome.")
         if status := outcome.get("exit_status"):
             raise BY_EXIT_STATUS[status](in_words(outcome))
 
-    trials = sweeps.trials_of(file, [*sets, *as_overrides(overrides)], grid)
-    for trial in trials:
-        overrides_argument(submission.config, overrides | trial.combination)
-    sweeps.sweep(trials, run, result)
+    runs = sweeps.runs_of(file, [*sets, *as_overrides(overrides)], grid)
+    for run in runs:
+        overrides_argument(submission.config, overrides | run.combination)
+    sweeps.sweep(runs, execute, result)
 
 
 def show_sweep(result: Result) -> None:

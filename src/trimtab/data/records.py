@@ -26,8 +26,7 @@ from trimtab.data.messages import (
 from trimtab.data.prompt_parts import earlier_turns, looks_like_prefill, with_context
 from trimtab.data.repeats import Groups
 from trimtab.data.rows import MAX_RESPONSES, Row, plain_name
-from trimtab.data.survey import Survey
-from trimtab.data.tally import Tally
+from trimtab.data.tally import Survey, Tally
 
 if TYPE_CHECKING:
     from trimtab.data.sources import DataFile

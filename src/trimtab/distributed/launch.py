@@ -55,7 +55,7 @@ def read_task(folder: str) -> dict[str, Any]:
 
 
 def launch(processes: int, folder: str, node: Node | None = None) -> None:
-    """Run `trimtab step worker` on the folder's task in each process. Raise what the first of them to fail raised."""
+    """Run `trimtab step rank` on the folder's task in each process. Raise what the first of them to fail raised."""
     import torch
     from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -70,7 +70,7 @@ def launch(processes: int, folder: str, node: Node | None = None) -> None:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # they share a host, whose name may not resolve
         options = [f"--nproc-per-node={processes}", f"--log-dir={logs}", *_rendezvous(node)]
         try:
-            torchrun([*options, "-m", "trimtab", "step", "worker", folder])
+            torchrun([*options, "-m", "trimtab", "step", "rank", folder])
         except SignalException:
             failure, stopped = first_failure(folder), Stopped("Told to stop. Run the same command to go on.")
             raise stopped if not failure or isinstance(failure, ProcessLost) else failure from None

@@ -22,19 +22,19 @@ from trimtab.evaluation.intervals import PROMPTS_FOR_A_LEAD
 from trimtab.evaluation.scores import BASE, WORSE, worst_drops
 from trimtab.evaluation.suites import encoded_for, read_suites, suite_source
 from trimtab.gate.candidate import Candidate
+from trimtab.gate.criteria import LeadCriterion, SuiteCriterion
 from trimtab.gate.length import lengths_of
 from trimtab.gate.sequential import (
     CHALLENGER,
+    Criterion,
     Draw,
     Entry,
     Finding,
     Scored,
-    Trial,
     hold_contest,
     plan_looks,
     scored_pairs,
 )
-from trimtab.gate.trials import LeadTrial, SuiteTrial
 from trimtab.models.lineage import Origin, tuned_by
 from trimtab.models.policy import Policy
 from trimtab.rollouts.source import Rollouts, RolloutSource
@@ -43,7 +43,7 @@ from trimtab.training.randomness import generator
 
 log = logging.getLogger(__name__)
 
-LEAD = "lead"  # the referee's trial; the others are named suite/NAME
+LEAD = "lead"  # the referee's criterion; the others are named suite/NAME
 NONE_NEW = "No prompt is new to both. Add prompts, or set promote.allow_seen_prompts."
 MEASURES = {"constraints": "closeness to the constraints' targets", "judge": "the judge's score", "reward": "reward"}
 
@@ -73,7 +73,7 @@ class Challenge:
 
     @cached_property
     def prompts(self) -> dict[str, Sequence[Prompt]]:
-        """Return the prompts of each trial that samples."""
+        """Return the prompts of each criterion that needs samples."""
         suites = read_suites(self.run.whole_config, self.run.sources)
         prompts: dict[str, Sequence[Prompt]] = {f"suite/{name}": each for name, each in suites.items()}
         if self.referee == "rows":
@@ -84,24 +84,26 @@ class Challenge:
         return {LEAD: unseen} | prompts
 
     def hold(self) -> dict[Entry, Finding]:
-        """Hold the trials that sample. `row_contest.py` has the one that reads held-out rows."""
-        findings, responses = hold_contest(dict(self._trials()), self.rivals, self._play, self.seed)
+        """Test the criteria that need samples. `row_contest.py` has the one that needs only held-out rows."""
+        findings, responses = hold_contest(dict(self._criteria()), self.rivals, self._play, self.seed)
         self._show_worst(responses)
         return findings
 
-    def _trials(self) -> Iterator[tuple[str, Trial]]:
+    def _criteria(self) -> Iterator[tuple[str, Criterion]]:
         gate, config = self.gate, self.run.config
         if prompts := self.prompts.get(LEAD):
             ids, looks = _ids(prompts), plan_looks(gate.samples, gate.sample_limit)
-            trial = LeadTrial(MEASURES[self.referee], ids, looks, self.allows_length_lead, None, self.is_all(ids))
+            criterion = LeadCriterion(
+                MEASURES[self.referee], ids, looks, self.allows_length_lead, None, self.is_all(ids)
+            )
             if self.referee == "constraints":
                 wanted = [constraint.wanted for constraint in config.policy.named_constraints().values()]
-                trial = replace(trial, targets=torch.tensor(wanted, dtype=torch.float64))
-            yield LEAD, trial
+                criterion = replace(criterion, targets=torch.tensor(wanted, dtype=torch.float64))
+            yield LEAD, criterion
         for name, suite in config.evaluate.suites.items():
             ids = _ids(self.prompts[f"suite/{name}"])
             looks = plan_looks(max(gate.samples, len(ids)), gate.sample_limit)
-            yield f"suite/{name}", SuiteTrial(name, ids, looks, suite.max_drop)
+            yield f"suite/{name}", SuiteCriterion(name, ids, looks, suite.max_drop)
 
     @property
     def allows_length_lead(self) -> bool:
@@ -131,25 +133,25 @@ class Challenge:
         )
 
     def _play(self, draws: Mapping[Entry, Draw]) -> dict[Entry, Scored]:
-        """Sample each model in turn, and then score each trial's responses."""
+        """Sample each model in turn, and then score each criterion's responses."""
         rollouts: dict[Entry, Rollouts] = {}
         for model in dict.fromkeys(entry.model for entry in draws):
             rollouts |= self._sample(model, {entry: draw for entry, draw in draws.items() if entry.model == model})
         self.tokens += sum(int(each.mask.sum()) for each in rollouts.values())
         scored: dict[Entry, Scored] = {}
-        for trial in dict.fromkeys(entry.trial for entry in draws):
-            source, entries = self._source(trial), [entry for entry in draws if entry.trial == trial]
+        for criterion in dict.fromkeys(entry.criterion for entry in draws):
+            source, entries = self._source(criterion), [entry for entry in draws if entry.criterion == criterion]
             for entry, each in zip(entries, source.score(*map(rollouts.__getitem__, entries)), strict=True):
                 scores = torch.stack([each.scores[name] for name in source.scorers], 1)
-                scores = scores if trial == LEAD and self.referee == "constraints" else scores[:, 0]
+                scores = scores if criterion == LEAD and self.referee == "constraints" else scores[:, 0]
                 lengths, raw = lengths_of(each.texts, each.mask.sum(1)), each.scores.get("reward_raw")
                 scored[entry] = Scored(draws[entry].rows, each.texts, lengths, scores, raw)
         return scored
 
-    def _source(self, trial: str) -> RolloutSource:
+    def _source(self, criterion: str) -> RolloutSource:
         config = self.run.config
-        if trial != LEAD:
-            return suite_source(config, self.run.scorers, trial.removeprefix("suite/"))
+        if criterion != LEAD:
+            return suite_source(config, self.run.scorers, criterion.removeprefix("suite/"))
         names = list(config.policy.named_constraints()) if self.referee == "constraints" else [self.referee]
         return RolloutSource(config.generation, {name: self.run.measures[name] for name in names})
 
@@ -157,12 +159,12 @@ class Challenge:
         log.info("Sampling %d responses from %s.", sum(len(draw.rows) for draw in draws.values()), model)
         policy, max_length = self.load(model), self.run.config.data.max_length
 
-        def answers(trial: str, draw: Draw) -> Rollouts:
-            prompts = encoded_for(policy, [self.prompts[trial][row] for row in draw.rows.tolist()], max_length)
-            return self._source(trial).sample(policy, prompts, generator("answer", draw.seed))
+        def answers(criterion: str, draw: Draw) -> Rollouts:
+            prompts = encoded_for(policy, [self.prompts[criterion][row] for row in draw.rows.tolist()], max_length)
+            return self._source(criterion).sample(policy, prompts, generator("answer", draw.seed))
 
         try:
-            return {entry: answers(entry.trial, draw) for entry, draw in draws.items()}
+            return {entry: answers(entry.criterion, draw) for entry, draw in draws.items()}
         except InputError as fault:
             if model not in self.champion:
                 raise
@@ -173,11 +175,11 @@ class Challenge:
 
     def _show_worst(self, responses: Mapping[Entry, Scored]) -> None:
         """`evaluate` shows the same against the base model."""
-        for (trial, rival), drawn in responses.items():
+        for (criterion, rival), drawn in responses.items():
             if rival in self.champion and drawn.scores.dim() == 1:
-                ours, theirs = scored_pairs(responses[Entry(trial, CHALLENGER)], drawn)
-                prompts = [self.prompts[trial][row] for row in theirs.rows.tolist()]
-                measure = self.referee if trial == LEAD else trial
+                ours, theirs = scored_pairs(responses[Entry(criterion, CHALLENGER)], drawn)
+                prompts = [self.prompts[criterion][row] for row in theirs.rows.tolist()]
+                measure = self.referee if criterion == LEAD else criterion
                 pair = (ours.texts, ours.scores), (theirs.texts, theirs.scores)
                 self.run.emit(FreshSamples(0, worst_drops(measure, rival, prompts, *pair), WORSE))
 

@@ -10,9 +10,9 @@ from trimtab.data.split import prompt_id
 from trimtab.evaluation.scores import BASE, read_scores
 from trimtab.gate.candidate import Candidate, changes_since, made_with
 from trimtab.gate.contest import LEAD, Challenge, UnfairContest
+from trimtab.gate.criteria import ROUNDING, broken_limit
 from trimtab.gate.row_contest import contest_on_rows
 from trimtab.gate.sequential import Entry, Finding
-from trimtab.gate.trials import ROUNDING, broken_limit
 from trimtab.models.lineage import tuned_by
 
 Metrics = Mapping[str, Any]  # by the names that `promote.limits` takes
@@ -56,7 +56,7 @@ def decide(run: Candidate, champion: Champion | None) -> Decision:
         )
 
     faults += [finding.reason for finding in findings.values() if finding.passed is False]
-    leads = [finding.reason for entry, finding in findings.items() if finding.passed and entry.trial == LEAD]
+    leads = [finding.reason for entry, finding in findings.items() if finding.passed and entry.criterion == LEAD]
     held = f"All limits{' and suites' * bool(run.config.evaluate.suites)} hold, and no alarm stands."
     reasons = [OWN_REFEREE] if _is_own_referee(challenge) else []
     reasons += [*faults, *leads] if faults else [*leads, held]

@@ -15,8 +15,8 @@ from trimtab.data.token_tables import Records, Split
 from trimtab.data.turns import Demonstration
 from trimtab.errors import InputError
 from trimtab.gate.contest import LEAD, NONE_NEW, Challenge, UnfairContest
+from trimtab.gate.criteria import LeadCriterion
 from trimtab.gate.sequential import CHALLENGER, Entry, Finding, plan_looks
-from trimtab.gate.trials import LeadTrial
 from trimtab.methods.base import learner_class
 from trimtab.methods.sft import row_losses
 from trimtab.models.lineage import Origin
@@ -46,9 +46,9 @@ def contest_on_rows(challenge: Challenge) -> dict[Entry, Finding]:
     scores = {model: read(model).double() for model in (CHALLENGER, *challenge.rivals)}
     groups, [look] = torch.tensor(rows.column("prompt_id")), plan_looks(len(rows), len(rows))
     measure += " (there is no judge or reward)"
-    trial = LeadTrial(measure, groups, [look], only_these_prompts=challenge.is_all(groups))
+    criterion = LeadCriterion(measure, groups, [look], only_these_prompts=challenge.is_all(groups))
     return {
-        Entry(LEAD, rival): trial.weigh(scores[CHALLENGER], scores[rival], torch.arange(len(rows)), rival, look)
+        Entry(LEAD, rival): criterion.weigh(scores[CHALLENGER], scores[rival], torch.arange(len(rows)), rival, look)
         for rival in challenge.rivals
     }
 

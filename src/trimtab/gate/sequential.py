@@ -35,9 +35,9 @@ def plan_looks(first: int, limit: int) -> list[Look]:
 
 @dataclass(frozen=True)
 class Scored:
-    """One model's responses in one trial."""
+    """One model's responses in one criterion."""
 
-    rows: Tensor  # which of the trial's prompts each one answers
+    rows: Tensor  # which of the criterion's prompts each one answers
     texts: list[str]
     lengths: Tensor  # from `lengths_of`
     scores: Tensor  # [rows], or [rows, constraints]; NaN where the scorer gave none
@@ -70,7 +70,7 @@ class Finding(NamedTuple):
     figures: dict[str, float]
 
 
-class Trial(Protocol):
+class Criterion(Protocol):
     """Something that a challenger must show against each rival."""
 
     @property
@@ -84,56 +84,56 @@ class Trial(Protocol):
 
 
 class Draw(NamedTuple):
-    """The new responses that one look wants in one trial. All models use the same random numbers for them."""
+    """The new responses that one look wants in one criterion. All models use the same random numbers for them."""
 
     rows: Tensor
     seed: object
 
 
 class Entry(NamedTuple):
-    trial: str
+    criterion: str
     model: str
 
 
 class Contest(NamedTuple):
-    findings: dict[Entry, Finding]  # by trial and rival
+    findings: dict[Entry, Finding]  # by criterion and rival
     responses: dict[Entry, Scored]
 
 
 Play = Callable[[Mapping[Entry, Draw]], Mapping[Entry, Scored]]
 
 
-def hold_contest(trials: Mapping[str, Trial], rivals: Sequence[str], play: Play, seed: object) -> Contest:
-    """Look until all trials are passed against all rivals, or one is failed. `play` samples and scores.
+def hold_contest(criteria: Mapping[str, Criterion], rivals: Sequence[str], play: Play, seed: object) -> Contest:
+    """Look until all criteria are passed against all rivals, or one is failed. `play` samples and scores.
 
     A challenger must pass every one of them, so their number does not raise the chance of a false promotion.
     """
     findings: dict[Entry, Finding] = {}
     responses: dict[Entry, Scored] = {}
-    undecided = [Entry(trial, rival) for trial in trials for rival in rivals]
+    undecided = [Entry(criterion, rival) for criterion in criteria for rival in rivals]
     for number in count():
         if not undecided or any(finding.passed is False for finding in findings.values()):
             break
-        draws = {name: _draw(trials[name], number, (seed, name)) for name, _ in undecided}
+        draws = {name: _draw(criteria[name], number, (seed, name)) for name, _ in undecided}
         wanted = {Entry(name, model): draws[name] for name, rival in undecided for model in (CHALLENGER, rival)}
         for entry, new in play(wanted).items():
             responses[entry] = responses[entry] + new if number else new
         for entry in undecided:
-            trial, look = trials[entry.trial], trials[entry.trial].looks[number]
-            ours, theirs = scored_pairs(responses[Entry(entry.trial, CHALLENGER)], responses[entry])
+            criterion, look = criteria[entry.criterion], criteria[entry.criterion].looks[number]
+            ours, theirs = scored_pairs(responses[Entry(entry.criterion, CHALLENGER)], responses[entry])
             has_pairs = len(ours.rows) > 1
-            findings[entry] = trial.judge(ours, theirs, entry.model, look) if has_pairs else _unscored(entry, look)
+            findings[entry] = criterion.judge(ours, theirs, entry.model, look) if has_pairs else _unscored(entry, look)
         undecided = [entry for entry in undecided if findings[entry].passed is None]
     return Contest(findings, responses)
 
 
 def _unscored(entry: Entry, look: Look) -> Finding:
-    reason = f"Too few responses got a score to measure its {entry.trial} against {entry.model}. Check the scorer."
+    reason = f"Too few responses got a score to measure its {entry.criterion} against {entry.model}. Check the scorer."
     return Finding(False if look.is_last else None, reason, {})
 
 
-def _draw(trial: Trial, number: int, seed: object) -> Draw:
+def _draw(criterion: Criterion, number: int, seed: object) -> Draw:
     """No prompt comes twice until all have come once. Repeats lie together, so that they are computed once."""
-    look, size, rng = trial.looks[number], len(trial.prompt_ids), generator("gate prompts", seed)
+    look, size, rng = criterion.looks[number], len(criterion.prompt_ids), generator("gate prompts", seed)
     order = torch.cat([torch.randperm(size, generator=rng) for _ in range(0, look.stop, size)])
     return Draw(order[look.start : look.stop].sort().values, (seed, number))

@@ -45,35 +45,35 @@ class Measure(NamedTuple):
     of: Callable[[SweepRun], float]  # higher is better
 
 
-def measure_for(trials: Sequence[SweepRun]) -> Measure:
-    """Return the first measure that all the trials have, in the order in which the gate picks its referee."""
+def measure_for(runs: Sequence[SweepRun]) -> Measure:
+    """Return the first measure that all the runs have, in the order in which the gate picks its referee."""
 
     def all_have(name: str, stage: str = "evaluate") -> bool:
-        return all(name in trial.stages.get(stage, {}).get("metrics", {}) for trial in trials)
+        return all(name in run.stages.get(stage, {}).get("metrics", {}) for run in runs)
 
-    if all(trial.config.policy.named_constraints() and not trial.config.has_reward for trial in trials):
+    if all(run.config.policy.named_constraints() and not run.config.has_reward for run in runs):
         return Measure("closeness to the constraints' targets", _closeness)
-    if name := next(filter(all_have, shared_scores([trial.scorers for trial in trials])), None):
-        return Measure(name, lambda trial: trial.metrics[name])
+    if name := next(filter(all_have, shared_scores([run.scorers for run in runs])), None):
+        return Measure(name, lambda run: run.metrics[name])
     if all_have("win_rate"):
         log.warning("The runs have different rewards, so each is ranked by its own. Set evaluate.judge to use one.")
-        return Measure("win_rate", lambda trial: trial.metrics["win_rate"])
+        return Measure("win_rate", lambda run: run.metrics["win_rate"])
     log.warning("Without a judge or a reward, the runs are ranked on the rows that gate them. Set evaluate.judge.")
     if all_have("accuracy", "tune-policy"):
-        return Measure("accuracy", lambda trial: trial.stages["tune-policy"]["metrics"]["accuracy"])
-    return Measure("loss", lambda trial: -trial.stages.get("sft", {}).get("metrics", {}).get("loss", math.inf))
+        return Measure("accuracy", lambda run: run.stages["tune-policy"]["metrics"]["accuracy"])
+    return Measure("loss", lambda run: -run.stages.get("sft", {}).get("metrics", {}).get("loss", math.inf))
 
 
-def best_of(trials: Sequence[SweepRun], measure: Measure) -> SweepRun:
+def best_of(runs: Sequence[SweepRun], measure: Measure) -> SweepRun:
     """A run that has an alarm or breaks a limit would be refused, so it ranks below all that do not."""
 
-    def rank(trial: SweepRun) -> tuple[bool, float]:
-        metrics = {stage: result["metrics"] for stage, result in trial.stages.items()}
-        return not standing_faults(trial.config, by_full_name(metrics)), measure.of(trial)
+    def rank(run: SweepRun) -> tuple[bool, float]:
+        metrics = {stage: result["metrics"] for stage, result in run.stages.items()}
+        return not standing_faults(run.config, by_full_name(metrics)), measure.of(run)
 
-    return max(trials, key=rank)
+    return max(runs, key=rank)
 
 
-def _closeness(trial: SweepRun) -> float:
-    names = trial.config.policy.named_constraints()
-    return -sum(abs(trial.metrics[name] - trial.metrics[f"{name}_target"]) for name in names)
+def _closeness(run: SweepRun) -> float:
+    names = run.config.policy.named_constraints()
+    return -sum(abs(run.metrics[name] - run.metrics[f"{name}_target"]) for name in names)

@@ -29,75 +29,75 @@ log = logging.getLogger(__name__)
 CHART = "sweep.png"
 TITLES = {"reward_raw": "Reward, raw", "judge": "Judge's score"}
 
-# Runs a trial until a stage, or to the end for "". It fills in the outcome, even if it then raises.
+# Takes a run to a stage, or to the end for "". It fills in the outcome, even if it then raises.
 Runner = Callable[[SweepRun, str, Record], None]
 
 
-def trials_of(file: Path, sets: Sequence[str], grid: Sequence[str]) -> list[SweepRun]:
-    """Return a trial for each combination. Every config is checked here, before any of them runs."""
-    trials = [SweepRun(each, read_config(file, [*sets, *as_overrides(each)])) for each in combinations(grid)]
-    for trial in trials:
-        stages_of(trial.config)
-        if trial.config.rewards_in_texts and not trial.config.evaluate.judge:
+def runs_of(file: Path, sets: Sequence[str], grid: Sequence[str]) -> list[SweepRun]:
+    """Return a run for each combination. Every config is checked here, before any of them runs."""
+    runs = [SweepRun(each, read_config(file, [*sets, *as_overrides(each)])) for each in combinations(grid)]
+    for run in runs:
+        stages_of(run.config)
+        if run.config.rewards_in_texts and not run.config.evaluate.judge:
             raise InputError("A sweep needs a scorer to rank its runs by. Set evaluate.judge.")
-    return trials
+    return runs
 
 
-def sweep(trials: Sequence[SweepRun], run: Runner, result: Record) -> None:
+def sweep(runs: Sequence[SweepRun], execute: Runner, result: Record) -> None:
     """Fill in `result` as the sweep goes, so that a stopped one still names its runs."""
-    with _parent_run(trials[0]) as parent:
-        result.update(run_id=parent.id, grid=[t.combination for t in trials], runs=[t.outcome for t in trials])
-        finished = _run_all(trials, run, parent)
+    with _parent_run(runs[0]) as parent:
+        result.update(run_id=parent.id, grid=[run.combination for run in runs], runs=[run.outcome for run in runs])
+        finished = _run_all(runs, execute, parent)
         measure = measure_for(finished)
         best = best_of(finished, measure)
-        evaluations = [read_scores(trial.stages["evaluate"]["uri"]) if trial.metrics else [] for trial in trials]
-        scores = [*shared_scores([trial.scorers for trial in finished]), "kl"]
+        evaluations = [read_scores(run.stages["evaluate"]["uri"]) if run.metrics else [] for run in runs]
+        scores = [*shared_scores([run.scorers for run in finished]), "kl"]
         result.update(best=best.outcome["run_id"], best_settings=best.combination, measure=measure.name)
-        result.update(differences=differences(evaluations, trials.index(best), scores))
+        result.update(differences=differences(evaluations, runs.index(best), scores))
         result.update(chart=_draw(finished, best, parent))
         if best.config.promote:
-            _gate(best, run, parent)
+            _gate(best, execute, parent)
             result.update({name: best.outcome[name] for name in ("champion", "champion_changed")})
         result.update(verdict=f"The best run by {measure.name} has {best.label}. {best.outcome['verdict']}")
         with _telling(parent):
             parent.set_tags({"trimtab.best": result["best"], "trimtab.verdict": result["verdict"]})
 
 
-def _run_all(trials: Sequence[SweepRun], run: Runner, parent: Run) -> list[SweepRun]:
-    """Return the trials that finished. One that fails, as by a runaway KL, does not end the sweep."""
+def _run_all(runs: Sequence[SweepRun], execute: Runner, parent: Run) -> list[SweepRun]:
+    """Return the runs that finished. One that fails, as by a runaway KL, does not end the sweep."""
     failures = []
-    for number, trial in enumerate(trials, start=1):
-        log.info("Run %d of %d: %s", number, len(trials), trial.label)
+    for number, run in enumerate(runs, start=1):
+        log.info("Run %d of %d: %s", number, len(runs), run.label)
         try:
-            run(trial, "evaluate", trial.outcome)
+            execute(run, "evaluate", run.outcome)
         except TrimtabError as failure:
-            log.warning("The run with %s failed. %s", trial.label, failure)
+            log.warning("The run with %s failed. %s", run.label, failure)
             failures.append(failure)
         finally:
-            _nest(trial.outcome, trial.label, parent.id, parent)
-    if len(failures) == len(trials):
+            _nest(run.outcome, run.label, parent.id, parent)
+    if len(failures) == len(runs):
         raise failures[0]
-    return [trial for trial in trials if trial.outcome.get("status") == "FINISHED"]
+    return [run for run in runs if run.outcome.get("status") == "FINISHED"]
 
 
-def _gate(best: SweepRun, run: Runner, parent: Run) -> None:
-    """Run the best trial to the end. All but `promote` is cached, so its outcome just gains the verdict."""
+def _gate(best: SweepRun, execute: Runner, parent: Run) -> None:
+    """Take the best run to the end. All but `promote` is cached, so its outcome just gains the verdict."""
     if best.metrics.get("shares_prompts"):
         log.warning("There are too few held-out prompts to give the gate its own. It reuses those that chose the run.")
     gated: Record = {}
     try:
-        run(best, "", gated)
+        execute(best, "", gated)
     finally:
         _nest(gated, "gate", best.outcome["run_id"], parent)
     own = {name: best.outcome[name] for name in ("run_id", "execution")}
     best.outcome.update(gated, **own, stages=gated["stages"] | best.stages, gate_run_id=gated["run_id"])
 
 
-def _draw(trials: Sequence[SweepRun], best: SweepRun, parent: Run) -> str:
+def _draw(runs: Sequence[SweepRun], best: SweepRun, parent: Run) -> str:
     """Store the chart beside the best run's report and in MLflow, and return its URI."""
     titles = TITLES | {name: name for name in best.config.policy.named_constraints()}
-    scores = {name: title for name, title in titles.items() if all(name in trial.metrics for trial in trials)}
-    image = frontier({t.label: t.metrics for t in trials}, scores or {"length": "Length (tokens)"}, best.label)
+    scores = {name: title for name, title in titles.items() if all(name in run.metrics for run in runs)}
+    image = frontier({run.label: run.metrics for run in runs}, scores or {"length": "Length (tokens)"}, best.label)
     execution = Execution(best.config, best.outcome["execution"])
     execution.store.storage.write(uri := f"{execution.folder}/{CHART}", image)
     with _telling(parent), tempfile.TemporaryDirectory() as folder:
@@ -114,11 +114,11 @@ def _nest(outcome: Record, name: str, under: str | None, parent: Run) -> None:
 
 
 @contextmanager
-def _parent_run(trial: SweepRun) -> Iterator[Run]:
+def _parent_run(first: SweepRun) -> Iterator[Run]:
     def create() -> Run:
-        with explained(trial.config.tracking_uri):
-            run = Run(trial.config.tracking_uri, trial.config.name, f"sweep-{uuid.uuid4().hex}", time.time())
-            keys = ", ".join(trial.combination)
+        with explained(first.config.tracking_uri):
+            run = Run(first.config.tracking_uri, first.config.name, f"sweep-{uuid.uuid4().hex}", time.time())
+            keys = ", ".join(first.combination)
             run.set_tags({"mlflow.runName": f"sweep of {keys}"[:250], "trimtab.sweep": keys})
             return run
 

@@ -11,7 +11,7 @@ from trimtab.preflight.plan import DataFacts, Facts, make_plan
 from trimtab.stages.catalog import stages_of
 from trimtab.stages.keys import Keys
 from trimtab.store.hashing import digest
-from trimtab.versions import __version__, from_json, to_json
+from trimtab.versions import __version__
 
 
 def validate(config: Config, sources: Sources, result: dict[str, Any]) -> None:
@@ -39,12 +39,10 @@ def facts_of(config: Config, sources: Sources) -> Facts:
     if not (store := sources.store):
         return _measured(config, sources)
     inputs = dump(config, sources.digest, include={"model": True, "data": True, "reward": {"model"}})
-    key = digest([__version__, list(DataFacts.__annotations__), inputs, config.trains_reward])
-    uri = f"{store.root}/facts/{key[:32]}.json"
-    if stored := store.storage.read(uri):
-        return Facts.from_record(from_json(stored, uri))
-    facts = _measured(config, sources)
-    store.storage.write(uri, to_json(asdict(facts)))
+    key = digest([__version__, list(DataFacts.__annotations__), inputs, config.trains_reward])[:32]
+    if record := store.read(f"facts/{key}.json"):
+        return Facts.from_record(record)
+    store.write(f"facts/{key}.json", asdict(facts := _measured(config, sources)))
     return facts
 
 

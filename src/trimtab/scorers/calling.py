@@ -100,10 +100,9 @@ class Caller:
             number = float(score)
             if abs(number) <= MAX_SCORE or (math.isnan(number) and self.by_keyword):  # TRL reads NaN as None
                 return number
-        is_huge = isinstance(score, int) and score.bit_length() > 1000  # Python refuses to print the longest
         raise InputError(
-            f"The scorer {self.name} gave {'a number of hundreds of digits' if is_huge else quoted(score)} for "
-            f"{quoted(response)}. Return finite numbers only, within ±{MAX_SCORE:g}, or None where it does not apply."
+            f"The scorer {self.name} gave {quoted(score)} for {quoted(response)}. "
+            f"Return finite numbers only, within ±{MAX_SCORE:g}, or None where it does not apply."
         )
 
 

@@ -96,10 +96,18 @@ class Store:
     def __init__(self, root: str) -> None:
         self.root, self.storage = root, storage_for(root)
 
+    def read(self, path: str) -> dict[str, Any]:
+        """Return the JSON record at a path in the store, which is empty if there is none."""
+        stored = self.storage.read(uri := f"{self.root}/{path}")
+        return {} if stored is None else from_json(stored, uri)
+
+    def write(self, path: str, record: dict[str, Any], *, only_if_new: bool = False) -> bool:
+        return self.storage.write(f"{self.root}/{path}", to_json(record), only_if_new=only_if_new)
+
     def find(self, stage: str, key: str) -> Artifact | None:
-        if (stored := self.storage.read(self._record(stage, key))) is None:
+        if not (record := self.read(f"{stage}/{key}/manifest.json")):
             return None
-        artifact = self._artifact(Manifest(**from_json(stored, self._record(stage, key))))
+        artifact = self._artifact(Manifest(**record))
         if missing := artifact.missing():
             log.warning("%s has lost %s, so it is not used.", artifact.uri, missing[0])
             self.forget(stage, key)
@@ -127,11 +135,10 @@ class Store:
 
     def force(self, key: str, salt: str) -> None:
         """From now on, the stage with this key gets another key. Nothing is deleted."""
-        self.storage.write(f"{self.root}/forced/{key}.json", to_json({"salt": salt}))
+        self.write(f"forced/{key}.json", {"salt": salt})
 
     def salt(self, key: str) -> str | None:
-        stored = self.storage.read(uri := f"{self.root}/forced/{key}.json")
-        return from_json(stored, uri)["salt"] if stored else None
+        return self.read(f"forced/{key}.json").get("salt")
 
     def _record(self, stage: str, key: str) -> str:
         return f"{self.root}/{stage}/{key}/manifest.json"

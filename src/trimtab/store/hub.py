@@ -13,7 +13,6 @@ from trimtab.config.locations import HubId
 from trimtab.errors import InputError, TransientError, TrimtabError
 from trimtab.store.artifacts import Store
 from trimtab.store.hashing import digest
-from trimtab.versions import from_json, to_json
 
 SAFETENSORS, PICKLED = "*.safetensors", "pytorch_model*.bin"
 _ADAPTER = "adapter_config.json"
@@ -36,7 +35,7 @@ def pin_model(source: str, store: Store | None) -> tuple[str, str]:
     commit, own = snapshot.name, digest([name, snapshot.name])
     if store is None:
         return own, commit
-    if known := _recall(store, own):
+    if known := store.read(f"hub/{own}.json").get("digest"):
         return known, commit
     try:
         files = _listing(name, commit, SAFETENSORS, PICKLED)
@@ -88,15 +87,10 @@ def _holds(folder: Path, *patterns: str) -> bool:
     return any(any(folder.rglob(pattern)) for pattern in patterns)
 
 
-def _recall(store: Store, name: str) -> str | None:
-    stored = store.storage.read(uri := f"{store.root}/hub/{name}.json")
-    return from_json(stored, uri)["digest"] if stored else None
-
-
 def _remember(store: Store, name: str, value: str) -> str:
     """Return the value that was stored first."""
-    store.storage.write(f"{store.root}/hub/{name}.json", to_json({"digest": value}), only_if_new=True)
-    return _recall(store, name) or value
+    store.write(f"hub/{name}.json", {"digest": value}, only_if_new=True)
+    return store.read(f"hub/{name}.json").get("digest", value)
 
 
 @contextmanager

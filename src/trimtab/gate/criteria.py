@@ -1,4 +1,4 @@
-"""The tests that a challenger must pass to become the champion."""
+"""The criteria that a challenger must meet to become the champion."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ def broken_limit(name: str, metrics: Mapping[str, float], low: float | None, hig
 
 
 @dataclass(frozen=True)
-class LeadTrial:
+class LeadCriterion:
     """The challenger must be better than its rival, beyond noise, and not by length alone."""
 
     measure: str  # in words
@@ -118,7 +118,7 @@ class LeadTrial:
 
 
 @dataclass(frozen=True)
-class SuiteTrial:
+class SuiteCriterion:
     """The challenger's mean score on a fixed set of prompts must not fall below its rival's by more than `max_drop`."""
 
     name: str

@@ -8,8 +8,8 @@ import torch
 from benchmarks.gate import CHAMPION, SHAPES, Night
 from trimtab.config.gate import Promote
 from trimtab.evaluation.intervals import clustered_mean
+from trimtab.gate.criteria import LeadCriterion, SuiteCriterion, broken_limit
 from trimtab.gate.sequential import CHALLENGER, ERROR, Entry, Scored, hold_contest, plan_looks
-from trimtab.gate.trials import LeadTrial, SuiteTrial, broken_limit
 from trimtab.training.randomness import generator
 
 LOOKS = plan_looks(256, 2048)
@@ -19,16 +19,16 @@ def promoted(nights, *arguments, kind=Night, **options):
     return sum(bool(kind(night, *arguments, **options).finding().passed) for night in range(nights))
 
 
-def contest(trials, means, seed=0):
-    """Each model's scores are 1 with the chance that `means` gives for it in that trial, and else 0."""
+def contest(criteria, means, seed=0):
+    """Each model's scores are 1 with the chance that `means` gives for it in that criterion, and else 0."""
 
     def respond(entry, draw):
-        chances = torch.tensor(means[entry.trial][entry.model])
+        chances = torch.tensor(means[entry.criterion][entry.model])
         scores = torch.rand(len(draw.rows), *chances.shape, generator=generator(entry, draw.seed)) < chances
         return Scored(draw.rows, [entry.model] * len(scores), torch.ones(len(scores), 3).double(), scores.double())
 
     rivals = [model for model in next(iter(means.values())) if model != CHALLENGER]
-    return hold_contest(trials, rivals, lambda draws: {each: respond(each, draws[each]) for each in draws}, seed)
+    return hold_contest(criteria, rivals, lambda draws: {each: respond(each, draws[each]) for each in draws}, seed)
 
 
 @pytest.mark.slow
@@ -81,8 +81,11 @@ def test_a_clear_result_takes_one_look_and_a_close_one_more():
 
 
 def test_each_seed_draws_its_own_prompts_and_no_prompt_twice():
-    trials, means = {"lead": LeadTrial("score", torch.arange(5000), LOOKS)}, {"lead": {CHALLENGER: 0.5, CHAMPION: 0.5}}
-    first, again, other = (contest(trials, means, seed).responses for seed in (0, 0, 1))
+    criteria, means = (
+        {"lead": LeadCriterion("score", torch.arange(5000), LOOKS)},
+        {"lead": {CHALLENGER: 0.5, CHAMPION: 0.5}},
+    )
+    first, again, other = (contest(criteria, means, seed).responses for seed in (0, 0, 1))
     ours, theirs = (Entry("lead", model) for model in (CHALLENGER, CHAMPION))
     assert first[ours].rows.tolist() == first[theirs].rows.tolist() == again[ours].rows.tolist()
     assert len(first[ours].rows.unique()) == len(first[ours].rows) > 256
@@ -108,13 +111,13 @@ def test_a_no_tells_worse_from_too_few_prompts_and_the_number_that_it_asks_for_d
 def test_on_a_single_prompt_responses_are_the_evidence_and_a_few_are_not_enough():
     means = {"lead": {CHALLENGER: 1.0, CHAMPION: 0.0}}
     for limit, passes in ((4, False), (8, True)):
-        trial = LeadTrial("score", torch.arange(1), plan_looks(4, limit), only_these_prompts=True)
-        assert contest({"lead": trial}, means).findings["lead", CHAMPION].passed is passes
+        criterion = LeadCriterion("score", torch.arange(1), plan_looks(4, limit), only_these_prompts=True)
+        assert contest({"lead": criterion}, means).findings["lead", CHAMPION].passed is passes
 
 
 def test_a_challenger_must_beat_every_rival():
-    trials = {"lead": LeadTrial("score", torch.arange(300), LOOKS)}
-    findings = contest(trials, {"lead": {CHALLENGER: 0.5, CHAMPION: 0.1, "the base": 0.8}}).findings
+    criteria = {"lead": LeadCriterion("score", torch.arange(300), LOOKS)}
+    findings = contest(criteria, {"lead": {CHALLENGER: 0.5, CHAMPION: 0.1, "the base": 0.8}}).findings
     assert [finding.passed for finding in findings.values()] == [True, False]
 
 
@@ -150,9 +153,9 @@ def test_a_lead_from_length_alone_is_refused_and_a_true_one_beside_it_is_not(bia
 
 
 def is_closer_to_the_target(challenger_share, champion_share, seed=0):
-    trials = {"lead": LeadTrial("closeness", torch.arange(500), LOOKS, targets=torch.tensor([0.8]))}
+    criteria = {"lead": LeadCriterion("closeness", torch.arange(500), LOOKS, targets=torch.tensor([0.8]))}
     means = {"lead": {CHALLENGER: [challenger_share], CHAMPION: [champion_share]}}
-    return contest(trials, means, seed).findings["lead", CHAMPION].passed
+    return contest(criteria, means, seed).findings["lead", CHAMPION].passed
 
 
 def test_overshooting_a_target_is_no_improvement_and_nor_is_an_equal_distance():
@@ -167,9 +170,9 @@ def test_overshooting_a_target_is_no_improvement_and_nor_is_an_equal_distance():
     [(0.9, 0.05, True), (0.88, 0.05, True), (0.82, 0.05, False), (0.9, None, True), (0.82, None, False)],
 )
 def test_a_suite_is_sampled_until_noise_does_not_decide(score, max_drop, holds):
-    trials = {"sums": SuiteTrial("sums", torch.arange(50), LOOKS, max_drop)}
+    criteria = {"sums": SuiteCriterion("sums", torch.arange(50), LOOKS, max_drop)}
     for seed in range(10):
-        [finding] = contest(trials, {"sums": {CHALLENGER: score, CHAMPION: 0.9}}, seed).findings.values()
+        [finding] = contest(criteria, {"sums": {CHALLENGER: score, CHAMPION: 0.9}}, seed).findings.values()
         assert finding.passed is holds and "The suite sums" in finding.reason
 
 
