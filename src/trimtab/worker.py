@@ -42,7 +42,7 @@ class Fault(Exception):
     def __init__(self, what: str, lines: str = "", texts: tuple[str, ...] = ()) -> None:
         self.what = what  # it finishes the sentence "The function ..."
         self.lines = lines  # its traceback, to end a message with
-        self.texts = texts  # the texts that its variables held, innermost first
+        self.texts = texts  # the strings in its frames' variables, innermost first; one may be the response at fault
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
@@ -54,7 +54,8 @@ class Fault(Exception):
         ]
         if not steps and isinstance(error.__context__, asyncio.CancelledError):  # a coroutine was interrupted
             return cls.of(error.__context__)
-        lines = "".join(traceback.StackSummary.extract(iter(steps[:FRAMES_SHOWN])).format()).rstrip()
+        lines = "".join(traceback.StackSummary.extract(iter(steps[:FRAMES_SHOWN])).format())
+        lines = (lines + "  ..." * (len(steps) > FRAMES_SHOWN)).rstrip()
         texts = tuple(value for frame, _ in steps[::-1] for value in frame.f_locals.values() if type(value) is str)
         what = f"called exit({error.code!r})" if isinstance(error, SystemExit) else f"raised {error!r:.1000}"
         return cls(what, lines and f"\n{lines}", texts)
@@ -89,7 +90,7 @@ class Worker:
             self._start()
         try:
             self._connection.send(request)
-            self._connection.recv()  # it has imported the function, which does not count against the limit
+            self._connection.recv()  # it has started and unpickled the request, which the limit does not cover
             if self._answers_within(timeout or math.inf):
                 return self._connection.recv()
             self._process.send_signal(signal.SIGINT)  # its traceback then shows where it was
@@ -101,16 +102,16 @@ class Worker:
         raise TimedOut(f"ran for over {timeout:g} s", *where)
 
     def _answers_within(self, seconds: float) -> bool:
-        """After a signal, a call gets three times as long as any has taken, so that a slow one costs no checkpoint."""
-        started = unsignalled = time.monotonic()
+        """After a signal to stop, wait long enough for a normal call, so that the step can end and be saved."""
+        started = signalled = time.monotonic()
         while not self._connection.poll(POLL_SECONDS):
             if self._process.poll() is not None:  # a child of its own may be holding the connection open
                 raise EOFError
             if (now := time.monotonic()) - started > seconds:
                 return False
             if not stop_requested.is_set():
-                unsignalled = now
-            elif now - unsignalled > max(PATIENCE_SECONDS, 3 * self._longest_call):
+                signalled = now  # it stops moving once a signal has come
+            elif now - signalled > max(PATIENCE_SECONDS, 3 * self._longest_call):
                 raise Stopped("Told to stop, and a scorer did not return. Run again to go on from the last checkpoint.")
         self._longest_call = max(self._longest_call, time.monotonic() - started)
         return True

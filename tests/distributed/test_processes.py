@@ -98,6 +98,6 @@ def test_every_row_counts_once_and_all_take_as_many_turns(monkeypatch, count, ro
     for rank in range(count):
         monkeypatch.setattr(ranks, "rank", rank)
         taken.append(ranks.micro_batches(lengths, 25))
-    assert [row for turns in taken for turn in turns if turn.counts for row in turn.rows] == list(range(rows))
+    assert [row for turns in taken for turn in turns if turn.is_real for row in turn.rows] == list(range(rows))
     assert len(set(map(len, taken))) == 1
     assert all(len(rows) == 1 or sum(lengths[row] for row in rows) <= 25 for turns in taken for rows, _ in turns)

@@ -10,7 +10,7 @@ from trimtab.config.reading import read_config
 from trimtab.operations.status import status as status_of
 from trimtab.preflight.plan import Facts
 from trimtab.registry.client import POLICY
-from trimtab.registry.versions import FILES_DIGEST, RECIPE
+from trimtab.registry.versions import FILES_DIGEST, SETTINGS
 from trimtab.runtime import start
 from trimtab.store.artifacts import OWN_MANIFEST
 
@@ -107,6 +107,15 @@ def test_rollback_only_adds_to_history_and_can_withdraw_the_first_champion(night
     assert moves == [("rolled back", 0), ("rolled back", 1), ("promoted", 2), ("promoted", 1)]
 
 
+def test_a_model_that_lost_to_a_champion_gets_a_new_contest_only_if_that_one_is_rolled_back(nights):
+    nights.run(1), nights.run(3), nights.run(2), nights.run(4)
+    nights.project("rollback")
+    contests = len(nights.contests)
+    assert nights.run(2)["stages"]["promote"]["cached"] and len(nights.contests) == contests
+    nights.project("rollback")
+    assert told(nights.run(2)) == (3, True, 3, True) and nights.contests[-1] == (2, 1)
+
+
 @pytest.mark.parametrize("flags", [(), ("--to", 2)])
 def test_a_version_that_was_restored_by_hand_can_be_rolled_back_to(nights, flags):
     nights.run(1), nights.run(2)
@@ -120,14 +129,15 @@ def test_a_version_that_was_restored_by_hand_can_be_rolled_back_to(nights, flags
 def test_settings_that_were_rolled_back_need_approval_on_new_data(nights, monkeypatch, is_from_first_release):
     nights.run(1), nights.run(2)
     if is_from_first_release:
-        nights.project.mlflow.delete_model_version_tag(nights.registry.name, "2", RECIPE)
+        nights.project.mlflow.delete_model_version_tag(nights.registry.name, "2", SETTINGS)
     nights.project("rollback")
     with (nights.project.folder / "prompts.jsonl").open("a") as prompts:
         prompts.write('{"prompt": "one more"}\n')
     monkeypatch.setattr(start, "facts_of", lambda *_: Facts(10**5, 10**5, 1024, False))  # so the plan changes too
     result = nights.run(2)
     assert told(result) == (3, False, 1, False)
-    assert "Version 2 was made with the same settings, and was rolled back." in result["reasons"]
+    made = "may have been" if is_from_first_release else "was"
+    assert f"Version 2 {made} made with the same settings, and was rolled back." in result["reasons"]
     assert is_from_first_release or nights.gate(3)["promoted"], "other settings are not held back"
 
 

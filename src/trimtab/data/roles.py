@@ -1,4 +1,7 @@
-"""A config's data by role. Whatever its role and layout, a row is read as a prompt with some responses."""
+"""A config's data by role: demonstrations, preferences, feedback, prompts, texts or validation.
+
+Whatever a file's role and columns, each of its rows is read as a prompt with some responses.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -41,12 +44,13 @@ class Roles:
         return is_held_out(key, self.data.validation_share)
 
     def prompts(self, tally: Tally | None = None) -> Iterator[Exchange]:
-        """Yield the prompts that are given, else the distinct ones of the other data, else the empty one."""
+        """Yield the rows of `data.prompts`, or else those prompts that the other data holds, or else just ""."""
         if not (role := self.data.role_of_prompts):
             return iter([Exchange(Row("the empty prompt", {}), "")])
         return self.read(role, tally) if role == "prompts" else self.prompts_of(role)
 
     def prompts_of(self, role: str) -> Iterator[Exchange]:
+        """Yield each distinct prompt once. A text gives its first words, and a dialogue its first question."""
         seen = Seen()
         for row, prompt, responses in self.read(role):
             if role == "texts":

@@ -61,7 +61,7 @@ def on_rank_zero(work: Callable[[], T]) -> T:
 
 class MicroBatch(NamedTuple):
     rows: range
-    counts: bool  # false for a dummy, whose results are discarded
+    is_real: bool  # false for a dummy, whose results are discarded
 
 
 def micro_batches(lengths: Sizes, budget: int) -> list[MicroBatch]:
@@ -75,7 +75,7 @@ def micro_batches(lengths: Sizes, budget: int) -> list[MicroBatch]:
         for start, stop in pairwise(edges)
     ]
     missing = max(map(len, shares)) - len(shares[rank])
-    return [MicroBatch(rows, counts=True) for rows in shares[rank]] + [MicroBatch(range(1), counts=False)] * missing
+    return [MicroBatch(rows, is_real=True) for rows in shares[rank]] + [MicroBatch(range(1), is_real=False)] * missing
 
 
 def gathered(compute: Callable[[range], Sequence[Tensor]], lengths: Sizes, budget: int) -> list[Tensor]:

@@ -1,7 +1,8 @@
 """Set a challenger against its rivals, under this run's settings and on data that none of them was tuned on.
 
 The referee is the first that the config has of: constraints alone, a judge, a reward, held-out preferences or
-feedback, and held-out demonstrations. One model or scorer is in memory at a time, so each look loads them again.
+feedback, and held-out demonstrations. Responses are drawn in rounds, which `sequential.py` calls looks. One model or
+scorer is in memory at a time, so each round loads them again.
 """
 
 import logging
@@ -56,7 +57,7 @@ class UnfairContest(Exception):
 class Challenge:
     run: Candidate
     gate: Promote
-    champion: Mapping[str, Path]  # its name and folder, or nothing
+    champion: Mapping[str, Path]  # one entry, from its name in a verdict to its folder; empty if there is none
     seed: object
     tokens: int = 0  # sampled so far
 
@@ -83,9 +84,9 @@ class Challenge:
             raise UnfairContest(NONE_NEW)
         return {LEAD: unseen} | prompts
 
-    def hold(self) -> dict[Entry, Finding]:
+    def run_contest(self) -> dict[Entry, Finding]:
         """Test the criteria that need samples. `row_contest.py` has the one that needs only held-out rows."""
-        findings, responses = hold_contest(dict(self._criteria()), self.rivals, self._play, self.seed)
+        findings, responses = hold_contest(dict(self._criteria()), self.rivals, self._sample_and_score, self.seed)
         self._show_worst(responses)
         return findings
 
@@ -94,7 +95,11 @@ class Challenge:
         if prompts := self.prompts.get(LEAD):
             ids, looks = _ids(prompts), plan_looks(gate.samples, gate.sample_limit)
             criterion = LeadCriterion(
-                MEASURES[self.referee], ids, looks, self.allows_length_lead, None, self.is_all(ids)
+                MEASURES[self.referee],
+                ids,
+                looks,
+                self.allows_length_lead,
+                only_these_prompts=self.are_the_whole_task(ids),
             )
             if self.referee == "constraints":
                 wanted = [constraint.wanted for constraint in config.policy.named_constraints().values()]
@@ -112,7 +117,7 @@ class Challenge:
         scorer = config.evaluate.judge or config.reward.scorer
         return self.gate.allow_length_lead or bool(scorer and scorer.checks_answers)
 
-    def is_all(self, ids: Tensor) -> bool:
+    def are_the_whole_task(self, ids: Tensor) -> bool:
         """Whether these few prompts are the whole task, and not a sample from it."""
         distinct = set(ids.tolist())
         return distinct == {prompt_id("")} or (self.gate.allow_seen_prompts and len(distinct) < PROMPTS_FOR_A_LEAD)
@@ -132,7 +137,7 @@ class Challenge:
             self.run.models.load_plain(self.run.models.original()) if model == BASE else self.run.models.tuned_policy()
         )
 
-    def _play(self, draws: Mapping[Entry, Draw]) -> dict[Entry, Scored]:
+    def _sample_and_score(self, draws: Mapping[Entry, Draw]) -> dict[Entry, Scored]:
         """Sample each model in turn, and then score each criterion's responses."""
         rollouts: dict[Entry, Rollouts] = {}
         for model in dict.fromkeys(entry.model for entry in draws):
@@ -170,7 +175,7 @@ class Challenge:
                 raise
             raise UnfairContest(
                 f"The champion cannot answer this run's prompts ({fault}) Give this config another `name`, or withdraw "
-                "the champion with `trimtab rollback --to 0`."
+                "the champion with `trimtab rollback CONFIG --to 0`, and run this config again."
             ) from fault
 
     def _show_worst(self, responses: Mapping[Entry, Scored]) -> None:

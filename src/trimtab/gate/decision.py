@@ -49,7 +49,7 @@ def decide(run: Candidate, champion: Champion | None) -> Decision:
     changes = [changes_since(champion.tags, made_with(run))] if champion else []
     try:
         findings = contest_on_rows(challenge) if challenge.referee == "rows" else {}
-        findings |= challenge.hold()
+        findings |= challenge.run_contest()
     except UnfairContest as why:
         return Decision(
             False, [*faults, f"It cannot be compared fairly with {challenge.rivals[0]}. {why}", *changes], {}

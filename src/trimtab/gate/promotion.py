@@ -1,4 +1,7 @@
-"""Register the policy, and make it the champion if it passes the gate."""
+"""Register the policy, and make it the champion if it passes the gate.
+
+A version keeps its verdicts, so a run that comes again acts on the stored one, and holds no second contest.
+"""
 
 import shutil
 import time
@@ -15,7 +18,7 @@ from trimtab.registry.versions import (
     ARTIFACT_URI,
     BASE_DIGEST,
     FILES_DIGEST,
-    RECIPE,
+    SETTINGS,
     Change,
     Standing,
     Verdict,
@@ -27,7 +30,7 @@ from trimtab.serving import package
 from trimtab.store.hashing import digest
 from trimtab.versions import __version__
 
-_RECIPE_SECTIONS = ("model", "sft", "label", "reward", "normalize", "generation", "policy")
+_TUNING_SECTIONS = ("model", "sft", "label", "reward", "normalize", "generation", "policy")
 
 
 def promote(run: Candidate) -> Standing:
@@ -39,23 +42,23 @@ def promote(run: Candidate) -> Standing:
         version = _register(run, registry)
 
     champion_log = ChampionLog(registry, run.store)
-    while not _challenge(run, champion_log, version.number):
+    while not _settle(run, champion_log, version.number):
         pass  # another run changed the champion meanwhile, so the new one must be beaten too
 
     version, champion = registry.version(version.number), number_of(registry.champion())
     return standing(version, version.verdicts_of(run.key)[-1], champion, run.open_run().id)
 
 
-def _challenge(run: Candidate, champion_log: ChampionLog, number: int) -> bool:
-    """Get a verdict against the current champion, and act on it. Return False if that came too late."""
+def _settle(run: Candidate, champion_log: ChampionLog, number: int) -> bool:
+    """Get a verdict against the current champion, and act on it. Return False if the champion changed meanwhile."""
     registry, champion = champion_log.registry, champion_log.champion()
     version = registry.version(number)
     if not (verdict := version.verdict(run.key, number_of(champion))):
         verdict = _decide(run, registry, version, champion)
         registry.record_verdict(version, verdict)
-        if version.is_unused(verdict):  # it won, maybe under another judge than it was registered with
-            registry.tag(number, made_with(run))
-    if not version.is_unused(verdict) or number == number_of(champion):
+        if version.has_unapplied_pass(verdict):
+            registry.tag(number, made_with(run))  # the judge may have changed since it was registered
+    if not version.has_unapplied_pass(verdict) or number == number_of(champion):
         return True
     if verdict.needs_approval:
         return number_of(champion_log.champion()) == verdict.rival
@@ -81,32 +84,39 @@ def _decide(run: Candidate, registry: Registry, version: Version, champion: Vers
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
-    doubts = [each.number for each in rolled_back if _casts_doubt(each, _recipe(run), champion)]
+    doubts = [each for each in rolled_back if _casts_doubt(each, _settings_digest(run), champion)]
     if passed and doubts:
-        reasons = [f"Version {doubts[-1]} was made with the same settings, and was rolled back.", *reasons]
+        was = "was" if _known_settings(doubts[-1]) else "may have been"
+        reasons = [f"Version {doubts[-1].number} {was} made with the same settings, and was rolled back.", *reasons]
     waits = passed and not is_champion and (bool(doubts) or run.config.promote.approval == "manual")
     return replace(refused, promoted=passed and not waits, needs_approval=waits, reasons=reasons, figures=figures)
 
 
-def _casts_doubt(rolled_back: Version, recipe: str, champion: Version | None) -> bool:
-    """Return whether a rollback speaks against these settings. It does until a later version of them is serving."""
-    # A version from another release may have had any settings.
-    its_recipe = rolled_back.tags.get(RECIPE) if rolled_back.tags.get(RELEASE) == __version__ else None
-    if champion and champion.number > rolled_back.number and its_recipe in (None, champion.tags.get(RECIPE)):
+def _casts_doubt(rolled_back: Version, settings: str, champion: Version | None) -> bool:
+    """Return whether a rollback speaks against these settings. Settings that are not known may be any."""
+    known = _known_settings(rolled_back)
+    # A person has since approved a model with the rolled-back settings, and it is still serving.
+    if champion and champion.number > rolled_back.number and known in (None, champion.tags.get(SETTINGS)):
         return False
-    return its_recipe in (None, recipe)
+    return known in (None, settings)
 
 
-def _recipe(run: Candidate) -> str:
+def _known_settings(version: Version) -> str | None:
+    """Digests of settings can be compared only within one release."""
+    return version.tags.get(SETTINGS) if version.tags.get(RELEASE) == __version__ else None
+
+
+def _settings_digest(run: Candidate) -> str:
     """Return a digest of how the model was tuned, whatever the data, the plan that follows from it, and the seed."""
     values = run.hashed_settings
-    return digest([values.get(section) for section in _RECIPE_SECTIONS])[:16]
+    return digest([values.get(section) for section in _TUNING_SECTIONS])[:16]
 
 
 def _register(run: Candidate, registry: Registry) -> Version:
     config, tuned = run.config, tuned_by(run.inputs)
     tags = {ARTIFACT_URI + stage: artifact.uri for stage, artifact in run.inputs.items()} | made_with(run)
-    tags |= {"trimtab.method": run.whole_config.method_name, "trimtab.base_model": config.model, RECIPE: _recipe(run)}
+    tags |= {"trimtab.method": run.whole_config.method_name, "trimtab.base_model": config.model}
+    tags[SETTINGS] = _settings_digest(run)
     if normalize := run.inputs.get("normalize"):
         tags |= {f"trimtab.{name}": repr(normalize.manifest.metrics[name]) for name in ("gain", "bias")}
     if is_adapter(run.input(tuned)):

@@ -46,7 +46,7 @@ def contest_on_rows(challenge: Challenge) -> dict[Entry, Finding]:
     scores = {model: read(model).double() for model in (CHALLENGER, *challenge.rivals)}
     groups, [look] = torch.tensor(rows.column("prompt_id")), plan_looks(len(rows), len(rows))
     measure += " (there is no judge or reward)"
-    criterion = LeadCriterion(measure, groups, [look], only_these_prompts=challenge.is_all(groups))
+    criterion = LeadCriterion(measure, groups, [look], only_these_prompts=challenge.are_the_whole_task(groups))
     return {
         Entry(LEAD, rival): criterion.weigh(scores[CHALLENGER], scores[rival], torch.arange(len(rows)), rival, look)
         for rival in challenge.rivals

@@ -1,4 +1,4 @@
-"""A causal language model as a policy: it samples trajectories, and reads back their log-probabilities."""
+"""A causal language model as a policy. To read a trajectory is to compute its log-probabilities by a forward pass."""
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -81,7 +81,7 @@ class Policy(Network):
         self.end_tokens = list(dict.fromkeys([*self.end_tokens, *tokens]))
 
     def reference(self) -> Self:
-        """The base model, to measure the KL from. With LoRA it shares this policy's weights."""
+        """Return a frozen copy of the model that tuning starts from, for the KL. With LoRA, they share weights."""
         return self.frozen_copy().freeze()
 
     def states(self, trajectories: Trajectories) -> Tensor:
@@ -91,7 +91,10 @@ class Policy(Network):
         # What comes before the first sampled token joins the prompt, which is computed once for the rows that share it.
         firsts = sampled.int().argmax(1)
         rows = zip(trajectories.prompts, trajectories.ids(), firsts.tolist(), strict=True)
-        branches = [Branch(prompt.ids + ids[:first], ids[first:-1], len(ids) - first) for prompt, ids, first in rows]
+        branches = [  # the last token predicts nothing, so it is left out
+            Branch(prefix=prompt.ids + ids[:first], tail=ids[first:-1], wanted=len(ids) - first)
+            for prompt, ids, first in rows
+        ]
         in_branches = mask & (torch.arange(mask.shape[1], device=mask.device) >= firsts[:, None])
         return self.final_states(branches)[sampled[in_branches]]
 
@@ -142,16 +145,18 @@ class Policy(Network):
 
     @torch.no_grad()
     def _check_head(self) -> None:
-        """Find once how to apply the output head apart from the backbone, and refuse a model that is not causal."""
+        """Find once how to run the output head separately from the backbone. Refuse a model that is not causal."""
         if self.fast_paths.linear_head is not None:
             return
         name = type(self.lm).__name__
+        # Two texts of arbitrary tokens, which differ only in the second. That must not change the first one's state.
         states, with_another_end = self._states([Branch([], [1, end], 2) for end in (2, 1)], plain_states).split(2)
         if not states.isfinite().all():
             raise InputError(f"{name} has weights that are not finite. Choose another model.")
         if disagreement(lambda: with_another_end[0], states[0], self.tolerance):
             raise InputError(f"{name} lets a token see the tokens after it. Choose a causal language model.")
 
+        # Each fault is a phrase that says how that head differs from the model's logits, or None.
         layer = self.lm.get_output_embeddings()
         tolerance = HALF_HEAD_TOLERANCE if self.bf16 or layer.weight.itemsize == 2 else self.tolerance
         with self.autocast(), layer.register_forward_pre_hook(lambda _, inputs: HEAD_GAIN * inputs[0]):
@@ -161,6 +166,6 @@ class Policy(Network):
             fault = disagreement(lambda: output_head(self.lm, bf16=False)(HEAD_GAIN * states), logits, tolerance)
         if fault := self.shared_fault(fault):
             if own_fault:
-                raise InputError(f"Apart from its backbone, the head of {name} {own_fault}. Choose another model.")
+                raise InputError(f"Run on its own, the head of {name} {own_fault}. Choose another model.")
             warn_of_fallback(f"The linear output head for {name}", fault, "the model's own")
         self.fast_paths.linear_head = not fault

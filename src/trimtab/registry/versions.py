@@ -11,7 +11,7 @@ from trimtab.versions import from_json
 DIGEST = "trimtab.policy_digest"  # of the artifact that it was registered from
 FILES_DIGEST = "trimtab.files_digest"  # of its own files, which may have other sampling settings
 BASE_DIGEST = "trimtab.base_digest"  # of each model that it cannot be loaded without, parted by spaces
-RECIPE = "trimtab.recipe"  # a digest of the settings that made it, whatever the data
+SETTINGS = "trimtab.recipe"  # a digest of the settings that made it, whatever the data
 ARTIFACT_URI = "trimtab.uri."
 PREVIOUS = "trimtab.previous_champion"
 ROLLED_BACK = "trimtab.rolled_back_to"
@@ -99,13 +99,20 @@ class Version:
         return [verdict for verdict in self.verdicts if verdict.name.startswith(gate[:16])]
 
     def verdict(self, gate: str, champion: int) -> Verdict | None:
-        """Return the gate's last verdict. An unused pass lapses when the champion that it beat is gone."""
+        """Return the gate's last verdict, unless it has lapsed.
+
+        An unapplied pass lapses when the champion that it met is replaced, and a refusal when that is rolled back.
+        """
         if not (verdicts := self.verdicts_of(gate)):
             return None
-        has_lapsed = self.is_unused(last := verdicts[-1]) and champion not in (last.rival, self.number)
-        return None if has_lapsed else last
+        last = verdicts[-1]
+        if champion == self.number or self.was_rolled_back or last.rival is None:
+            return last
+        if last.passed:
+            return None if self.has_unapplied_pass(last) and champion != last.rival else last
+        return None if champion < last.rival else last
 
-    def is_unused(self, verdict: Verdict) -> bool:
+    def has_unapplied_pass(self, verdict: Verdict) -> bool:
         """Return whether the verdict is a pass that the alias has not followed yet."""
         was_followed = any(change.verdict == verdict.name for change in self.changes)
         is_contest = verdict.rival not in (None, self.number)
@@ -113,7 +120,7 @@ class Version:
 
     def awaited(self) -> list[Verdict]:
         """Return its passes that nobody has approved."""
-        return [verdict for verdict in self.verdicts if verdict.needs_approval and self.is_unused(verdict)]
+        return [verdict for verdict in self.verdicts if verdict.needs_approval and self.has_unapplied_pass(verdict)]
 
     def is_pending(self, champion: int) -> bool:
         """Return whether `trimtab approve` would take it now."""

@@ -23,7 +23,7 @@ from trimtab.training.randomness import shuffled
 
 MAX_IMPORTANCE = 3.0
 
-Reading = Callable[[Trajectories, int], PolicyOutput]  # takes the place of `Policy.read`
+Reading = Callable[[Trajectories, int], PolicyOutput]  # a forward pass that stands in for `Policy.read`
 Loaders = Mapping[str, Callable[[], Scorer]]  # each gives a scorer, by the name of its metric
 
 
@@ -45,19 +45,18 @@ class Rollouts(Samples):
         )
 
     def reread(self, policy: Policy, budget: int = INFERENCE_TOKENS, read: Reading | None = None) -> Self:
-        """Make `logp` comparable with a forward pass of the policy that sampled them, as a ratio or a KL needs."""
+        """Compute `logp` again by a forward pass, where the sampler's own would round differently and bias a ratio."""
         is_other_engine = engine_of(policy) != BUILTIN
         # In bf16, even cached decoding and a full forward pass round differently.
         if not (is_other_engine or (policy.bf16 and policy.samples_own_softmax)):
             return self
         logp, values = (read or policy.read)(self, budget)
-        gaps = (logp - self.logp) * is_other_engine
-        importance = gaps.sum(1).exp().clamp(max=MAX_IMPORTANCE)
-        return replace(
-            self, logp=logp, reference_logp=logp, values=values, importance=importance, gaps=gaps.abs().sum(1)
-        )
+        log_ratios = (logp - self.logp) * is_other_engine
+        importance, gaps = log_ratios.sum(1).exp().clamp(max=MAX_IMPORTANCE), log_ratios.abs().sum(1)
+        return replace(self, logp=logp, reference_logp=logp, values=values, importance=importance, gaps=gaps)
 
-    def against(self, reference: Policy, budget: int = INFERENCE_TOKENS) -> Self:
+    def with_reference(self, reference: Policy, budget: int = INFERENCE_TOKENS) -> Self:
+        """Fill in `reference_logp`, by a forward pass of the model that the KL is measured from."""
         return replace(self, reference_logp=reference.read(self, budget).logp)
 
     @property
@@ -68,7 +67,7 @@ class Rollouts(Samples):
     def check_kl(self, limit: float) -> None:
         if not (kl := float(self.kl.sum() / self.sampled.sum())) <= limit:
             raise TrimtabError(
-                f"The KL from the base model has run away to {kl:.3g} nats a token, past policy.max_token_kl. "
+                f"The KL from the starting model has run away to {kl:.3g} nats a token, past policy.max_token_kl. "
                 "Lower policy.learning_rate, or raise policy.kl_coef."
             )
 
@@ -98,7 +97,7 @@ class RolloutSource:
         with gathered_weights(policy):
             rollouts = self.sample(policy, prompts, rng).reread(policy, self.budget, read)
         if self.reference and policy is not self.reference:
-            rollouts = rollouts.against(self.reference, self.budget)
+            rollouts = rollouts.with_reference(self.reference, self.budget)
         return self.score(rollouts)[0]
 
     def sample(self, policy: Policy, prompts: Sequence[Prompt], rng: torch.Generator) -> Rollouts:

@@ -70,7 +70,7 @@ def verdict_stands(execution: Execution, gate: str, inputs: Mapping[str, Artifac
         return True  # nothing is new, so an outage is no reason to fail
     if not (version and (verdict := version.verdict(gate, champion))):
         return False
-    return not (version.is_expired and version.is_unused(verdict))
+    return not (version.is_expired and version.has_unapplied_pass(verdict))
 
 
 def current_result(execution: Execution, promote: Artifact, cached: bool) -> Record:

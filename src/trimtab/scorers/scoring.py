@@ -31,7 +31,7 @@ def score_columns(scorer: Scorer, samples: Samples) -> dict[str, Tensor]:
     Each is [rows], in float64 on the CPU, with NaN where there is no score. Each rank scores its share of the rows.
     """
     count = len(samples.texts)
-    own = [_scored(scorer, samples.take(part.rows)) for part in ranks.micro_batches([1] * count, count) if part.counts]
+    own = [_scored(scorer, samples.take(part.rows)) for part in ranks.micro_batches([1] * count, count) if part.is_real]
     parts = [part for share in ranks.all_gather(own) for part in share]
     columns = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     if columns["reward"].isnan().all():

@@ -11,6 +11,7 @@ from trimtab.config.platform import Platform
 from trimtab.config.schema import Config
 from trimtab.errors import InputError
 
+# The settings that several stages read.
 _CHAT = ("data.chat_template", "data.chat_template_args", "data.as_chat")
 _MODEL = ("model", "precision", "data.prompt_template", *_CHAT)
 _SAMPLING = (*_MODEL, "generation", "seed")
@@ -19,33 +20,33 @@ _READING = (
     *("data.prompt_template", "data.columns", "data.prefill", "data.winner_values"),
     *("data.max_length", "data.validation_share", "data.max_dropped_share"),
 )
-_OPENINGS = ("data.texts", "data.clean_spacing", "data.opening_words")
+_OPENINGS = ("data.texts", "data.clean_spacing", "data.opening_words")  # a text's first words serve as its prompt
 
 
-def _prompts(config: Config) -> tuple[str, ...]:
+def _prompt_settings(config: Config) -> tuple[str, ...]:
     data = config.data
     others = _OPENINGS if data.texts else (*_OPENINGS, "data.demonstrations")
     source = ("data.preferences", "data.feedback", "data.validation") if data.preferences or data.feedback else others
     return (*_READING, *_CHAT, "model", "generation.max_new_tokens", "data.prompts", *(() if data.prompts else source))
 
 
-def _comparisons(config: Config) -> tuple[str, ...]:
+def _comparison_settings(config: Config) -> tuple[str, ...]:
     return (*_READING, *_CHAT, "backbone", "policy_data", "data.preferences", "data.feedback", "data.validation")
 
 
-def _tuned_on(config: Config) -> str | None:
+def _part_for_tuning(config: Config) -> str | None:
     if not config.policy_data:
         return "prompts"
     return None if config.monitor.checks and config.evaluate.judge else "comparisons"  # the judge's checks need prompts
 
 
-def _gated(config: Config) -> tuple[str, ...]:
+def _gate_settings(config: Config) -> tuple[str, ...]:
     held_out = () if config.tunes_policy else (*_READING, "data.demonstrations")
     referees = ("evaluate.judge", "evaluate.suites")
     return ("promote", "name", "tracking_uri", "policy", "data.max_length", *referees, *_SCORING, *held_out)
 
 
-def _judged(config: Config) -> tuple[str, ...]:
+def _monitor_settings(config: Config) -> tuple[str, ...]:
     return ("monitor", "evaluate.judge") if config.monitor.checks else ("monitor.checks",)
 
 
@@ -53,7 +54,7 @@ def _with_intervals(*names: str) -> list[str]:
     return [name + end for name in names for end in ("", "_low", "_high")]
 
 
-def _evaluated(config: Config) -> list[str]:
+def _evaluation_metrics(config: Config) -> list[str]:
     judge = config.evaluate.judge
     of_both = ["length", "finished", "repetition", "distinct_1", "distinct_2", "distinct_3"]
     of_both += ["reward", "reward_raw", "reward_unscored"] if config.has_reward else []
@@ -72,16 +73,17 @@ class Stage:
     name: str
     description: str
     prefix: str  # of its metrics in MLflow
-    reads: Callable[[Config], Sequence[str]]  # dotted paths into the config; its key hashes their values
+    # Its cache key hashes these: dotted config keys, or properties of `Config` such as `backbone`.
+    reads: Callable[[Config], Sequence[str]]
     upstream: tuple[str, ...] = ()  # the stages whose artifacts it takes, where the config needs them
     is_needed: Callable[[Config], object] = lambda config: True
     headline: tuple[str, ...] = ()  # the metrics that a run's summary shows
     metrics: Callable[[Config], Sequence[str]] = lambda config: ()  # those that `promote.limits` may bound
     ignores: Callable[[Config], Sequence[str]] = lambda config: ()  # upstream stages that this config makes irrelevant
-    part: Callable[[Config], str | None] = lambda config: (
-        "prompts"
-    )  # the part of `tokenize` that it reads; None for all
-    parts: Callable[[Config], Mapping[str, Sequence[str]]] = lambda config: {}  # its own parts, and what each reads
+    # `tokenize` has two parts, prompts and comparisons, and each has a cache key of its own. Its `parts` lists the
+    # settings that each reads. Another stage's `part` names the one that it depends on, or None for both.
+    parts: Callable[[Config], Mapping[str, Sequence[str]]] = lambda config: {}
+    part: Callable[[Config], str | None] = lambda config: "prompts"
     gpus: Literal["none", "one", "all"] = "one"
     version: int = 3  # raise it when the same inputs would give another result
 
@@ -101,7 +103,7 @@ _IN_ORDER = (
         "label",
         "Make model-labelled comparisons: sample the base model, and let a scorer pick the best of k.",
         prefix="label",
-        reads=lambda c: ("label", *_SAMPLING, *_prompts(c)),
+        reads=lambda c: ("label", *_SAMPLING, *_prompt_settings(c)),
         upstream=("sft",),
         is_needed=lambda c: c.label,
         headline=("comparisons",),
@@ -113,7 +115,7 @@ _IN_ORDER = (
         reads=lambda c: ("data", "model", "backbone", "rewards_in_texts", "policy_data", "generation.max_new_tokens"),
         upstream=("label",),
         headline=("preferences/rows", "feedback/rows", "texts/rows", "prompts/rows"),
-        parts=lambda c: {"comparisons": _comparisons(c), "prompts": _prompts(c)},
+        parts=lambda c: {"comparisons": _comparison_settings(c), "prompts": _prompt_settings(c)},
         gpus="none",
     ),
     Stage(
@@ -156,12 +158,12 @@ _IN_ORDER = (
         "tune-policy",
         "Tune the policy by the config's method.",
         prefix="policy",
-        reads=lambda c: ("policy", *_SCORING, *_judged(c)),
+        reads=lambda c: ("policy", *_SCORING, *_monitor_settings(c)),
         upstream=("tokenize", "normalize", "cache-rewards", "sft"),
         is_needed=lambda c: c.tunes_policy,
         headline=("steps", "beta", "accuracy"),
         metrics=lambda c: ("accuracy",) if c.policy_data else (),
-        part=_tuned_on,
+        part=_part_for_tuning,
         gpus="all",
     ),
     Stage(
@@ -171,13 +173,13 @@ _IN_ORDER = (
         reads=lambda c: ("evaluate", "policy", *_SCORING),
         upstream=("tokenize", "normalize", "tune-policy", "sft"),
         headline=("kl", "win_rate"),
-        metrics=_evaluated,
+        metrics=_evaluation_metrics,
     ),
     Stage(
         "promote",
         "Register the policy, and make it the champion if it passes the gate.",
         prefix="promote",
-        reads=_gated,
+        reads=_gate_settings,
         upstream=("tokenize", "train-reward", "normalize", "tune-policy", "evaluate", "sft"),
         is_needed=lambda c: c.promote,
         headline=("promoted", "version"),
@@ -185,11 +187,8 @@ _IN_ORDER = (
     ),
 )
 STAGES = {stage.name: stage for stage in _IN_ORDER}
-SECTIONS = {
-    "sft": "sft",
-    "train-reward": "reward",
-    "tune-policy": "policy",
-}  # of the config, for each stage that trains
+# The config's section for each stage that trains.
+SECTIONS = {"sft": "sft", "train-reward": "reward", "tune-policy": "policy"}
 
 
 def stages_of(config: Config, until: str = "") -> dict[str, list[str]]:
@@ -200,7 +199,7 @@ def stages_of(config: Config, until: str = "") -> dict[str, list[str]]:
     needed = [name for name in order if STAGES[name].is_needed(config)]
     _check_names(config, needed)
     if not (wanted := [name for name in needed if not until or order.index(name) <= order.index(until)]):
-        raise InputError(f"--until {until}: this config does not need that stage. Name a later one.")
+        raise InputError(f"--until {until}: this config has no stage up to that one. Name a later one.")
     relevant = {name: set(wanted) - set(STAGES[name].ignores(config)) for name in wanted}
     return {name: [other for other in STAGES[name].upstream if other in relevant[name]] for name in wanted}
 

@@ -113,10 +113,10 @@ def _ask_both(job: Job, source: RolloutSource, prompts: Sequence[Prompt]) -> tup
     policy = job.models.load_plain(job.models.original())
     main = source.sample(policy, prompts, generator("evaluate base", seed))
     base = Answers(main, {name: answer_suite(policy, name) for name in suites}, {})
-    against_base, vocabulary = tuned.main.against(policy), policy.vocabulary
+    against_base, vocabulary = tuned.main.with_reference(policy), policy.vocabulary
     del policy
     starts_from_sft = {"sft", "tune-policy"} <= job.inputs.keys()
-    tuned = tuned._replace(main=tuned.main.against(job.models.reference()) if starts_from_sft else against_base)
+    tuned = tuned._replace(main=tuned.main.with_reference(job.models.reference()) if starts_from_sft else against_base)
     return tuned, base, _original_logp(job, tuned.main, against_base.reference_logp, vocabulary)
 
 

@@ -104,7 +104,7 @@ def train(learner: Learner[Any], seed: int, emit: Subscriber, checkpoints: Check
     warn_of_long_warmup(settings, learner.steps)
     for network in learner.networks():
         network.shard()
-        network.dither()
+        network.dither()  # else bf16 would round small updates away
     optimizer = make_optimizer(learner.parameter_groups(), settings)
     peak_rates = [group["lr"] for group in optimizer.param_groups]
     resumed_from = 0
@@ -123,6 +123,7 @@ def train(learner: Learner[Any], seed: int, emit: Subscriber, checkpoints: Check
 
             by_steps = settings.checkpoint_every and number % settings.checkpoint_every == 0
             due = number < learner.steps and (by_steps or time.monotonic() - saved_at > CHECKPOINT_SECONDS)
+            # If any rank is due or was told to stop, all are.
             due, stopping = map(any, zip(*ranks.all_gather((due, stop_requested.is_set())), strict=True))
             if checkpoints and (due or stopping):
                 checkpoints.save(number, lambda folder: write_state(folder, learner.checkpointed(), optimizer))
@@ -143,7 +144,7 @@ def accumulate(learner: Learner[B], batch: B) -> dict[str, float]:
     sizes = network.sizes(batch) if (network := next(iter(learner.networks()), None)) else batch.lengths()
     for micro_batch in ranks.micro_batches(sizes, learner.settings.tokens_a_pass):
         part = batch.take(micro_batch.rows)
-        share = micro_batch.counts * float(learner.weights(part).sum()) / total
+        share = micro_batch.is_real * float(learner.weights(part).sum()) / total
         terms = learner.means(part)
         (terms["loss"] * share * ranks.world_size).backward()  # gradients are then averaged over the ranks
         means = {name: means.get(name, 0) + term.detach() * share for name, term in terms.items()}

@@ -19,7 +19,8 @@ from trimtab.training.loop import Step
 log = logging.getLogger(__name__)
 
 NEGATIVE_KL_STEPS = 8
-KL_SPACING = 8  # a KL that has no price is only logged and checked, so it is read on one row in this many
+# With kl_coef 0, the KL is only logged and checked. It is then computed on one row in 8, and on at least 8 rows.
+KL_SPACING, FEWEST_KL_ROWS = 8, 8
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class OnlineLearner(PolicyLearner[Experience]):
         return minibatch
 
     def forward(self, batch: Experience) -> PolicyOutput:
-        """The policy's forward pass, for a loss. A kept pass serves once, and only for all of the step's rows."""
+        """Run the policy for a loss. If this batch is the whole step, reuse the pass that `_read` kept."""
         kept, self.kept_pass = self.kept_pass, None
         return kept if kept and len(kept.logp) == len(batch.logp) else self.policy(batch)
 
@@ -94,7 +95,7 @@ class OnlineLearner(PolicyLearner[Experience]):
         return {"beta": float(self.kl_coef), "coefficients": [], "pointwise": []} if self.kl_coef else None
 
     def _read(self, samples: Trajectories, budget: int) -> PolicyOutput:
-        """Read fresh samples. Where the first update would make the very same pass, it is made once and kept."""
+        """The forward pass of `Rollouts.reread`. If the first update would repeat it, keep it with its graph."""
         passes = ranks.world_size * len(ranks.micro_batches(self.policy.sizes(samples), budget))
         if passes > 1 or self.settings.minibatches > 1:
             return self.policy.read(samples, budget)
@@ -102,12 +103,12 @@ class OnlineLearner(PolicyLearner[Experience]):
         return PolicyOutput(self.kept_pass.logp.detach(), self.kept_pass.values.detach())
 
     def _kl(self, rollouts: Rollouts) -> Tensor:
-        """Check and return each response's KL from the reference, with NaN where it was not read."""
+        """Check and return each response's KL from the reference, with NaN where it was not computed."""
         count = len(rollouts.texts)
-        spacing = 1 if self.settings.kl_coef else min(KL_SPACING, max(1, count // KL_SPACING))
+        spacing = 1 if self.settings.kl_coef else min(KL_SPACING, max(1, count // FEWEST_KL_ROWS))
         read = rollouts.take(range(0, count, spacing))
         if not self.settings.kl_coef:
-            read = read.against(self.reference, self.settings.tokens_a_pass)
+            read = read.with_reference(self.reference, self.settings.tokens_a_pass)
         read.check_kl(self.settings.max_token_kl)
         kl = torch.full_like(rollouts.rewards, torch.nan)
         kl[::spacing] = read.kl.sum(1)
@@ -148,5 +149,6 @@ class GroupLearner(OnlineLearner):
         kept = minibatch.take(minibatch.advantages.nonzero().flatten().tolist() or [0])
         if len(kept.logp) < len(minibatch.logp):
             self.kept_pass = None  # it is of no use now, and would hold its memory through the next pass
+        # The loop averages over the kept rows alone. Scaling down gives the gradient of the whole minibatch.
         share = float(self.weights(kept).sum()) / float(self.weights(minibatch).sum())
         return replace(kept, advantages=kept.advantages * share)
