@@ -80,8 +80,8 @@ def micro_batches(lengths: Sizes, budget: int) -> list[MicroBatch]:
 
 def gathered(compute: Callable[[range], Sequence[Tensor]], lengths: Sizes, budget: int) -> list[Tensor]:
     """Run `compute` on this rank's micro-batches. Return each of its outputs, concatenated over all ranks."""
-    results = [(compute(rows), counts) for rows, counts in micro_batches(lengths, budget)]
-    parts = [columns for columns, counts in results if counts]
+    results = [(compute(rows), is_real) for rows, is_real in micro_batches(lengths, budget)]
+    parts = [columns for columns, is_real in results if is_real]
     if world_size > 1:
         parts = [part for share in all_gather([[column.cpu() for column in part] for part in parts]) for part in share]
     return [torch.cat(column).to(own.device) for own, *column in zip(results[0][0], *parts, strict=True)]
