@@ -51,11 +51,42 @@ class MostlyUnscored(Night):
         return replace(scored, scores=scored.scores.where(draw.rows % 5 == 0, torch.nan))
 
 
-def test_only_pairs_with_two_scores_are_evidence():
+def test_prompts_on_which_neither_model_gets_a_score_are_no_evidence():
     assert promoted(40, 0, kind=MostlyUnscored) <= 1 and promoted(10, 0.5, kind=MostlyUnscored) == 10
     assert MostlyUnscored(0, 0).finding().figures["prompts"] <= 200
     nothing = Night(0, 0, lambda quality, *_: quality * torch.nan).finding()
     assert nothing.passed is False and "Too few responses got a score" in nothing.reason
+
+
+@dataclass(frozen=True)
+class HidesItsWorst(Night):
+    """The challenger is no better, but its responses below a quantile get no score."""
+
+    hidden: float = 0.0
+
+    def respond(self, model, draw):
+        scored = super().respond(model, draw)
+        is_hidden = (scored.scores < scored.scores.quantile(self.hidden)) & (model == CHALLENGER)
+        return replace(scored, scores=scored.scores.masked_fill(is_hidden, torch.nan))
+
+
+@pytest.mark.parametrize("hidden", [0.04, 0.2, 0.89])
+def test_a_challenger_gains_nothing_by_responses_that_get_no_score(hidden):
+    assert promoted(10, 0, kind=HidesItsWorst, hidden=hidden) == 0
+    assert ("got no score, against 0%" in HidesItsWorst(0, 3, hidden=hidden).finding().reason) == (hidden > 0.05)
+
+
+@dataclass(frozen=True)
+class FlakyJudge(Night):
+    def respond(self, model, draw):
+        scored = super().respond(model, draw)
+        fails = torch.rand(len(draw.rows), generator=generator("flaky", model, draw.seed)) < 0.03
+        return replace(scored, scores=scored.scores.masked_fill(fails, torch.nan))
+
+
+@pytest.mark.slow
+def test_a_judge_that_fails_now_and_then_for_both_does_not_block_a_better_challenger():
+    assert promoted(10, 0.3, kind=FlakyJudge) == 10 and promoted(100, 0, kind=FlakyJudge) <= 3
 
 
 def test_the_looks_double_and_spend_the_error_once():

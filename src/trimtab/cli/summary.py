@@ -59,5 +59,5 @@ def _show_evaluation(evaluation: Result) -> None:
     suites = [name for name in metrics if name.startswith("suite/") and f"{name}_base" in metrics]
     titles |= {name: f"Suite {name.removeprefix('suite/')}" for name in suites}
     for name, title in titles.items():
-        if name in metrics:
+        if {name, f"{name}_base"} <= metrics.keys():
             say(f"{title}: {metrics[f'{name}_base']:.2f} before, {metrics[name]:.2f} after")

@@ -11,7 +11,7 @@ from torch import Tensor
 from trimtab.config.core import MonitorSettings
 from trimtab.data.content import Prompt
 from trimtab.evaluation.intervals import Resampling
-from trimtab.evaluation.measurement import measurements
+from trimtab.evaluation.measurement import measured, measurements
 from trimtab.models.policy import Policy
 from trimtab.rollouts.source import RolloutSource, draw_prompts
 from trimtab.tracking.events import Metrics
@@ -106,7 +106,7 @@ class MonitoredLearner(Learner[Any]):
         self.taken += 1
         resampling = Resampling(self.prompts)
         values: dict[str, float] = {}
-        for name in [name for name in ("kl", "reward_raw", *WATCHED) if name in columns]:
+        for name in [name for name in ("kl", "reward_raw", *WATCHED) if name in measured(columns)]:
             values |= resampling.mean(columns[name]).as_metrics(f"check/{name}")
         step.emit(Metrics(number, values))
 
@@ -117,7 +117,7 @@ class MonitoredLearner(Learner[Any]):
             self.favourite.load_state_dict(self.policy.state_dict())
 
     def _best_check(self, checks: int) -> int:
-        return int(self.readings[:checks, WATCHED.index("judge")].nanmean(1).argmax())
+        return int(self.readings[:checks, WATCHED.index("judge")].nanmean(1).nan_to_num(-torch.inf).argmax())
 
     def _alarm(self) -> str | None:
         """Compare the latest check with the one that the judge scored highest, and with the first."""

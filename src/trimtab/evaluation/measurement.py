@@ -16,11 +16,8 @@ LEAST_MOVE = 1e-3  # in nats; a model that has moved less is still its start, ho
 
 
 def measurements(rollouts: Rollouts) -> Columns:
-    """Return the scores, and all that needs no scorer. A scorer that gave no score at all counts as 0."""
-    columns = {
-        name: values.nan_to_num() if values.isnan().all() else values for name, values in rollouts.scores.items()
-    }
-    columns |= {
+    """Return the scores, and all that needs no scorer."""
+    columns = rollouts.scores | {
         "kl": rollouts.kl.sum(1),
         "length": rollouts.sampled.sum(1),
         "finished": rollouts.finished,
@@ -29,14 +26,30 @@ def measurements(rollouts: Rollouts) -> Columns:
     return {name: values.double().cpu() for name, values in columns.items()}
 
 
+def measured(columns: Columns) -> Columns:
+    """Leave out any measure that has no score at all. It is missing, and not 0."""
+    return {name: values for name, values in columns.items() if not values.isnan().all()}
+
+
+def comparable(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
+    """Give an unscored response the lowest score of either model, if its rival has a score.
+
+    Leaving such pairs out would hide a model's worst responses. Where neither has a score, both stay NaN.
+    """
+    both = torch.stack([ours, theirs])
+    is_lone = both.isnan() & ~both.flip(0).isnan()
+    ours, theirs = both.masked_fill(is_lone, both.nan_to_num(math.inf).min())
+    return ours, theirs
+
+
 def estimates(columns: Columns, texts: Sequence[str], resampling: Resampling) -> dict[str, Estimate]:
-    means = {name: estimate_mean(values, resampling) for name, values in columns.items() if name != "kl"}
+    means = {name: estimate_mean(values, resampling) for name, values in measured(columns).items() if name != "kl"}
     return means | {f"distinct_{n}": resampling.of(distinct(texts, n)) for n in (1, 2, 3)}
 
 
 def wins(ours: Tensor, theirs: Tensor) -> Tensor:
-    """Return 1 where ours is higher, 0 where it is lower, 0.5 for a tie, and NaN where either has no score."""
-    lead = ours - theirs
+    """Return 1 where ours is higher, 0 where it is lower, 0.5 for a tie, and NaN where neither has a score."""
+    lead = torch.sub(*comparable(ours, theirs))
     return ((lead.sign() + 1) / 2).masked_fill(lead.isnan(), math.nan)
 
 

@@ -70,7 +70,10 @@ def standing_faults(config: Config, metrics: Metrics) -> list[str]:
     faults = ["An alarm stands."] if metrics["alarm"] else []
     faults += _broken_limits(config.promote, metrics) if config.promote else []
     for name, suite in config.evaluate.suites.items():
-        score, base = metrics[f"suite/{name}"], metrics[f"suite/{name}_base"]
+        score, base = metrics.get(f"suite/{name}"), metrics.get(f"suite/{name}_base")
+        if score is None or base is None:
+            faults.append(f"The suite {name} gave no scores.")
+            continue
         is_beyond_noise = metrics[f"suite/{name}_high"] < metrics[f"suite/{name}_base_low"]
         if is_beyond_noise if suite.max_drop is None else base - score > suite.max_drop + ROUNDING:
             faults.append(f"The suite {name} dropped against {BASE}: it scores {score:.3g} against {base:.3g}.")

@@ -1,16 +1,19 @@
 """A group sequential test: sample a challenger and its rivals, look, and sample more while the result is open."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, pairwise
 from typing import NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
 
+from trimtab.evaluation.intervals import clustered_mean
+from trimtab.evaluation.measurement import comparable
 from trimtab.training.randomness import generator
 
 ERROR = 0.01  # the chance, over all looks, of showing a lead where there is none
+UNSCORED_EXCESS = 0.05  # how much more of its responses than of its rival's a challenger may leave without a score
 CHALLENGER = "the challenger"
 
 
@@ -52,15 +55,22 @@ class Scored:
             None if self.raw is None or more.raw is None else torch.cat([self.raw, more.raw]),
         )
 
+    @property
+    def is_unscored(self) -> Tensor:
+        return self.scores.reshape(len(self.scores), -1).isnan().any(1)
+
     def take(self, indexes: list[int]) -> "Scored":
         texts, raw = [self.texts[index] for index in indexes], None if self.raw is None else self.raw[indexes]
         return Scored(self.rows[indexes], texts, self.lengths[indexes], self.scores[indexes], raw)
 
 
 def scored_pairs(ours: Scored, theirs: Scored) -> tuple[Scored, Scored]:
-    """Keep the pairs in which both responses have a score. A score that was filled in would pass for evidence."""
-    gains = ours.scores[: len(theirs.rows)] - theirs.scores  # ours may have gone on longer, against another rival
-    kept = gains.reshape(len(gains), -1).isfinite().all(1).nonzero().flatten().tolist()
+    """Return the pairs that can be compared. No model gains by a response that has no score."""
+    ours = ours.take(list(range(len(theirs.rows))))  # ours may have gone on longer, against another rival
+    if ours.scores.dim() == 1:  # a constraint's features have no worst value
+        own, rivals = comparable(ours.scores, theirs.scores)
+        ours, theirs = replace(ours, scores=own), replace(theirs, scores=rivals)
+    kept = (~ours.is_unscored & ~theirs.is_unscored).nonzero().flatten().tolist()
     return ours.take(kept), theirs.take(kept)
 
 
@@ -119,15 +129,23 @@ def hold_contest(criteria: Mapping[str, Criterion], rivals: Sequence[str], play:
         for entry, new in play(wanted).items():
             responses[entry] = responses[entry] + new if number else new
         for entry in undecided:
-            criterion, look = criteria[entry.criterion], criteria[entry.criterion].looks[number]
-            ours, theirs = scored_pairs(responses[Entry(entry.criterion, CHALLENGER)], responses[entry])
-            has_pairs = len(ours.rows) > 1
-            findings[entry] = criterion.judge(ours, theirs, entry.model, look) if has_pairs else _unscored(entry, look)
+            criterion, ours = criteria[entry.criterion], responses[Entry(entry.criterion, CHALLENGER)]
+            findings[entry] = _judge(criterion, entry, ours, responses[entry], criterion.looks[number])
         undecided = [entry for entry in undecided if findings[entry].passed is None]
     return Contest(findings, responses)
 
 
-def _unscored(entry: Entry, look: Look) -> Finding:
+def _judge(criterion: Criterion, entry: Entry, ours: Scored, theirs: Scored, look: Look) -> Finding:
+    own, rivals = ours.is_unscored[: len(theirs.rows)].double(), theirs.is_unscored.double()
+    if len(own) > 1 and clustered_mean(own - rivals, torch.arange(len(own)), look.error).low > UNSCORED_EXCESS:
+        reason = (
+            f"In measuring its {entry.criterion}, {own.mean():.0%} of its responses got no score, against "
+            f"{rivals.mean():.0%} for {entry.model}. Read them: the scorer may refuse them, or find them too long."
+        )
+        return Finding(False, reason, {})
+    ours, theirs = scored_pairs(ours, theirs)
+    if len(ours.rows) > 1:
+        return criterion.judge(ours, theirs, entry.model, look)
     reason = f"Too few responses got a score to measure its {entry.criterion} against {entry.model}. Check the scorer."
     return Finding(False if look.is_last else None, reason, {})
 

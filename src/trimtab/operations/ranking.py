@@ -76,4 +76,4 @@ def best_of(runs: Sequence[SweepRun], measure: Measure) -> SweepRun:
 
 def _closeness(run: SweepRun) -> float:
     names = run.config.policy.named_constraints()
-    return -sum(abs(run.metrics[name] - run.metrics[f"{name}_target"]) for name in names)
+    return -sum(abs(run.metrics.get(name, math.inf) - run.metrics[f"{name}_target"]) for name in names)

@@ -39,7 +39,7 @@ class Scores:
     values: Sequence[float]  # one for each completion; NaN where the scorer does not apply
     parts: dict[str, Sequence[float]] = field(default_factory=dict)  # the named terms that they are made of
     raw: Sequence[float] | None = None  # the values before a gain and a bias, if those were applied
-    unread: Set[int] = frozenset()  # the rows for which a server's reply held no score, if only for one part
+    unread: Set[int] = frozenset()  # the rows for which a server's reply held no score; their values are NaN
 
 
 Scorer = Callable[[Completions], Scores]

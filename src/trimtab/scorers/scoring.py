@@ -35,16 +35,17 @@ def score_columns(scorer: Scorer, samples: Samples) -> dict[str, Tensor]:
     parts = [part for share in ranks.all_gather(own) for part in share]
     columns = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     if columns["reward"].isnan().all():
-        log.warning("The scorer gave no score for any of %d responses, so all of them count as 0.", count)
+        log.warning("The scorer gave no score for any of %d responses.", count)
     return {name: values for name, values in columns.items() if name == "reward" or not values.isnan().all()}
 
 
 def with_stand_ins(scores: Tensor, samples: Samples) -> Tensor:
-    """Give an unscored sample the mean of the others to its prompt, or else of all, so that it teaches nothing."""
-    filled = scores.clone()
+    """An unscored sample gets the lowest score for its prompt, or else of all, so that evasion never pays."""
+    filled, is_scored = scores.clone(), ~scores.isnan()
     for row in scores.isnan().nonzero().flatten().tolist():
-        group = scores[[prompt.content == samples.prompts[row].content for prompt in samples.prompts]]
-        filled[row] = (scores if group.isnan().all() else group).nanmean().nan_to_num()
+        group = is_scored & torch.tensor([each.content == samples.prompts[row].content for each in samples.prompts])
+        rivals = scores[group if group.any() else is_scored]
+        filled[row] = rivals.min() if len(rivals) else 0
     return filled
 
 
@@ -64,7 +65,7 @@ def _scored(scorer: Scorer, samples: Samples) -> dict[str, Tensor]:
     columns = {
         "reward": scores.values,
         "reward_raw": scores.values if scores.raw is None else scores.raw,
-        "reward_unscored": [math.isnan(each) or row in scores.unread for row, each in enumerate(scores.values)],
+        "reward_unscored": list(map(math.isnan, scores.values)),
     } | {f"reward/{name}": values for name, values in scores.parts.items()}
     return {name: torch.tensor(values, dtype=torch.float64) for name, values in columns.items()}
 

@@ -37,7 +37,9 @@ class SumSpec(Spec):
                 unread |= scores.unread
                 parts |= {name: scores.values} | {f"{name}/{inner}": values for inner, values in scores.parts.items()}
             rows = zip(*(parts[name] for name in scorers), strict=True)
-            return Scores([weighted_sum(row, weights) for row in rows], parts, unread=unread)
+            # A part that failed to grade is not one that does not apply: the other parts alone would mislead.
+            sums = [math.nan if row in unread else weighted_sum(terms, weights) for row, terms in enumerate(rows)]
+            return Scores(sums, parts, unread=unread)
 
         return scorer
 

@@ -85,7 +85,7 @@ class Stage:
     parts: Callable[[Config], Mapping[str, Sequence[str]]] = lambda config: {}
     part: Callable[[Config], str | None] = lambda config: "prompts"
     gpus: Literal["none", "one", "all"] = "one"
-    version: int = 3  # raise it when the same inputs would give another result
+    version: int = 4  # raise it when the same inputs would give another result
 
 
 _IN_ORDER = (

@@ -17,7 +17,17 @@ from trimtab.data.split import divide, prompt_id
 from trimtab.errors import InputError
 from trimtab.evaluation.alarm import alarm
 from trimtab.evaluation.intervals import Estimate, Resampling
-from trimtab.evaluation.measurement import Columns, closeness, estimate_mean, estimates, improvement, measurements, wins
+from trimtab.evaluation.measurement import (
+    Columns,
+    closeness,
+    comparable,
+    estimate_mean,
+    estimates,
+    improvement,
+    measured,
+    measurements,
+    wins,
+)
 from trimtab.evaluation.scores import BASE, WORSE, worst_drops
 from trimtab.evaluation.suites import encoded_for, read_suites, suite_source
 from trimtab.methods.base import learner_class
@@ -56,7 +66,7 @@ def run(job: Job) -> Results:
     warn_if_cut_off(tuned.main, config.generation, bool(config.data.as_chat))
 
     scored = source.score(base.main, tuned.main, *tuned.variants.values())
-    before, after, *variants = (_measured(job, rollouts) for rollouts in scored)
+    before, after, *variants = (_columns_of(job, rollouts) for rollouts in scored)
     _keep_samples(job, base.main, tuned.main, before, after)
 
     resampling = Resampling(prompts)
@@ -77,7 +87,8 @@ def run(job: Job) -> Results:
     for (name, rollouts), columns in zip(tuned.variants.items(), variants, strict=True):
         scores = {score: columns[score] for score in VARIANT_SCORES if score in columns}
         job.emit(FreshSamples(0, sample_table(rollouts, **scores), table=name))
-        results |= {f"{name}/{column}": columns[column].nanmean().item() for column in (*scores, "repetition")}
+        shown = measured(scores | {"repetition": columns["repetition"]})
+        results |= {f"{name}/{column}": values.nanmean().item() for column, values in shown.items()}
 
     if reason := alarm(before, after, prompts):
         log.warning("Alarm. %s", reason)
@@ -136,7 +147,7 @@ def _original_logp(job: Job, tuned: Rollouts, base_logp: Tensor, vocabulary: int
     return original.read(tuned).logp
 
 
-def _measured(job: Job, rollouts: Rollouts) -> Columns:
+def _columns_of(job: Job, rollouts: Rollouts) -> Columns:
     columns, judge = measurements(rollouts), job.config.evaluate.judge
     return columns | ({"judge_positive": above(columns["judge"], 0)} if judge and judge.is_log_odds else {})
 
@@ -150,8 +161,8 @@ def _score_suites(job: Job, base: Mapping[str, Rollouts], tuned: Mapping[str, Ro
         worst = worst_drops(f"suite/{name}", BASE, prompts, (tuned[name].texts, after), (base[name].texts, before))
         job.emit(FreshSamples(0, worst, WORSE))
         resampling = Resampling(range(len(prompts)))  # the suite is a fixed set, so only the responses vary
-        figures[f"suite/{name}"] = estimate_mean(after, resampling)
-        figures[f"suite/{name}_base"] = estimate_mean(before, resampling)
+        columns = measured({f"suite/{name}": after, f"suite/{name}_base": before})
+        figures |= {key: estimate_mean(values, resampling) for key, values in columns.items()}
     return figures
 
 
@@ -161,7 +172,8 @@ def _gains(job: Job, before: Columns, after: Columns) -> Tensor | None:
         targets = torch.tensor([spec.wanted for spec in constraints.values()], dtype=torch.float64)
         ours, theirs = (torch.stack([each[name] for name in constraints], 1) for each in (after, before))
         return closeness(ours, targets) - closeness(theirs, targets)
-    return next((after[name] - before[name] for name in ("reward", "judge") if name in after), None)
+    name = next((name for name in ("reward", "judge") if name in after), None)
+    return torch.sub(*comparable(after[name], before[name])) if name else None
 
 
 def _keep_samples(job: Job, base: Rollouts, tuned: Rollouts, before: Columns, after: Columns) -> None:

@@ -2,7 +2,9 @@
 
 import json
 import logging
+import math
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from trimtab.config.schema import Label
 from trimtab.data.records import Reader
@@ -10,7 +12,7 @@ from trimtab.data.roles import Roles
 from trimtab.errors import InputError
 from trimtab.sampling.sampler import Samples, sample, warn_if_cut_off
 from trimtab.scorers.loading import models_of
-from trimtab.scorers.scoring import examples, score
+from trimtab.scorers.scoring import examples, score_columns
 from trimtab.stages.job import Job, Results
 from trimtab.tracking.events import FreshSamples, StepDone
 from trimtab.training.randomness import generator, shuffled
@@ -28,21 +30,14 @@ def run(job: Job) -> Results:
     if models_of(settings.scorer):
         batches = list(batches)  # which frees the policy before the scorer's model is loaded
     scorer = job.scorers.load(settings.scorer)
-    total, k, kept = settings.comparisons, settings.samples, 0
+    total, k, kept, unscored = settings.comparisons, settings.samples, 0, 0
 
     with (job.folder / COMPARISONS).open("w", encoding="utf-8") as file:
         for samples in batches:
-            rows = [
-                {
-                    "prompt": samples.prompts[index * k].content,
-                    "responses": samples.texts[index * k : (index + 1) * k],
-                    "finished": samples.finished[index * k : (index + 1) * k].tolist(),
-                    "best": [place for place in range(k) if scores[place] == max(scores)],
-                    "scores": scores,
-                }
-                for index, scores in enumerate(score(scorer, samples).view(-1, k).tolist())
-                if min(scores) < max(scores)
-            ]
+            scores = score_columns(scorer, samples)["reward"].tolist()
+            unscored += sum(map(math.isnan, scores))
+            groups = (range(start, start + k) for start in range(0, len(scores), k))
+            rows = [row for group in groups if (row := _comparison(samples, scores, group))]
             file.writelines(json.dumps(row | {"labelled_by": "model"}) + "\n" for row in rows)
             if rows and not kept:
                 job.emit(FreshSamples(0, rows))
@@ -50,13 +45,30 @@ def run(job: Job) -> Results:
 
     if not kept:
         raise InputError(
-            f"label.scorer gave all {k} responses the same score in each of {total} comparisons, so none "
+            f"label.scorer gave all {k} responses the same score, or none, in each of {total} comparisons, so none "
             "has a best. Check the scorer. If what it looks for is rare, raise label.comparisons. "
             f"Some of them: {examples(samples)}"
         )
+    if unscored:
+        log.warning("label: left out %d of %d responses, which got no score.", unscored, total * k)
     if kept < total:
         log.warning("label: dropped %d of %d comparisons, whose responses all tied.", total - kept, total)
-    return {"comparisons": kept, "ties": total - kept}
+    return {"comparisons": kept, "ties": total - kept, "unscored": unscored}
+
+
+def _comparison(samples: Samples, scores: list[float], group: range) -> dict[str, Any] | None:
+    """A response with no score is left out, since nothing says that it is worse. None means that there is no best."""
+    rows = [row for row in group if not math.isnan(scores[row])]
+    own = [scores[row] for row in rows]
+    if len(set(own)) < 2:
+        return None
+    return {
+        "prompt": samples.prompts[rows[0]].content,
+        "responses": [samples.texts[row] for row in rows],
+        "finished": samples.finished[rows].tolist(),
+        "best": [place for place, score in enumerate(own) if score == max(own)],
+        "scores": own,
+    }
 
 
 def _sampled(job: Job, settings: Label) -> Iterator[Samples]:
