@@ -82,6 +82,18 @@ class Nights:
         return Decision(ours > theirs, [f"Its strength is {ours}, against {theirs}."], {"lead": ours - theirs})
 
 
+def interrupt(monkeypatch, owner, method, meanwhile):
+    """Do something else just before the method's next call."""
+    original = getattr(owner, method)
+
+    def held(*arguments):
+        monkeypatch.setattr(owner, method, original)
+        meanwhile()
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, method, held)
+
+
 def copy_of(database, folder):
     """Return the URI of another SQLite registry. Copying one is much quicker than making one."""
     connect(database)

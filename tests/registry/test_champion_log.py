@@ -1,9 +1,11 @@
 """Two promotions at once, with the first one held at each point where the second could overtake it."""
 
+import json
+
 import mlflow
 import pytest
 
-from tests.stand_ins import Nights
+from tests.stand_ins import Nights, interrupt
 from trimtab.errors import Stopped
 from trimtab.registry.champion_log import ChampionLog
 from trimtab.registry.client import Registry
@@ -21,18 +23,6 @@ def nights(request, project, monkeypatch):
 
 def stop():
     raise Stopped("Told to stop.")
-
-
-def interrupt(monkeypatch, owner, method, meanwhile):
-    """Do something else just before the method's next call."""
-    original = getattr(owner, method)
-
-    def held(*arguments):
-        monkeypatch.setattr(owner, method, original)
-        meanwhile()
-        return original(*arguments)
-
-    monkeypatch.setattr(owner, method, held)
 
 
 @pytest.mark.parametrize("before", ["the check", "the log's entry", "the alias moves"])
@@ -66,8 +56,20 @@ def test_a_slow_strong_run_must_beat_the_new_champion_too(nights, monkeypatch):
 def test_a_promotion_that_was_cut_short_is_completed_by_the_next_run(nights, monkeypatch):
     interrupt(monkeypatch, Registry, "apply", stop)
     assert nights.project("run", *nights.flags(STRONG)).status == 143 and nights.champion == 0
-    assert not nights.gate(WEAK)["promoted"] and nights.champion == 1
-    assert nights.gate(STRONG)["promoted"] and nights.contests == [(STRONG, 0), (WEAK, STRONG)]
+    weak, strong = nights.gate(WEAK), nights.gate(STRONG)
+    assert not weak["promoted"] and strong["promoted"] and nights.contests == [(STRONG, 0), (WEAK, STRONG)]
+    assert (weak["champion"], weak["champion_changed"], strong["champion_changed"]) == (1, True, False)
+
+
+@pytest.mark.parametrize("nights", ["folder"], indirect=True)
+@pytest.mark.parametrize(
+    ("owner", "method"), [(ChampionLog, "commit"), (Registry, "apply"), (ChampionLog, "claim_news")]
+)
+def test_a_promotion_is_reported_exactly_once_wherever_its_run_is_stopped(nights, monkeypatch, owner, method):
+    interrupt(monkeypatch, owner, method, stop)
+    stopped = nights.project("run", *nights.flags(STRONG), "--json")
+    assert stopped.status == 143 and not json.loads(stopped.out)["champion_changed"]
+    assert [nights.run(STRONG)["champion_changed"] for _ in range(2)] == [True, False]
 
 
 @pytest.mark.parametrize("nights", ["folder"], indirect=True)

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.stand_ins import WEIGHT_BYTES, WEIGHTS, Nights, copy_of
+from tests.stand_ins import WEIGHT_BYTES, WEIGHTS, Nights, copy_of, interrupt
 from trimtab.config.reading import read_config
 from trimtab.gate import promotion
+from trimtab.registry.champion_log import ChampionLog
 from trimtab.runtime import cleaning
 from trimtab.runtime.cleaning import delete_garbage, find_garbage
 from trimtab.store.storage import storage_for
@@ -112,6 +113,36 @@ def test_retention_keeps_a_version_that_is_used_under_another_name(nights):
     nights.days_passed = 30
     nights.run(5, "retention={champions: 0, days: 1}")
     assert with_files(nights) == [1, 2, 3, 5]
+
+
+def test_retention_keeps_what_the_champion_of_another_mlflow_needs(other_database, nights):
+    nights.project.set(seed=111)
+    nights.run(1)
+    shared = policy_of(nights.run(1, f"tracking_uri={other_database}"))
+    nights.run(2)
+    nights.days_passed = 30
+    nights.run(3, "retention={champions: 0, days: 1}")
+    assert with_files(nights) == [3] and (shared / WEIGHTS).exists()
+
+
+@pytest.mark.parametrize("gc_comes", ["before the check", "after the check", "after the rollback"])
+def test_a_rollback_during_gc_never_lands_on_deleted_files(nights, monkeypatch, gc_comes):
+    project = nights.project.set(seed=112)
+    first, *_ = [policy_of(nights.run(strength)) for strength in (1, 2, 3)]
+    nights.days_passed = 30
+    config = read_config(project.set(retention={"champions": 0, "days": 1}).file)
+    garbage = find_garbage(config, 1)
+    assert [version.number for version in garbage.versions] == [1, 2]
+    if gc_comes == "after the rollback":  # but before it marks what it last saw as unused
+        interrupt(monkeypatch, cleaning, "_mark_expired", lambda: project("rollback", "--to", 1))
+        delete_garbage(config, garbage, 1)
+    else:
+        step = "holding" if gc_comes == "before the check" else "commit"
+        interrupt(monkeypatch, ChampionLog, step, lambda: delete_garbage(config, garbage, 1))
+        project("rollback", "--to", 1)
+    assert nights.champion == (3 if gc_comes == "before the check" else 1)
+    nights.registry.verify(nights.registry.champion())
+    assert (first / WEIGHTS).exists() == (nights.champion == 1)
 
 
 def test_a_copy_of_the_database_does_not_delete_the_originals_files(nights):

@@ -46,7 +46,8 @@ def promote(run: Candidate) -> Standing:
         pass  # another run changed the champion meanwhile, so the new one must be beaten too
 
     version, champion = registry.version(version.number), number_of(registry.champion())
-    return standing(version, version.verdicts_of(run.key)[-1], champion, run.open_run().id)
+    has_news = champion_log.claim_news(run.open_run().id, champion)
+    return standing(version, version.verdicts_of(run.key)[-1], champion, has_news)
 
 
 def _settle(run: Candidate, champion_log: ChampionLog, number: int) -> bool:

@@ -20,7 +20,6 @@ def approve(config: Config, number: int) -> dict[str, Any]:
         passes = [verdict for verdict in version.awaited() if verdict.rival == previous]
         if not passes:
             raise _not_pending(version, previous)
-        registry.verify(version)
         _commit(champion_log, Change("approved", number, previous, time.time(), passes[-1].name))
     return {"name": config.name, "champion": number, "previous": previous, "champion_changed": previous != number}
 
@@ -37,11 +36,7 @@ def roll_back(config: Config, to: int | None = None) -> dict[str, Any]:
 
 def _rollback(registry: Registry, champion_log: ChampionLog, to: int | None) -> Change:
     champion = champion_log.champion() or registry.resolve(f"@{CHAMPION}")
-    if restored := _rollback_target(registry, champion, to):
-        try:
-            registry.verify(restored)
-        except InputError as fault:
-            raise InputError(f"Nothing was rolled back; --to VERSION picks another earlier champion. {fault}") from None
+    restored = _rollback_target(registry, champion, to)
     return Change("rolled back", number_of(restored), champion.number, time.time())
 
 
@@ -76,5 +71,14 @@ def _not_pending(version: Version, champion: int) -> InputError:
 
 
 def _commit(champion_log: ChampionLog, change: Change) -> None:
-    if not champion_log.commit(change):
-        raise InputError("The champion has changed just now, so nothing was done. See `trimtab status`.")
+    registry = champion_log.registry
+    with champion_log.holding(change.champion):
+        try:
+            if change.champion:
+                registry.verify(registry.version(change.champion))
+        except InputError as fault:
+            if change.kind != "rolled back":
+                raise
+            raise InputError(f"Nothing was rolled back; --to VERSION picks another earlier champion. {fault}") from None
+        if not champion_log.commit(change):
+            raise InputError("The champion has changed just now, so nothing was done. See `trimtab status`.")

@@ -5,9 +5,15 @@ writer can, and the alias then follows the log's last entry. Nobody waits for a 
 
 STORE/champions/MODEL/NUMBER.json   a change
                       NUMBER.done   there once its writer will not touch the alias again
+                      NUMBER.news   there if a run made it, so that some run must report it
+                      NUMBER.told   the run that did
+STORE/held/MODEL/VERSION.ID         a version that is about to get the alias, which no cleaning may delete
 """
 
 import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
@@ -27,6 +33,7 @@ class ChampionLog:
         self.registry, self.storage = registry, store.storage
         # The URI is left out, since a pod and a laptop may reach one server by two addresses.
         self.folder = f"{store.root}/champions/{digest([registry.name, registry.created()])[:16]}"
+        self.held_folder = f"{store.root}/held/{Path(self.folder).name}"
 
     def champion(self) -> Version | None:
         """Return the champion, after completing any change whose writer is slow or dead."""
@@ -56,14 +63,44 @@ class ChampionLog:
         number, record = self._last() + 1, to_json(asdict(change))
         if number_of(self.champion()) != change.previous:
             return False
+        if change.run_id:  # first, so that no kill can leave the change without it
+            self.storage.write(self._uri(number, "news"), b"")
         self.storage.write(self._uri(number), record, only_if_new=True)
         if self.storage.read(self._uri(number)) != record:  # a retried write can lose to itself, so look
             return False
         self._follow_log()
         self.storage.write(self._uri(number, "done"), b"")
-        for kind in ("json", "done"):
+        for kind in ("json", "done", "news", "told"):
             self.storage.delete(self._uri(number - KEPT_ENTRIES, kind))
         return True
+
+    def claim_news(self, run_id: str, champion: int) -> bool:
+        """Return whether this run is the one to report a promotion: its own, or the last one if nobody has.
+
+        The run that made a promotion may be killed before it can say so, and a deploy script would then miss it.
+        """
+        uris, last, is_claimed = self.storage.files(self.folder), self._last(), False
+        for number in (number for number in self._numbers() if self._uri(number, "news") in uris):
+            change = self._read(number)
+            if change.run_id == run_id or (change.run_id and number == last and change.champion == champion):
+                self.storage.write(told := self._uri(number, "told"), run_id.encode(), only_if_new=True)
+                is_claimed |= self.storage.read(told) == run_id.encode()
+        return is_claimed
+
+    @contextmanager
+    def holding(self, number: int) -> Iterator[None]:
+        """Keep cleaning from a version. Check its files inside, since cleaning may have come first."""
+        self.storage.write(uri := f"{self.held_folder}/{number}.{uuid.uuid4().hex}", str(time.time()).encode())
+        try:
+            yield
+        finally:
+            self.storage.delete(uri)
+
+    def in_use(self) -> set[int]:
+        """Return the held versions and the champion. Holds are read first, since one ends after the alias moves."""
+        since = {uri: float(self.storage.read(uri) or 0) for uri in self.storage.files(self.held_folder)}
+        held = {int(Path(uri).stem) for uri in since if time.time() - since[uri] < SECONDS_UNTIL_ABANDONED}
+        return held | {number_of(self.champion())}
 
     def _follow_log(self) -> Change:
         """Apply the last change, and look again: a later one may have landed first, and been undone by this one."""
@@ -73,11 +110,14 @@ class ChampionLog:
                 return change
 
     def _last(self) -> int:
-        return max((int(Path(uri).stem) for uri in self.storage.files(self.folder)), default=0)
+        return max(self._numbers(), default=0)
+
+    def _numbers(self) -> list[int]:
+        return [int(Path(uri).stem) for uri in self.storage.files(self.folder) if uri.endswith(".json")]
 
     def _unfinished(self) -> list[int]:
         uris = self.storage.files(self.folder)
-        return [number for uri in uris if self._uri(number := int(Path(uri).stem), "done") not in uris]
+        return [number for number in self._numbers() if self._uri(number, "done") not in uris]
 
     def _read(self, number: int) -> Change:
         return Change(**from_json(self.storage.read(self._uri(number)) or b"", self._uri(number)))

@@ -137,10 +137,13 @@ class Registry:
         with explained(self.uri):
             return sum(entry.file_size or 0 for entry in artifacts_at(version.source, self.uri).list_artifacts(POLICY))
 
-    def expire(self, version: Version) -> None:
-        """Delete the version's files. Its record stays, as history."""
+    def mark_expired(self, version: Version) -> None:
+        """From now on nothing can use the version, so its files may be deleted. Its record stays, as history."""
         self.tag(version.number, {EXPIRED: time.strftime("%Y-%m-%d", time.gmtime())})
-        delete_artifacts(version.source, self.uri)
+
+    def unmark_expired(self, version: Version) -> None:
+        with explained(self.uri):
+            self.client.delete_model_version_tag(self.name, str(version.number), EXPIRED)
 
     def record_verdict(self, version: Version, verdict: Verdict) -> None:
         record = {name: value for name, value in asdict(verdict).items() if name != "name"}

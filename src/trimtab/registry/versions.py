@@ -179,14 +179,14 @@ def state_of(version: Version, champion: int) -> State:
     return "rejected" if version.verdicts else "undecided"
 
 
-def standing(version: Version, verdict: Verdict, champion: int, run_id: str | None) -> Standing:
-    """Return the result of `promote` for the run with this id."""
+def standing(version: Version, verdict: Verdict, champion: int, champion_changed: bool) -> Standing:
+    """Return the result of `promote`."""
     state = state_of(version, champion)
     metrics = {
         "promoted": verdict.passed and state == "champion",
         "version": version.number,
         "champion": champion,
-        "champion_changed": any(change.run_id == run_id for change in version.changes if change.run_id),
+        "champion_changed": champion_changed,
         "pending": state == "pending",
     }
     restored = f" to version {version.rolled_back_to}" if version.rolled_back_to else ""

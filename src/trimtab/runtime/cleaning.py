@@ -9,6 +9,7 @@ from pathlib import Path
 
 from trimtab.config.schema import Config
 from trimtab.errors import TrimtabError
+from trimtab.registry.champion_log import ChampionLog
 from trimtab.registry.client import Registry
 from trimtab.registry.versions import Version
 from trimtab.runtime.execution import Execution
@@ -16,6 +17,7 @@ from trimtab.runtime.usage import PastRun, Usage
 from trimtab.stages.catalog import STAGES, stages_of
 from trimtab.store.artifacts import Store
 from trimtab.tracking.run import delete_run
+from trimtab.tracking.server import delete_artifacts
 
 log = logging.getLogger(__name__)
 
@@ -59,17 +61,21 @@ def delete_garbage(config: Config, garbage: Garbage, days: float = math.inf) -> 
             storage.delete(uri)
         usage = Usage(config)
         needed = usage.needed_keys(days)
+        numbers = {version.number for version in garbage.versions}
+        versions = [version for version in usage.expiring_versions if version.number in numbers]
+        if not _mark_expired(config, versions):
+            log.info("An old version is becoming the champion again, so nothing was deleted.")
+            return Garbage({}, [], [])
         folders = {folder: files for folder, files in garbage.folders.items() if _key(folder) not in needed}
     finally:
         doomed = {uri for files in folders.values() for uri in files}
         for uri in records.keys() - doomed:
             storage.write(uri, records[uri], only_if_new=True)
 
-    numbers, names = {version.number for version in garbage.versions}, {run.execution.name for run in garbage.runs}
-    versions = [version for version in usage.expiring_versions if version.number in numbers]
+    names = {run.execution.name for run in garbage.runs}
     runs = [run for run in usage.expiring_runs if run.execution.name in names]
     for version in versions:
-        Registry(config.tracking_uri, config.name).expire(version)
+        delete_artifacts(version.source, config.tracking_uri)
     for folder, files in folders.items():
         _delete_attempts(Store(config.store), folder, files)
     for run in runs:  # last, since a run's record is how an interrupted cleaning finds its artifacts again
@@ -79,6 +85,21 @@ def delete_garbage(config: Config, garbage: Garbage, days: float = math.inf) -> 
         run.execution.erase("begun")
         storage.delete(run.execution.folder)
     return Garbage(folders, versions, runs)
+
+
+def _mark_expired(config: Config, versions: list[Version]) -> bool:
+    """Mark them all, or none if one is in use.
+
+    This marks and then looks for holds. A rollback holds and then looks for the mark. So one of them sees the other.
+    """
+    registry = Registry(config.tracking_uri, config.name)
+    for version in versions:
+        registry.mark_expired(version)
+    if versions and ChampionLog(registry, Store(config.store)).in_use() & {version.number for version in versions}:
+        for version in versions:
+            registry.unmark_expired(version)
+        return False
+    return True
 
 
 def apply_retention(execution: Execution) -> None:

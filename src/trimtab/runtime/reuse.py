@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from trimtab.config.schema import Config
 from trimtab.errors import InputError, TransientError, TrimtabError
 from trimtab.models.lineage import tuned_by
+from trimtab.registry.champion_log import ChampionLog
 from trimtab.registry.client import Registry
 from trimtab.registry.versions import number_of, standing
 from trimtab.runtime.execution import Execution, Record
@@ -82,6 +83,7 @@ def current_result(execution: Execution, promote: Artifact, cached: bool) -> Rec
             number_of(registry.champion()),
         )
         run = find_run(registry.uri, registry.name, execution.name)
+        has_news = bool(run and ChampionLog(registry, execution.store).claim_news(run.run_id, champion))
     except TransientError:
         if not cached:
             return {}
@@ -90,7 +92,7 @@ def current_result(execution: Execution, promote: Artifact, cached: bool) -> Rec
         unsure = dict.fromkeys(("promoted", "pending", "champion_changed"), False)  # a script should do nothing
         return {"metrics": metrics | unsure, "reasons": [UNKNOWN, *made.reasons], "state": "unknown"}
     assert version
-    return standing(version, version.verdicts_of(made.key)[-1], champion, run and run.run_id)._asdict()
+    return standing(version, version.verdicts_of(made.key)[-1], champion, has_news)._asdict()
 
 
 def look_up_champion(execution: Execution) -> Record:

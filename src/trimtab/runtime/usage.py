@@ -63,7 +63,7 @@ class Usage:
     def require_known_store(self, stored: set[str]) -> None:
         """Refuse a registry that has no trace of this store, since every model there would look unused."""
         if gated := [run for run in self.runs if run.met_the_gate]:
-            is_known = len(self.gated_elsewhere) < len(gated)
+            is_known = any(run.policy_key in self._registered_keys or run.in_mlflow for run in gated)
         else:
             is_known = not stored or bool(stored & self._registered_keys) or any(run.in_mlflow for run in self.runs)
         if not is_known:
@@ -75,9 +75,8 @@ class Usage:
 
     @cached_property
     def gated_elsewhere(self) -> list[PastRun]:
-        """The runs that registered a model in some other MLflow. It may be serving there."""
-        unregistered = (run for run in self.runs if run.policy_key not in self._registered_keys)
-        return [run for run in unregistered if run.met_the_gate and not run.in_mlflow]
+        """The runs that registered a model in another MLflow. It may serve there, even if it has expired here."""
+        return [run for run in self.runs if run.met_the_gate and not run.in_mlflow]
 
     @cached_property
     def old_runs(self) -> list[PastRun]:

@@ -153,7 +153,7 @@ def _columns_of(job: Job, rollouts: Rollouts) -> Columns:
 
 
 def _score_suites(job: Job, base: Mapping[str, Rollouts], tuned: Mapping[str, Rollouts]) -> dict[str, Estimate]:
-    figures = {}
+    figures: dict[str, Estimate] = {}
     for name in job.config.evaluate.suites:
         scored = suite_source(job.config, job.scorers, name).score(base[name], tuned[name])
         before, after = (measurements(rollouts)["score"] for rollouts in scored)
