@@ -156,6 +156,9 @@ def serve(descriptor: int) -> None:
     logging.getLogger("trimtab").addHandler(QueueHandler(records))
     logging.getLogger("trimtab").propagate = False
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Argo sends SIGTERM to every process in a pod, and training still needs this one to end its step.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     faulthandler.enable()
     threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
     with suppress(EOFError, ConnectionError, KeyboardInterrupt):

@@ -1,6 +1,8 @@
 """A signal ends a scorer that hangs, though training defers signals to the end of a step."""
 
+import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -31,6 +33,28 @@ def test_a_call_that_returns_is_not_cut_short(kind):
     with pytest.raises(Stopped, match="at the end of training"), deferring_signals():
         returned = worker.Worker().call(signal_and_sleep, kind, 0.3)
     assert returned == "done"
+
+
+def test_a_worker_outlasts_a_sigterm_to_every_process():
+    own = worker.Worker()
+    process = own.call(os.getpid)
+    own.call(signal.raise_signal, signal.SIGTERM)
+    assert own.call(os.getpid) == process
+
+
+def fork_and_terminate():
+    fork = multiprocessing.get_context("fork")
+    started = fork.Event()
+    child = fork.Process(target=lambda: (started.set(), time.sleep(1000)))
+    child.start()
+    started.wait()
+    child.terminate()
+    child.join()
+    return child.exitcode
+
+
+def test_a_function_can_terminate_a_process_that_it_forked():
+    assert worker.Worker().call(fork_and_terminate, timeout=60) == -signal.SIGTERM
 
 
 def test_a_hung_worker_does_not_outlive_a_run_that_is_killed():
