@@ -155,6 +155,7 @@ def test_submit_sets_changes_and_removes_the_schedule(engines, cluster):
         each["name"]: each["value"] for each in cluster.get("workflow", started)["spec"]["arguments"]["parameters"]
     }
     assert json.loads(arguments["overrides"]) == {"policy.steps": 3}
+    assert "templates" in cluster.get("workflow", started)["spec"], "Argo may not have seen its template yet"
     # No garbage collector runs here, so it stays, marked to leave its workflows behind.
     assert cluster.get("cronworkflow", name)["metadata"]["finalizers"] == ["orphan"]
     submit("--namespace", "absent").refused("404", "namespace absent")

@@ -11,7 +11,8 @@ def test_distinct_pairs_and_wins():
     assert wins(torch.tensor([1.0, 2, 3]), torch.tensor([2.0, 2, 2])).tolist() == [0, 0.5, 1]
 
 
-def test_a_response_without_a_score_neither_ties_nor_is_negative():
-    scores = torch.tensor([1.0, torch.nan, -1])
-    assert wins(scores, torch.tensor([0, 0, torch.nan])).isnan().tolist() == [False, True, True]
-    assert above(scores, 0).nanmean() == 0.5
+def test_a_response_without_a_score_is_the_worst_beside_one_that_has_a_score():
+    ours, theirs = torch.tensor([1.0, torch.nan, -1, torch.nan]), torch.tensor([-2, 0, torch.nan, torch.nan])
+    won = wins(ours, theirs)
+    assert won[:3].tolist() == [1, 0, 1] and won[3].isnan()
+    assert above(ours, 0).nanmean() == 0.5

@@ -8,6 +8,7 @@ from trimtab.store.storage import _s3
 
 # It imports a file beside it, which --upload must take along. In a pod with HOLD set, rank 0 waits in that step until
 # the test has acted. The scorer pauses the training process and returns, since a signal soon ends a scorer that hangs.
+# With STAY_AWAKE the scorer itself waits, so that training's other threads go on.
 HOLDING = """
 import itertools, os, pathlib, psutil, threading, time
 from scorers import vowels
@@ -23,8 +24,11 @@ def hold(training):
 def score(prompts, responses):
     if str(next(calls)) == os.environ.get("HOLD") and os.environ.get("RANK", "0") == "0":
         training = psutil.Process().parent()
-        training.suspend()
-        threading.Thread(target=hold, args=[training]).start()
+        if os.environ.get("STAY_AWAKE"):
+            hold(training)
+        else:
+            training.suspend()
+            threading.Thread(target=hold, args=[training]).start()
     return vowels(prompts, responses)
 """
 

@@ -22,7 +22,7 @@ def tokenize_pod(**settings):
 # What to set, the pod that fails, and the words that Argo and MLflow must have for it.
 FAILURES = {
     "memory": (tokenize_pod(memory="64Mi"), "tokenize(0)", "OOMKilled", "ran out of memory"),
-    "data": ({"data__prompts": BROKEN_FILE}, "tokenize(0)", f"{BROKEN_FILE}, line 1", f"{BROKEN_FILE}, line 1"),
+    "data": ({"data__prompts": BROKEN_FILE}, "start(0)", f"{BROKEN_FILE}, line 1", f"{BROKEN_FILE}, line 1"),
     "image": (tokenize_pod(image=ABSENT_IMAGE, pending_timeout=WAIT), "pull-tokenize-pod", "Image", ABSENT_IMAGE),
     "room": (
         tokenize_pod(memory="900Ti", pending_timeout=WAIT),
@@ -57,8 +57,9 @@ def assert_nothing_is_left_in_the_way(project, workflow, good_config):
 def test_a_failure_is_named_and_not_retried(failing, case):
     (project, workflow, good_config), (_, pod, in_argo, in_mlflow) = failing[case], FAILURES[case]
     assert workflow.wait()["phase"] == "Failed"
-    assert in_argo in workflow.nodes()[pod]["message"] and "tokenize(1)" not in workflow.nodes()
-    assert workflow.output("verdict").startswith("Failed in tokenize") and in_mlflow in workflow.output("verdict")
+    step = "start" if case == "data" else "tokenize"  # the plan reads the data before any stage does
+    assert in_argo in workflow.nodes()[pod]["message"] and f"{step}(1)" not in workflow.nodes()
+    assert workflow.output("verdict").startswith(f"Failed in {step}") and in_mlflow in workflow.output("verdict")
     run = project.run_of(workflow)
     assert run.info.status == "FAILED" and in_mlflow in run.data.tags["trimtab.reasons"]
     assert_nothing_is_left_in_the_way(project, workflow, good_config)

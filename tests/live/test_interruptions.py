@@ -12,9 +12,10 @@ STEPS = itertools.count(13)  # a new number for each test, so that tuning is nev
 
 
 @pytest.fixture
-def held(first_runs, live):
+def held(request, first_runs, live):
     """A workflow whose tuning pod waits in its tenth step."""
-    live.set(policy__steps=next(STEPS), platform__stages={"tune-policy": {"env": {"HOLD": "10"}}})
+    env = {"HOLD": "10"} | getattr(request, "param", {})
+    live.set(policy__steps=next(STEPS), platform__stages={"tune-policy": {"env": env}})
     workflow = live.start()
     wait_for(lambda: "holding" in workflow.log("tune-policy(0)"))
     yield workflow
@@ -70,6 +71,7 @@ def test_the_next_run_closes_one_that_was_terminated_between_pods(first_runs, li
     assert not waiting.pods("--field-selector=status.phase=Pending")
 
 
+@pytest.mark.parametrize("held", [{"STAY_AWAKE": "1"}], indirect=True, ids=["awake"])
 def test_a_minute_without_mlflow_and_then_without_s3_loses_nothing(live, held):
     with live.namespace.cut_off("mlflow"):
         time.sleep(60)

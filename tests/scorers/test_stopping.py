@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -64,7 +65,11 @@ def test_a_hung_worker_does_not_outlive_a_run_that_is_killed():
     )
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)  # the worker holds stderr
     assert ended.returncode == -9
-    assert not psutil.pid_exists(left := int(ended.stdout)) or psutil.Process(left).status() == psutil.STATUS_ZOMBIE
+    with suppress(psutil.NoSuchProcess):
+        left, deadline = psutil.Process(int(ended.stdout)), time.monotonic() + 30
+        while left.status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
 
 
 def test_sigterm_ends_a_run_whose_scorer_hangs_in_training(project, monkeypatch):

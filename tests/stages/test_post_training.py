@@ -177,7 +177,7 @@ def noise(prompts, responses):
 """
 
 
-def test_evaluate_measures_only_the_responses_that_have_a_score(project):
+def test_evaluate_averages_the_scores_that_there_are_and_lets_no_unscored_response_win(project):
     patchy = {"function": f"{project.write('patchy.py', PATCHY)}:noise"}
     stages = project.scored_by(patchy, evaluate={"samples": 200, "judge": patchy}, data__validation_share=0.8).stages()
     evaluation, rows = metrics(stages, "evaluate"), history_of(stages["evaluate"]["uri"]).tables["samples"]
@@ -187,7 +187,9 @@ def test_evaluate_measures_only_the_responses_that_have_a_score(project):
         margin = evaluation[f"{name}_high"] - evaluation[name]
         assert margin == pytest.approx(2 * stdev(scores) / len(scores) ** 0.5, rel=0.3)
         pairs = [(row[name], row[f"{name}_base"]) for row in rows]
-        won = [(ours > theirs) + (ours == theirs) / 2 for ours, theirs in pairs if None not in (ours, theirs)]
+        lowest = min(score for pair in pairs for score in pair if score is not None)
+        filled = [[lowest if score is None else score for score in pair] for pair in pairs if pair != (None, None)]
+        won = [(ours > theirs) + (ours == theirs) / 2 for ours, theirs in filled]
         assert evaluation[win_rate] == pytest.approx(fmean(won))
 
 

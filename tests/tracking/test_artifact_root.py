@@ -13,6 +13,7 @@ from trimtab.registry.client import POLICY, Registry, write_manifest
 from trimtab.store.artifacts import Manifest
 from trimtab.tracking import run as run_module
 from trimtab.tracking.run import Run
+from trimtab.tracking.server import delete_artifacts
 
 pytestmark = pytest.mark.slow
 
@@ -68,5 +69,5 @@ def test_a_models_transfers_get_longer_than_other_requests(remote, monkeypatch):
     assert timeouts["PUT"] >= 3600 and timeouts["POST"] == int(os.environ["MLFLOW_HTTP_REQUEST_TIMEOUT"]) == 30
     registry.verify(version)
     assert timeouts["GET"] >= 3600
-    registry.expire(version)
+    delete_artifacts(version.source, uri)
     assert timeouts["DELETE"] >= 3600

@@ -38,11 +38,10 @@ class ArgoSubmission:
         """Start one run. With `until`, that run alone ends after that stage."""
         arguments = overrides_argument(self.config, overrides)
         template = self._apply()
-        # The run carries its own config, so that a later submission cannot change it while it waits for its turn.
+        # The run carries its whole spec. Argo may not have seen a new template yet, and a later submission must not
+        # change the run while it waits for its turn.
         values = {each["name"]: each["value"] for each in template["spec"]["arguments"]["parameters"]} | arguments
-        spec: Json = {"workflowTemplateRef": {"name": resource_name(self.config)}}
-        if until:  # it needs a shorter graph than the template's
-            spec, values["until"] = resources_for(self.config, values["config"], until)[0]["spec"], until
+        spec, values["until"] = resources_for(self.config, values["config"], until)[0]["spec"], until
         spec["arguments"] = {"parameters": [{"name": name, "value": value} for name, value in values.items()]}
         workflow = resource("Workflow", resource_name(self.config), spec)
         workflow["metadata"]["generateName"] = workflow["metadata"].pop("name") + "-"
