@@ -145,10 +145,12 @@ def submit(*words):
 
 def test_submit_sets_changes_and_removes_the_schedule(engines, cluster):
     name = submit().json["cron_workflow"]
-    cluster.must("patch", "cronworkflow", name, "--type=merge", "--patch", '{"spec": {"suspend": true}}')
+    earlier = {"spec": {"suspend": True, "workflowSpec": {"workflowTemplateRef": {"name": name}}}}
+    cluster.must("patch", "cronworkflow", name, "--type=merge", "--patch", json.dumps(earlier))
     assert submit("--set", "platform.schedule=30 4 * * 1").status == 0
     spec = cluster.get("cronworkflow", name)["spec"]
     assert spec["schedules"] == ["30 4 * * 1"] and spec["suspend"] and not cluster.get("workflows")["items"]
+    assert spec["workflowSpec"] == cluster.get("workflowtemplate", name)["spec"]
 
     started = submit("--set", "platform.schedule=null", "--override", "policy.steps=3").json["workflow"]
     arguments = {

@@ -44,7 +44,7 @@ def resources_for(config: Config, parameter: str, until: str = "") -> list[Json]
             "schedules": [platform.schedule],
             "timezone": platform.timezone,
             "concurrencyPolicy": "Forbid",
-            "workflowSpec": {"workflowTemplateRef": {"name": name}},
+            "workflowSpec": spec,  # Argo rejects a reference to a template that it has not seen yet
         }
         resources.append(resource("CronWorkflow", name, schedule))
     return resources

@@ -67,6 +67,8 @@ class ArgoSubmission:
         except ApiException as error:
             if error.status != 409:
                 raise
+            if wanted["kind"] == "CronWorkflow":  # a patch keeps old keys, and an earlier schedule named its template
+                wanted["spec"]["workflowSpec"] = wanted["spec"]["workflowSpec"] | {"workflowTemplateRef": None}
             self._api.patch_namespaced_custom_object(*path, wanted["metadata"]["name"], wanted)
 
     def _remove_schedule(self) -> None:
