@@ -106,7 +106,7 @@ class MonitoredLearner(Learner[Any]):
         self.taken += 1
         resampling = Resampling(self.prompts)
         values: dict[str, float] = {}
-        for name in [name for name in ("kl", "reward_raw", *WATCHED) if name in measured(columns)]:
+        for name in filter(measured(columns).__contains__, ("kl", "reward_raw", *WATCHED)):
             values |= resampling.mean(columns[name]).as_metrics(f"check/{name}")
         step.emit(Metrics(number, values))
 

@@ -79,8 +79,9 @@ class ChampionLog:
 
         The run that made a promotion may be killed before it can say so, and a deploy script would then miss it.
         """
-        uris, last, is_claimed = self.storage.files(self.folder), self._last(), False
-        for number in (number for number in self._numbers() if self._uri(number, "news") in uris):
+        uris, is_claimed = self.storage.files(self.folder), False
+        last = max(numbers := _numbers(uris), default=0)
+        for number in (number for number in numbers if self._uri(number, "news") in uris):
             change = self._read(number)
             if change.run_id == run_id or (change.run_id and number == last and change.champion == champion):
                 self.storage.write(told := self._uri(number, "told"), run_id.encode(), only_if_new=True)
@@ -110,17 +111,18 @@ class ChampionLog:
                 return change
 
     def _last(self) -> int:
-        return max(self._numbers(), default=0)
-
-    def _numbers(self) -> list[int]:
-        return [int(Path(uri).stem) for uri in self.storage.files(self.folder) if uri.endswith(".json")]
+        return max(_numbers(self.storage.files(self.folder)), default=0)
 
     def _unfinished(self) -> list[int]:
         uris = self.storage.files(self.folder)
-        return [number for number in self._numbers() if self._uri(number, "done") not in uris]
+        return [number for number in _numbers(uris) if self._uri(number, "done") not in uris]
 
     def _read(self, number: int) -> Change:
         return Change(**from_json(self.storage.read(self._uri(number)) or b"", self._uri(number)))
 
     def _uri(self, number: int, kind: str = "json") -> str:
         return f"{self.folder}/{number:06d}.{kind}"
+
+
+def _numbers(uris: list[str]) -> list[int]:
+    return [int(Path(uri).stem) for uri in uris if uri.endswith(".json")]
