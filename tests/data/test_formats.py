@@ -69,8 +69,8 @@ def test_an_array_is_read_through_a_window(tmp_path, monkeypatch):
     [
         ("a.jsonl.gz", PACKED[:200] + bytes(50) + PACKED[250:], "a.jsonl.gz is damaged"),
         ("a.jsonl.gz", PACKED[:-9], "a.jsonl.gz is damaged"),
-        ("a.jsonl", '{"id": ' + "7" * 5000 + "}", "line 1: Exceeds the limit"),
-        ("a.json", '[{"id": ' + "7" * 5000 + "}]", "row 1: Exceeds the limit"),
+        ("a.jsonl", '{"id": ' + "7" * 5000 + "}", "line 1: it holds a number of more than 4,300 digits"),
+        ("a.json", '[{"id": ' + "7" * 5000 + "}]", "row 1: it holds a number of more than 4,300 digits"),
         ("a.jsonl", [{"responses": ["x", "y"], "scores": [1, 10**400]}], "line 1: in scores, 1000"),
         ("a.jsonl", [PAIR, PAIR | {"rejected": True}], "line 2: in rejected, True is neither"),
         ("a.jsonl", '{"chosen": "x", "chosen": "y"}', "line 1: it has the key 'chosen' twice"),

@@ -136,4 +136,10 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_object)
+def _integer(digits: str) -> int:
+    if len(digits) > 4300:  # Python's own limit
+        raise ValueError("it holds a number of more than 4,300 digits, the limit. Put it in quotes")
+    return int(digits)
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_int=_integer)
