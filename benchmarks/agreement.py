@@ -68,7 +68,7 @@ def our_loss(method, rows, reference, tuned, folder):
         table = Split.read(folder).train
         settings = checked(PolicyConfig, {"method": method, "beta": BETA, "batch_size": ROWS, "epochs": 2}, method)
         learner = settings.build(Task(policy, [], None, 0, rows=table, held_out_rows=table))
-        learner.read_reference()
+        learner.prepare(0)
     policy.lm.load_state_dict(tuned.state_dict())
     step = Step(1 if method == "sft" else 2, 0, lambda event: None)  # the first would read the reference again
     loss = learner.means(next(learner.batches(step)))["loss"].item()

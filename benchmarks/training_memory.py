@@ -31,9 +31,9 @@ ROWS, PROMPT_TOKENS, GENERATION = 8, 120, Generation(max_new_tokens=8)
 LEAN = {"lora_rank": 16, "gradient_checkpointing": True}
 # Width and layers, and the settings to train each with.
 CASES = {
-    (512, 8): [RewardSettings(batch_size=ROWS), RLOOSettings(steps=2, batch_size=ROWS, samples_per_prompt=2)],
+    (512, 8): [RewardSettings(epochs=1, batch_size=ROWS), RLOOSettings(steps=2, batch_size=ROWS, samples_per_prompt=2)],
     (1024, 16): [
-        RewardSettings(batch_size=ROWS),
+        RewardSettings(epochs=1, batch_size=ROWS),
         RLOOSettings(steps=2, batch_size=ROWS, samples_per_prompt=2),
         RLOOSettings(steps=2, batch_size=ROWS, samples_per_prompt=2, **LEAN),
     ],

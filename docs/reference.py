@@ -10,6 +10,7 @@ PAGE, MARK = Path(__file__).with_name("config.md"), "<!-- `make pipeline` writes
 SCHEMA = Config.model_json_schema()
 SECTIONS = {
     "data": "Data",
+    "data.validation": "Validation",
     "sft": "SFTSettings",
     "label": "Label",
     "reward": "Reward",

@@ -55,7 +55,7 @@ def test_the_training_core_runs_without_the_pipelines_packages():
     files.remove(SOURCE / "models/roles.py")  # it reads a whole config
     modules = [".".join(path.relative_to(SOURCE.parent).with_suffix("").parts) for path in files]
     code = f"{HIDE_PIPELINE_PACKAGES}\nfor name in sys.argv[1:]: __import__(name)"
-    command = [sys.executable, "-c", code, *modules, "trimtab.evaluation.alarm", "trimtab.tuned"]
+    command = [sys.executable, "-c", code, *modules, "trimtab.evaluation.monitor", "trimtab.tuned"]
     subprocess.run(command, cwd=SOURCE.parent, check=True)
 
 

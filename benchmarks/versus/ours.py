@@ -48,7 +48,7 @@ def learner_of(run, network, reward):
     name = run.workload.name
     shared = {"learning_rate": run.rate, "schedule": "constant", "warmup_steps": run.workload.warmup_steps}
     if name == "reward":
-        return RewardModelling(network, comparisons(run.rows), RewardSettings(batch_size=PAIRS, **shared))
+        return RewardModelling(network, comparisons(run.rows), RewardSettings(epochs=1, batch_size=PAIRS, **shared))
     # A learner also measures held-out rows, which is the referee's work here. So it gets only one.
     if name == "sft":
         rows = [demonstration(ids[:1], ids[1:]) for ids in run.rows]

@@ -43,7 +43,7 @@ def make_reward_model(model, pairs, end, folder):
     rows = [(prompt, good + end * (n % 2), bad + end * (n % 2)) for n, (prompt, good, bad) in enumerate(pairs)]
     network = RewardModel.new(model, "{prompt}", "auto", seed=0)
     train(
-        RewardModelling(network, comparisons(rows), RewardSettings(learning_rate=1e-4, batch_size=8)),
+        RewardModelling(network, comparisons(rows), RewardSettings(epochs=1, learning_rate=1e-4, batch_size=8)),
         0,
         lambda event: None,
     )

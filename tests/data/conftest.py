@@ -44,9 +44,9 @@ def prepare(tmp_path, plain_codec, caplog):
         caplog.clear()
         with caplog.at_level(logging.WARNING):
             if key == "prompts":
-                report, tables = write_prompts(roles, codec, 1, tmp_path)[0], ("prompts",)
+                report, tables = write_prompts(roles, codec, 1, tmp_path), ("prompts",)
             elif key == "texts":
-                report, tables = write_texts(roles, codec, set(), False, tmp_path), ("texts",)
+                report, tables = write_texts(roles, codec, False, tmp_path), ("texts",)
             elif key == "demonstrations":
                 report = write_demonstrations(data, sources, codec, tmp_path)
             else:

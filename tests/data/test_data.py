@@ -17,8 +17,9 @@ from trimtab.config.data import Data
 from trimtab.data.codec import Codec
 from trimtab.data.comparisons import ComparisonWriter
 from trimtab.data.records import Reader, clean_spacing
+from trimtab.data.roles import OVERLAP
 from trimtab.data.sources import DataFile, Sources
-from trimtab.data.split import prompt_id, recorded_ids, split_key
+from trimtab.data.split import split_key
 from trimtab.data.truncation import fit_comparison
 from trimtab.errors import InputError
 
@@ -59,7 +60,7 @@ def tokenised(tmp_path, models):
         sources, data = Sources(tmp_path, ""), Data(preferences=str(path), **PLANNED | settings)
         ComparisonWriter(data, sources, Reader(data.columns), Codec.load(models())).write([], tmp_path)
         return [
-            pq.read_table(tmp_path / f"{side}.parquet").drop_columns("prompt_id").to_pylist()
+            pq.read_table(tmp_path / f"{side}.parquet").drop_columns(["prompt_id", "aliases"]).to_pylist()
             for side in ("train", "validation")
         ]
 
@@ -211,8 +212,8 @@ def test_a_question_has_one_split_key_as_text_as_a_turn_and_at_any_point_of_its_
         turn = [{"role": "user", "content": question}]
         dialogue = [*turn, {"role": "assistant", "content": "So."}, {"role": "user", "content": sentence(rng, PLAIN)}]
         assert split_key(question) == split_key(turn) == split_key(dialogue) != split_key(f"{question} no")
-        assert split_key(question, template="Q: {prompt}") == split_key(f"Q: {question}")
-        assert {prompt_id(question), prompt_id(turn), prompt_id(dialogue)} == recorded_ids(dialogue)
+        assert split_key(question) == split_key([{"role": "user", "content": f"Q: {question}"}], template="Q: {prompt}")
+        assert split_key([{"role": "system", "content": "Be kind."}, *dialogue]) == split_key(f"Be kind.\n\n{question}")
 
 
 def test_a_cut_fits_the_limit_and_keeps_a_pairs_first_difference(models):
@@ -233,8 +234,10 @@ def test_validate_accounts_for_every_row(project):
     project.write("pairs.jsonl", rows)
     data = project.set(data__validation=project.write("dev.jsonl", [rows[5], *pairs(3, seed=9)])).validate()
     found, where = data["preferences"], f"{project.folder}/pairs.jsonl, line"
-    assert (found["rows"], found["dropped"]) == (23, {"identical or tied responses": 1, "empty response": 1})
+    dropped = {"identical or tied responses": 1, "empty response": 1, OVERLAP: 1}
+    assert (found["rows"], found["dropped"]) == (22, dropped)
     assert found["places"] == {
+        OVERLAP: [f"{where} 6"],
         "duplicates": [f"{where} 21"],
         "contradictions": [f"{where} 22"],
         "identical or tied responses": [f"{where} 23"],
@@ -244,7 +247,7 @@ def test_validate_accounts_for_every_row(project):
     assert (
         found["tokens"]["p50"] < 20 < 90 < found["tokens"]["p100"] and found["example"]["prompt"] == rows[0]["prompt"]
     )
-    assert (data["validation"]["rows"], data["validation"]["overlap"]) == (4, 1)
+    assert data["validation"]["rows"] == 4
     assert f"1 dropped for empty response: {where} 24" in project("validate").out
     project("run", "--set", "data.max_dropped_share=0.05").refused("too many of its 25 rows", "line 23")
 

@@ -35,11 +35,6 @@ def gated(project):
     return project.learning(steps=8, evaluate__samples=32, monitor__checks=0, promote={"samples": 64})
 
 
-@pytest.fixture(autouse=True)
-def no_charts(monkeypatch):
-    monkeypatch.setattr("trimtab.evaluation.report.draw", lambda *_: {"against_kl": [], "curves": [], "reward": []})
-
-
 def verdict(project, *changes):
     result = project.run(*(f"--set={change}" for change in changes))
     return result["stages"]["promote"]["metrics"], result["stages"]["promote"]["reasons"], result

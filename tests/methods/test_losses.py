@@ -163,9 +163,9 @@ def test_ilql():
 def test_the_reward_model():
     scores = torch.tensor([0, log(3), 0, 0, log(2)], requires_grad=True)
     rows = [Comparison([], [[1], [2]], [1]), Comparison([], [[1], [2], [3]], [0, 2])]
-    loss = RewardModelling(lambda branches: scores, rows, RewardSettings(batch_size=16)).means(Comparisons(rows))[
-        "loss"
-    ]
+    loss = RewardModelling(lambda branches: scores, rows, RewardSettings(epochs=1, batch_size=16)).means(
+        Comparisons(rows)
+    )["loss"]
     loss.backward()
     # The softmaxes are (1/4, 3/4) and (1/4, 1/4, 1/2). Two best responses share the label.
     assert loss.item() == pytest.approx((log(4 / 3) + (log(4) + log(2)) / 2) / 2)

@@ -64,7 +64,7 @@ def test_dpo_on_sampled_pairs_reaches_the_kl_penalised_optimum():
 @pytest.mark.slow
 def test_the_dpo_loss_over_all_pairs_is_least_at_that_optimum():
     learner = learner_on([Comparison([0], RESPONSES, [0])], DPOSettings(beta=BETA))
-    learner.read_reference()
+    learner.prepare(0)
     everything = WithReference(learner.rows, learner.reference_logp)
     pairs = torch.tensor(list(itertools.permutations(range(125), 2)))
     chance, first_wins = (REWARDS[pairs[:, 0]] - REWARDS[pairs[:, 1]]).sigmoid(), torch.tensor([True, False])
@@ -85,7 +85,7 @@ def test_the_dpo_loss_over_all_pairs_is_least_at_that_optimum():
 
 def moved_batch(learner):
     """The first batch, once the policy has left its reference. Also returns each response's exact log-ratio."""
-    learner.read_reference()
+    learner.prepare(0)
     with torch.no_grad():
         learner.policy.lm.head.weight[:2] += 0.7 * torch.arange(31).cos() + 0.8
     return next(learner.batches(Step(2, 0, lambda event: None))), log_probs(learner.policy) - LOG_BASE

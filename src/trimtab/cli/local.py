@@ -68,6 +68,9 @@ def _show_validation(result: Result) -> None:
         say(f"{key} gave {', '.join(cell(score) or 'no score' for score in scores)} to made-up responses")
     for line in in_lines(result["plan"]):
         say(line)
+    if gate := result.get("gate"):
+        shown = f"a lead of {gate['lead']} standard deviations, four times in five" if gate["lead"] else "no lead"
+        say(f"The gate will have {gate['rows']} {gate['unit']}. They can show {shown}.")
     say("Estimated memory: " + ", ".join(f"{gb} GB for {stage}" for stage, gb in result["memory_gb"].items()))
     say(f"The config is valid. Its stages are {', '.join(result['stages'])}.")
 

@@ -4,6 +4,7 @@ import shlex
 
 from trimtab.cli.output import Result, cell, say, show_table
 from trimtab.config.schema import Config
+from trimtab.evaluation.report import health_checks
 from trimtab.models.lineage import tuned_by
 from trimtab.redaction import without_login
 from trimtab.runtime.mirror import history_of
@@ -31,6 +32,8 @@ def show_summary(config: Config, outcome: Result) -> None:
         say(f"Warning: {warning}")
     if evaluation := stages.get("evaluate"):
         _show_evaluation(evaluation)
+    if promote := stages.get("promote"):
+        _show_gate(promote)
 
     say("")
     if tuned := stages.get(tuned_by(stages)):
@@ -44,16 +47,7 @@ def show_summary(config: Config, outcome: Result) -> None:
 
 def _show_evaluation(evaluation: Result) -> None:
     samples, metrics = history_of(evaluation["uri"]).tables.get("samples", []), evaluation["metrics"]
-    rows = [
-        (
-            row["prompt"] if isinstance(row["prompt"], str) else row["prompt"][-1]["content"],
-            row["response_base"],
-            row["response"],
-        )
-        for row in samples[:: max(1, len(samples) // SAMPLES)][:SAMPLES]
-    ]
-    say("")
-    show_table(("Prompt", "Before", "After"), ([" ".join(text.split())[:300] for text in row] for row in rows), True)
+    _show_responses(("Before", "After"), samples, "response_base")
     constraints = [name.removesuffix("_target") for name in metrics if name.endswith("_target")]
     titles = COMPARED | {name: f"{name} (target {metrics[f'{name}_target']:g})" for name in constraints}
     suites = [name for name in metrics if name.startswith("suite/") and f"{name}_base" in metrics]
@@ -61,3 +55,27 @@ def _show_evaluation(evaluation: Result) -> None:
     for name, title in titles.items():
         if {name, f"{name}_base"} <= metrics.keys():
             say(f"{title}: {metrics[f'{name}_base']:.2f} before, {metrics[name]:.2f} after")
+
+
+def _show_gate(promote: Result) -> None:
+    metrics, rows = promote["metrics"], []
+    if metrics.get("champion_version"):  # against the base model, `evaluate` has shown some
+        _show_responses(
+            ("Champion", "Challenger"), history_of(promote["uri"]).tables.get("side_by_side", []), "response_rival"
+        )
+    for name in health_checks(metrics):
+        value, others, passed = (metrics[f"health/{name}{end}"] for end in ("", "_others", "_passed"))
+        rows.append((name, f"{value:.2f}", f"{others:.2f}", "passed" if passed else "FAILED"))
+    if rows:
+        say("")
+        show_table(("Health check", "Challenger", "Best other model", "Result"), rows)
+
+
+def _show_responses(titles: tuple[str, str], samples: list[Result], other: str) -> None:
+    rows = [
+        (row["prompt"] if isinstance(row["prompt"], str) else row["prompt"][-1]["content"], row[other], row["response"])
+        for row in samples[:: max(1, len(samples) // SAMPLES)][:SAMPLES]
+    ]
+    if rows:
+        say("")
+        show_table(("Prompt", *titles), ([" ".join(text.split())[:300] for text in row] for row in rows), True)

@@ -1,5 +1,6 @@
 """The settings of the training core. They are plain dataclasses, so that the core runs without pydantic."""
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -13,6 +14,7 @@ from trimtab.config.sizing import (
     Rates,
     Workload,
     batch_for,
+    clamp,
     epochs_for,
     in_words,
 )
@@ -20,6 +22,7 @@ from trimtab.config.sizing import (
 Precision = Literal["auto", "fp32", "bf16"]
 
 NEW_TOKENS = 512  # for a response, where no data says how long one is
+FEWEST_CHECKS, MOST_CHECKS = 4, 32
 ROWS_AT_ONCE, TOKENS_A_PASS = 64, 2048  # unless the user, or a lack of memory, asks for other numbers
 
 
@@ -111,16 +114,35 @@ class SFTSettings(Training):
 class RewardSettings(Training):
     rates = REWARD_MODEL
 
-    epochs: int = setting(1, "Passes over the comparisons.", ge=1, le=10_000)
+    epochs: Planned[int] = planned("Passes over the comparisons.", ge=1, le=10_000)
     batch_size: Planned[int] = planned("Comparisons a step.", ge=1, le=65_536)
     warmup_steps: int = setting(10, "Steps over which the rate rises. A new head's first gradients are wild.", ge=0)
 
     def choices(self, workload: Workload) -> Choices:
-        return super().choices(workload) | {"batch_size": batch_for(workload.rows, 8, bool(self.lora_rank))}
+        batch = batch_for(workload.rows, 8, bool(self.lora_rank))
+        epochs, why = epochs_for(workload.rows, self.batch_size or batch.value)
+        return super().choices(workload) | {"batch_size": batch, "epochs": Choice(int(epochs), why)}
 
 
 @dataclass(frozen=True, kw_only=True)
 class MonitorSettings:
-    checks: int = setting(4, "With a judge, how often tuning pauses to consult it. 0 for never.", ge=0, le=10_000)
-    samples: int = setting(64, "Responses in each check.", ge=4, le=10**6)
-    stop_early: bool = setting(False, "On an alarm, stop and keep the weights that the judge liked best.")
+    checks: int | None = setting(
+        None,
+        "How often training pauses to check the model. Default: 4, or once an epoch. 0 for never.",
+        ge=0,
+        le=10_000,
+    )
+    samples: int | None = setting(
+        None, "Responses in each check. Default: 64 if they are scored, else 16.", ge=4, le=10**6
+    )
+    stop_early: bool = setting(False, "Stop at the first alarm. If no check was sound, keep the untuned weights.")
+
+    @property
+    def is_on(self) -> bool:
+        return self.checks != 0
+
+    def checks_for(self, epochs: float) -> int:
+        return self.checks or clamp(math.ceil(epochs), FEWEST_CHECKS, MOST_CHECKS)
+
+    def samples_for(self, are_scored: bool) -> int:
+        return self.samples or (64 if are_scored else 16)

@@ -1,9 +1,9 @@
 """The `data` section: where the rows are, and how they become text."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, cast
+from typing import TYPE_CHECKING, Annotated, Literal, Self, cast
 
-from pydantic import AfterValidator, Field, JsonValue, PlainSerializer, ValidationInfo
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PlainSerializer, ValidationInfo, model_validator
 
 from trimtab.config.columns import COLUMN_NAMES
 from trimtab.config.locations import DataSource, Text, path_or_hub_id
@@ -56,13 +56,34 @@ class WinnerValues(Section):
     tie: list[int | str] = Field([], description="The values that say that neither did.")
 
 
+class Validation(Section):
+    source: DataSource | None = Field(None, description="What `validation: FILE` sets, for any role that it fits.")
+    prompts: DataSource | None = Field(None, description="Prompts to test on.")
+    preferences: DataSource | None = Field(None, description="Comparisons to test on.")
+    feedback: DataSource | None = Field(None, description="Feedback to test on.")
+    texts: DataSource | None = Field(None, description="Texts to test on.")
+    demonstrations: DataSource | None = Field(None, description="Demonstrations to test on.")
+
+    @model_validator(mode="after")
+    def _has_one_form(self) -> Self:
+        if bool(self.source) == any(source for role, source in self if role != "source"):
+            raise ValueError("name one file, or a file for each role: {prompts: test.jsonl}")
+        return self
+
+
+ValidationSources = Annotated[
+    Validation,
+    BeforeValidator(lambda v: {"source": v} if isinstance(v, str) else v, json_schema_input_type=Validation | str),
+]
+
+
 class Data(Section):
     demonstrations: DataSource | None = Field(None, description="Dialogues or completions for the `sft` stage.")
     feedback: DataSource | None = Field(None, description="Responses that are each marked good or bad.")
     preferences: DataSource | None = Field(
         None, description="Comparisons, for a reward model or for the policy itself."
     )
-    validation: DataSource | None = Field(None, description="Comparisons or feedback to test on. Default: split off.")
+    validation: ValidationSources | None = Field(None, description="Your own test split. Default: split off.")
     prompts: DataSource | None = Field(
         None, description="Other columns reach the scorers. Default: the other data's prompts, else one empty prompt."
     )
@@ -97,9 +118,14 @@ class Data(Section):
     @property
     def roles(self) -> list[str]:
         """The roles that have data. The first of them gives the run its prompts."""
-        every = ("prompts", "preferences", "feedback", "texts", "demonstrations", "validation")
+        every = ("prompts", "preferences", "feedback", "texts", "demonstrations")
         return [role for role in every if getattr(self, role)]
 
     @property
+    def role_of_examples(self) -> str | None:
+        """The role that says what a good response is. A later stage's data overrules an earlier one's."""
+        return next((role for role in ("preferences", "feedback", "demonstrations") if getattr(self, role)), None)
+
+    @property
     def role_of_prompts(self) -> str | None:
-        return next((role for role in self.roles if role != "validation"), None)
+        return next(iter(self.roles), None)

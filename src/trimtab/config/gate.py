@@ -34,6 +34,9 @@ class Evaluate(Section):
     suites: dict[Annotated[Name, AfterValidator(_suite_name)], Suite] = Field(
         {}, description="Behaviour that must not get worse, by name."
     )
+    skip_health: list[Literal["unfinished", "repetitive", "empty", "alike", "text_loss"]] = Field(
+        [], description="[Health checks](evaluation.md#health) that do not suit the task, in every stage."
+    )
 
 
 class Limit(Section):

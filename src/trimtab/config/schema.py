@@ -102,11 +102,17 @@ class Config(Section):
 
     @property
     def trains_reward(self) -> bool:
-        return bool(self.data.preferences or self.label) and not (self.reward.scorer or self.policy_data)
+        """Whether a reward model is trained, for tuning or only as the gate's referee."""
+        return self.trains_referee or (self.has_reward and not self.reward.scorer)
+
+    @property
+    def trains_referee(self) -> bool:
+        """Whether the gate needs a reward model of its own, since nothing else can score a response."""
+        return bool(self.policy_data and self.promote and not (self.evaluate.judge or self.reward.scorer))
 
     @property
     def has_reward(self) -> bool:
-        return self.trains_reward or self.reward.scorer is not None
+        return bool(self.reward.scorer or ((self.data.preferences or self.label) and not self.policy_data))
 
     @property
     def policy_data(self) -> str | None:
@@ -156,7 +162,8 @@ class Config(Section):
 
     def role_of(self, stage: str) -> str:
         """Return the data that a training stage learns from."""
-        return {"sft": "demonstrations", "train-reward": "preferences"}.get(stage, self.policy.learns_from)
+        graded = "feedback" if self.data.feedback else "preferences"
+        return {"sft": "demonstrations", "train-reward": graded}.get(stage, self.policy.learns_from)
 
     def written(self, relocate: Callable[[Kind, str], str] | None = None) -> dict[str, Any]:
         """As a user would write it: without defaults, so that the method can still be changed."""
@@ -185,8 +192,9 @@ class Config(Section):
             raise ValueError("label makes data for a reward model, which reward.scorer replaces. Keep one.")
         if self.reward.scorer and (self.reward.model or self.reward.min_accuracy):
             raise ValueError("reward.scorer replaces the reward model, so remove reward's other keys.")
-        if data.validation and not (data.preferences or self.label or data.feedback):
-            raise ValueError("data.validation holds comparisons, so it needs data.preferences, label or data.feedback.")
+        for role, source in data.validation or ():
+            if source and role not in ("source", "prompts", *data.roles, *["preferences"] * bool(self.label)):
+                raise ValueError(f"data.validation.{role} tests what is learned from data.{role}. Set that too.")
         if self.policy_data == "preferences" and not (data.preferences or self.label):
             raise ValueError(f"policy.method: {self.policy.method} learns from comparisons. Set data.preferences.")
         if (self.policy_data == "feedback") != bool(data.feedback) or (
@@ -194,7 +202,7 @@ class Config(Section):
         ):
             takers = [name for name, path in METHODS.items() if resolve_name(path).learns_from == "feedback"]
             raise ValueError(f"data.feedback and method {' or '.join(takers)} go together, without comparisons.")
-        if self.policy_data and (self.reward.model or self.reward.min_accuracy):
+        if self.policy_data and not self.trains_referee and (self.reward.model or self.reward.min_accuracy):
             raise ValueError(f"policy.method: {self.policy.method} trains no reward model, so remove reward's keys.")
         if self.sft != SFTSettings() and not data.demonstrations:
             raise ValueError("sft learns from demonstrations. Set data.demonstrations.")
@@ -207,8 +215,6 @@ class Config(Section):
             )
         if self.promote and self.rewards_in_texts and not self.evaluate.judge:
             raise ValueError("promote needs a scorer to compare models by. Set evaluate.judge.")
-        if self.monitor.stop_early and not (self.evaluate.judge and self.has_reward):
-            raise ValueError("monitor.stop_early compares a reward with a judge. Set both.")
         return self
 
     @model_validator(mode="after")

@@ -1,19 +1,20 @@
 """Read, check, split and tokenise graded responses: comparisons, or single responses marked good or bad."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from trimtab.config.data import Data
 from trimtab.data.codec import Codec
-from trimtab.data.content import Content, Response, as_message, without_reasoning
+from trimtab.data.content import Content, Response, as_message, shared_length, without_reasoning
+from trimtab.data.leaks import aliases
 from trimtab.data.records import Preference, Reader
-from trimtab.data.repeats import Repeats, Seen
+from trimtab.data.repeats import Repeats
+from trimtab.data.roles import Exchange, Part, Roles
 from trimtab.data.rows import Row, blaming
 from trimtab.data.sources import DataFile, Sources
-from trimtab.data.split import is_held_out, prompt_id, split_key
 from trimtab.data.tally import Report, Tally
 from trimtab.data.token_tables import COMPARISONS, TableWriter
 from trimtab.data.truncation import Fitted, fit, fit_comparison, leaving_room
@@ -34,57 +35,44 @@ class ComparisonWriter:
     codec: Codec
     policy_data: str | None = None  # "preferences" or "feedback" if the policy learns from them, and not a reward model
 
-    def write(self, labels: list[DataFile], folder: Path) -> Report:
+    def write(self, labels: list[DataFile], folder: Path, purpose: str = "") -> Report:
         """Write train.parquet and validation.parquet. `labels` are the `label` stage's comparisons, if it has run."""
-        data, held_count, good_count = self.data, 0, 0
-        role = "feedback" if self.policy_data == "feedback" else "preferences"
-        source = getattr(data, role)
-        writer = self if source else replace(self, reader=Reader({}))
-        files, trained_on = self.sources.data(source) if source else labels, Seen()
-        tally = Tally(f"data.{role}" if source else "label", COMPARISON_REMARKS, writer.reader.survey(files))
+        role, roles = "feedback" if self.data.feedback else "preferences", Roles(self.data, self.sources, self.reader)
+        report, good_count = {}, 0
         with (
             TableWriter(folder / "train.parquet", COMPARISONS) as train,
             TableWriter(folder / "validation.parquet", COMPARISONS) as validation,
         ):
-            for key, id_, comparisons in writer._comparisons(files, tally):
-                held = not data.validation and is_held_out(key, data.validation_share)
-                held_count += held
-                good_count += not held and bool(comparisons[0]["best"])
-                for comparison in comparisons:
-                    (validation if held else train).add(**comparison, prompt_id=id_)
-                if data.validation:
-                    trained_on.add(key)
-            report = {role: tally.close(data.max_dropped_share) | {"held_out": held_count}}
-            if data.validation:
-                report["validation"] = self._write_validation(data.validation, validation, trained_on)
+            for part in [Part(role, labels)] * bool(labels) + roles.parts(role):
+                is_label, held_count = part.files is labels, 0
+                reader = Reader({}) if is_label else self.reader  # data.columns names the user's columns
+                name = "label" if is_label else f"data.{part.name}"
+                tally = Tally(name + purpose, COMPARISON_REMARKS, reader.survey(part.files))
+                for exchange, held, comparisons in self._comparisons(roles.sided(part, tally, reader), tally):
+                    held_count += held
+                    good_count += not held and bool(comparisons[0]["best"])
+                    for comparison in comparisons:
+                        known_by = {"prompt_id": roles.key(exchange), "aliases": aliases(exchange)}
+                        (validation if held else train).add(**comparison, **known_by)
+                report[part.name] = tally.close(self.data.max_dropped_share) | {"held_out": held_count}
         if role == "feedback" and good_count in (0, train.count):
             raise InputError(
-                f"{source}: {good_count} of the {train.count} training rows are marked good. Add rows of both labels."
+                f"{self.data.feedback}: {good_count} of the {train.count} training rows are marked good. "
+                "Add rows of both labels."
             )
-        if not (train.count and validation.count):
+        if role in report and not (train.count and validation.count) and not self.data.validation:
             log.warning("There are too few prompts to hold any out, so accuracy is that on the training data.")
             report[role]["held_out"] = 0
         return report
 
-    def check_validation(self, source: str, folder: Path) -> Report:
-        with TableWriter(folder / "validation.parquet", COMPARISONS) as table:
-            return {"validation": self._write_validation(source, table, Seen())}
-
-    def _write_validation(self, source: str, table: TableWriter, trained_on: Seen) -> dict[str, Any]:
-        files = self.sources.data(source)
-        tally = Tally("data.validation", (*COMPARISON_REMARKS, "overlap"), self.reader.survey(files))
-        for _, id_, comparisons in self._comparisons(files, tally, trained_on):
-            for comparison in comparisons:
-                table.add(**comparison, prompt_id=id_)
-        return tally.close(self.data.max_dropped_share)
-
     def _comparisons(
-        self, files: list[DataFile], tally: Tally, trained_on: Seen | None = None
-    ) -> Iterator[tuple[int, int, list[dict[str, Any]]]]:
-        """Yield each row's split key, its prompt's id, and the comparisons that it makes."""
-        repeats, is_feedback = Repeats(), self.policy_data == "feedback"
-        for row, preference in (self.reader.feedback if is_feedback else self.reader.preferences)(files, tally):
-            prompt, responses, grades = preference
+        self, exchanges: Iterable[tuple[Exchange, bool]], tally: Tally
+    ) -> Iterator[tuple[Exchange, bool, list[dict[str, Any]]]]:
+        """Yield each row that can be learned from, whether it is held out, and the comparisons that it makes."""
+        repeats, is_feedback = Repeats(), bool(self.data.feedback)
+        for exchange, held in exchanges:
+            row, prompt, responses, grades = exchange
+            preference = Preference(prompt, responses, list(grades))
             if flaw := row.flaw or _lack(responses, is_feedback):
                 tally.drop(row, flaw)
                 continue
@@ -95,7 +83,7 @@ class ComparisonWriter:
                 if (shorter := leaving_room(self.codec, turns, length, self.data.max_length)) != turns:
                     sequences, prompt_length = self._encoded(row, shorter, answers)
                 unrendered = is_partly_unrendered(self.codec, turns, answers) and "unrendered"
-            fitted = self._fitted(Preference(turns, answers, grades), sequences, prompt_length)
+            fitted = self._fitted(Preference(turns, answers, preference.grades), sequences, prompt_length)
             reasoning = "" if self.policy_data else next(filter(None, map(_reasoning, responses)), "")
             tally.removed = tally.removed or reasoning
             if not fitted:
@@ -105,14 +93,12 @@ class ComparisonWriter:
                 tally.drop(row, "responses that differ only past max_length")
             else:
                 cut = (shorter != turns or any(each.truncated for each, _ in fitted)) and "truncated"
-                key = split_key(prompt, responses, self.data.prompt_template)
-                leaks = trained_on is not None and key in trained_on and "overlap"
-                repeat = repeats.note(prompt, list(map(str, responses)), grades)
+                repeat = repeats.note(prompt, list(map(str, responses)), preference.grades)
                 bare = is_feedback and not prompt and "no_prompt"
-                remarks = (cut, leaks, bare, unrendered, reasoning and "reasoning", repeat)
+                remarks = (cut, bare, unrendered, reasoning and "reasoning", repeat)
                 tally.keep(row, preference._asdict(), length, *remarks)
                 tally.rendered = tally.rendered or self._rendered(fitted[0][0], prompt_length)
-                yield key, prompt_id(prompt), [_as_row(*each, prompt_length) for each in fitted]
+                yield exchange, held, [_as_row(*each, prompt_length) for each in fitted]
 
     def _encoded(self, row: Row, prompt: Content, responses: Sequence[Response]) -> tuple[list[list[int]], int]:
         """Return each response's whole sequence, and the place of the first token that earns loss in the first."""
@@ -121,14 +107,14 @@ class ComparisonWriter:
             turns = [encode_turn(self.codec, prompt, response, is_finished) for response, is_finished in ended]
             return [turn.prompt + turn.response for turn in turns], len(turns[0].prompt)
         sequences = [self.codec.scored_ids(prompt, response, is_finished) for response, is_finished in ended]
-        return sequences, len(sequences[0]) - 1
+        return sequences, shared_length([self.codec.encode(prompt), sequences[0][:-1]])
 
     def _fitted(
         self, preference: Preference, sequences: list[list[int]], prompt_length: int
     ) -> list[tuple[Fitted, list[int]]]:
         """Return the comparisons that a row makes, cut to the limit, each with the indexes of its best responses."""
         codec, limit, is_chat = self.codec, self.data.max_length, not isinstance(preference.prompt, str)
-        if self.policy_data == "feedback":
+        if self.data.feedback:
             [ids], [grade] = sequences, preference.grades
             return [(fit(codec, ids[:prompt_length], [ids[prompt_length:]], limit, is_chat), [0] * int(grade))]
         rounds = _rounds(sequences, preference)

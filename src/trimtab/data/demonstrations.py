@@ -3,15 +3,15 @@
 import logging
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from trimtab.config.data import Data
 from trimtab.data.codec import Codec
 from trimtab.data.content import Content
 from trimtab.data.records import Reader
-from trimtab.data.roles import Roles
+from trimtab.data.roles import Part, Roles
 from trimtab.data.rows import blaming
 from trimtab.data.sources import Sources
-from trimtab.data.split import first_prompt, prompt_id
 from trimtab.data.tally import Report, Tally
 from trimtab.data.token_tables import DEMONSTRATIONS, Split, TableWriter
 from trimtab.data.truncation import fit, leaving_room
@@ -23,32 +23,36 @@ log = logging.getLogger(__name__)
 def write_demonstrations(data: Data, sources: Sources, codec: Codec, folder: Path) -> Report:
     """Write train.parquet and validation.parquet."""
     roles = Roles(data, sources, Reader.of(data, codec.tokenizer))
-    tally, held_count = Tally("data.demonstrations", survey=roles.reader.survey(roles.files("demonstrations"))), 0
     with (
         TableWriter(folder / "train.parquet", DEMONSTRATIONS) as train,
         TableWriter(folder / "validation.parquet", DEMONSTRATIONS) as validation,
     ):
-        for exchange in roles.read("demonstrations", tally):
-            row, prompt, [response] = exchange
-            if not str(response).strip():
-                tally.drop(row, "empty response")
-                continue
-            with blaming(row):
-                turns, [answer] = codec.exchange_as_read(prompt, [response])
-                whole = encode_dialogue(codec, turns, answer)
-                unrendered = is_partly_unrendered(codec, turns, [answer]) and "unrendered"
-                fitted = [_fit(codec, each, turns, data.max_length) for each in whole]
-            held = roles.is_held_out(exchange)
-            held_count += held
-            for each in fitted:
-                (validation if held else train).add(**each._asdict(), prompt_id=prompt_id(first_prompt(prompt)))
-            remarks = (fitted != whole and "truncated", unrendered)
-            tally.keep(row, {"prompt": prompt, "response": response}, max(len(each.ids) for each in whole), *remarks)
-            tally.rendered = tally.rendered or marked(codec, fitted[-1])
-    report = tally.close(data.max_dropped_share)
-    if not (train.count and validation.count):
+        report = {part.name: _write(roles, part, codec, train, validation) for part in roles.parts("demonstrations")}
+    if not (train.count and validation.count) and not data.validation:
         log.warning("There are too few demonstrations to hold any out, so the loss is that on the training data.")
-    return {"demonstrations": report | {"held_out": held_count if train.count else 0}}
+        report["demonstrations"]["held_out"] = 0
+    return report
+
+
+def _write(roles: Roles, part: Part, codec: Codec, train: TableWriter, validation: TableWriter) -> dict[str, Any]:
+    tally, held_count = Tally(f"data.{part.name}", survey=roles.reader.survey(part.files)), 0
+    for exchange, held in roles.sided(part, tally):
+        row, prompt, [response], _ = exchange
+        if not str(response).strip():
+            tally.drop(row, "empty response")
+            continue
+        with blaming(row):
+            turns, [answer] = codec.exchange_as_read(prompt, [response])
+            whole = encode_dialogue(codec, turns, answer)
+            unrendered = is_partly_unrendered(codec, turns, [answer]) and "unrendered"
+            fitted = [_fit(codec, each, turns, roles.data.max_length) for each in whole]
+        held_count += held
+        for each in fitted:
+            (validation if held else train).add(**each._asdict(), prompt_id=roles.key(exchange))
+        remarks = (fitted != whole and "truncated", unrendered)
+        tally.keep(row, {"prompt": prompt, "response": response}, max(len(each.ids) for each in whole), *remarks)
+        tally.rendered = tally.rendered or marked(codec, fitted[-1])
+    return tally.close(roles.data.max_dropped_share) | {"held_out": held_count}
 
 
 def _fit(codec: Codec, row: Demonstration, prompt: Content, limit: int) -> Demonstration:
@@ -70,8 +74,8 @@ def _leads(prompt: Content) -> Iterator[Content]:
         yield prompt
 
 
-def read_demonstrations(data: Data, sources: Sources, codec: Codec) -> Split:
+def read_demonstrations(data: Data, sources: Sources, codec: Codec, for_checks: bool = False) -> Split:
     folder = sources.scratch / "demonstrations"
     folder.mkdir(exist_ok=True)
     write_demonstrations(data, sources, codec, folder)
-    return Split.read(folder)
+    return Split.read(folder, for_checks)

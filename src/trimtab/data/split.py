@@ -1,20 +1,17 @@
-"""Hold prompts out by a stable hash, so that a prompt stays on its side as the data grows."""
+"""One split for every role and stage. A hash of a row's conversation decides its side, however the data grows.
+
+held out       a third for `evaluate`, which sweeps are ranked by, and the rest for the gate
+not held out   a tenth for the checks that choose a checkpoint, and the rest for training
+"""
 
 import hashlib
 import json
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
 
-from trimtab.data.content import Content, Prompt, Response, as_message, fill_template
+from trimtab.data.content import Content, Response, as_message
 from trimtab.data.messages import as_turns
 
-MIN_SIDE = 16  # distinct prompts
-
-
-class Sides(NamedTuple):
-    evaluation: Sequence[Prompt]
-    gate: Sequence[Prompt]
-    shared: bool  # true if there were too few, so that the two are the same
+FEWEST_CHECKED, MOST_CHECKED = 4, 256  # conversations
 
 
 def prompt_id(prompt: Content) -> int:
@@ -32,36 +29,39 @@ def first_prompt(prompt: Content) -> Content:
 
 
 def split_key(prompt: Content, responses: Sequence[Response] = (), template: str = "{prompt}") -> int:
-    """Return the number that decides a row's side. It is the same for every role, and for every turn of a dialogue.
+    """Return the id of a row's conversation: that of its text before the first answer, in any layout or template.
 
-    A plain prompt has the key of the user's turn that it would become. An empty one has nothing to give away, so its
-    row goes by its responses.
+    An empty prompt has nothing to give away, so its row goes by its responses.
     """
     if not prompt:
         return prompt_id(" ".join(sorted(as_message(response)["content"] for response in responses)))
-    filled = fill_template(template, prompt)
-    opening = first_prompt(as_turns(filled) if isinstance(filled, str) else filled)
-    return prompt_id(opening[0]["content"] if len(opening) == 1 and not isinstance(opening, str) else opening)
+    turns = as_turns(prompt) if isinstance(prompt, str) else prompt
+    before_answer = turns[: len(first_prompt(turns))]
+    return prompt_id(" ".join(_without_template(turn["content"], template) for turn in before_answer))
 
 
-def recorded_ids(prompt: Content) -> set[int]:
-    """Return the ids under which a policy may have recorded that it was tuned on this prompt, or on its dialogue."""
-    return {prompt_id(prompt), prompt_id(first_prompt(prompt)), split_key(prompt)}
+def _without_template(text: str, template: str) -> str:
+    """Some layouts have `data.prompt_template` filled in as they are read. The text may start like it, too."""
+    before, *_, after = (part.strip() for part in template.split("{prompt}"))
+    while (bare := text.strip().removeprefix(before).removesuffix(after)) != text:
+        text = bare
+    return text
 
 
 def is_held_out(key: int, share: float) -> bool:
     return key < share * 2**63
 
 
-def divide(held_out: Sequence[Prompt]) -> Sides:
-    """Give half of the prompts to `evaluate` and half to the gate, so that choosing by one cannot flatter the other."""
-    sides: tuple[list[Prompt], list[Prompt]] = [], []
-    ids: tuple[set[int], set[int]] = set(), set()
-    for prompt in held_out:
-        key = split_key(prompt.content)
-        sides[key % 2].append(prompt)  # `is_held_out` reads the high bits
-        ids[key % 2].add(key)
-    return Sides(*sides, shared=False) if min(map(len, ids)) >= MIN_SIDE else Sides(held_out, held_out, shared=True)
+def is_for_gate(key: int) -> bool:
+    """Return whether a held-out conversation is the gate's. The others are those of `evaluate`."""
+    return key % 3 > 0
+
+
+def set_aside(keys: Iterable[int]) -> set[int]:
+    """Return those of the training side's conversations that only the checks may use, or none if there are too few."""
+    distinct = set(keys)
+    chosen = sorted(key for key in distinct if key % 10 == 0)[:MOST_CHECKED]
+    return set(chosen) if FEWEST_CHECKED <= len(chosen) < len(distinct) else set()
 
 
 def opening(prompt: Content, response: str, words: int) -> Content:

@@ -29,7 +29,6 @@ REMARKS = {
     "answered": "close with a whole answer, which is removed; to have it continued, set data.prefill: true",
     "duplicates": "repeat an earlier comparison, and count twice",
     "contradictions": "contradict an earlier comparison of the same responses; both are kept",
-    "overlap": "have a prompt that overlaps with training; they are kept, so accuracy may look better than it is",
 }
 
 _PROMPT_WORDS = re.compile(

@@ -11,15 +11,18 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from trimtab.data.content import Prompt
+from trimtab.data.split import is_for_gate, set_aside
 
 T = TypeVar("T")
 
 IDS = pa.list_(pa.int32())
+KEY = {"prompt_id": pa.int64()}  # the row's `split_key`
 COMPARISONS = pa.schema(
-    {"shared": IDS, "tails": pa.list_(IDS), "best": IDS, "common": pa.int32(), "prompt_id": pa.int64()}
+    {"shared": IDS, "tails": pa.list_(IDS), "best": IDS, "common": pa.int32(), "aliases": pa.list_(pa.int64())} | KEY
 )
-DEMONSTRATIONS = pa.schema({"ids": IDS, "trained": pa.list_(pa.bool_()), "prompt_id": pa.int64()})
-PROMPTS = pa.schema({"prompt": pa.string(), "ids": IDS, "held_out": pa.bool_(), "columns": pa.string()})  # both as JSON
+DEMONSTRATIONS = pa.schema({"ids": IDS, "trained": pa.list_(pa.bool_())} | KEY)
+# The prompt and its columns are JSON.
+PROMPTS = pa.schema({"prompt": pa.string(), "ids": IDS, "held_out": pa.bool_(), "columns": pa.string()} | KEY)
 TEXTS = pa.schema(
     {
         "text": pa.string(),
@@ -89,35 +92,62 @@ class Records(Sequence[T], Generic[T]):
     def take(self, rows: Sequence[int]) -> "Records[T]":
         return Records(self.table.take(pa.array(rows, pa.int64())), self.record)
 
+    def divided(self, is_first: Callable[[int], bool]) -> tuple["Records[T]", "Records[T]"]:
+        """Return the rows whose conversation passes the test, and the others."""
+        passes = pa.array(map(is_first, self.column("prompt_id")), pa.bool_())
+        first, others = (Records(self.table.filter(rows), self.record) for rows in (passes, pc.invert(passes)))
+        return first, others
+
+    def with_checks_apart(self) -> tuple["Records[T]", "Records[T]"]:
+        return self.divided(set_aside(self.column("prompt_id")).__contains__)
+
+    def conversations(self) -> set[int]:
+        """Return the ids that a model records, if it is tuned on these rows."""
+        aliases = pc.list_flatten(self.table["aliases"]).to_pylist() if "aliases" in self.table.column_names else []
+        return {*self.column("prompt_id"), *aliases}
+
 
 class Prompts(NamedTuple):
-    tuning: Sequence[Prompt]
-    evaluation: Sequence[Prompt]
-    held_out: bool  # false if there were too few, so that the two are the same
+    """If there are too few to hold any out or to set any aside, the tuning prompts stand in. The gate's never do."""
+
+    tuning: Records[Prompt]
+    check: Records[Prompt]
+    evaluation: Records[Prompt]
+    gate: Records[Prompt]
+    held_out: bool  # whether `evaluation` is
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        table = pq.read_table(folder / "prompts.parquet")
+        def record(prompt: str, ids: list[int], columns: str, **_: object) -> Prompt:
+            return Prompt(json.loads(prompt), ids, json.loads(columns))
 
-        def side(held_out: bool) -> Sequence[Prompt]:
-            rows = table.filter(pc.equal(table["held_out"], held_out))
-            return Records(
-                rows, lambda prompt, ids, held_out, columns: Prompt(json.loads(prompt), ids, json.loads(columns))
-            )
+        every = Records(pq.read_table(folder / "prompts.parquet"), record)
+        own, held = (Records(every.table.filter(pc.field("held_out") == side), record) for side in (False, True))
+        own, held = (own, held) if own else (held, own)
+        (check, tuning), (gate, evaluation) = own.with_checks_apart(), held.divided(is_for_gate)
+        return cls(tuning, check or tuning, evaluation or tuning, gate, bool(evaluation))
 
-        tuning, evaluation = side(False), side(True)
-        return cls(tuning or evaluation, evaluation or tuning, bool(tuning and evaluation))
+    @property
+    def set_aside(self) -> set[int]:
+        return self.check.conversations() - self.tuning.conversations()
 
 
 class Split(NamedTuple):
-    """The rows of train.parquet and validation.parquet. If either is empty, the other stands in for it."""
+    """The rows of train.parquet and validation.parquet."""
 
     train: Records[Any]
+    check: Records[Any]  # it may be empty
     validation: Records[Any]
-    held_out: bool
+    held_out: bool  # false if the training rows stand in for `validation`
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
-        train = Records[Any](pq.read_table(folder / "train.parquet"), dict)
-        validation = Records[Any](pq.read_table(folder / "validation.parquet"), dict)
-        return cls(train or validation, validation or train, bool(train and validation))
+    def read(cls, folder: Path, for_checks: bool = False) -> Self:
+        """Rows are set aside `for_checks`, and also where `data.validation` has none of this role."""
+        own, held = (Records[Any](pq.read_table(folder / f"{name}.parquet"), dict) for name in ("train", "validation"))
+        own, held = (own, held) if own else (held, own)
+        check, train = own.with_checks_apart() if for_checks or not held else (own.take([]), own)
+        return cls(train, check, held or check or train, bool(held or check))
+
+    def conversations(self) -> set[int]:
+        """Return what a model records of the rows that it was tuned on, or that chose its checkpoint."""
+        return self.train.conversations() | self.check.conversations()

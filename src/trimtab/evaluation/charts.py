@@ -15,6 +15,8 @@ BLUE, ORANGE, GREY = "#2563eb", "#d97706", "#9ca3af"
 CURVES = {
     "reward_raw": "Reward, raw",
     "reward": "Reward, normalised",
+    "check/loss": "Loss on the rows that are set aside",
+    "check/judge": "Judge's score at each check",
     "tied_groups": "Share of groups whose rewards all tie",
     "kl": "KL from the base model (nats)",
     "entropy": "Entropy of a response (nats)",
@@ -38,7 +40,7 @@ def against_kl(policy: History) -> Iterator[Chart]:
     steps, kl = policy.curve("check/kl")
     for name, (title, colour) in CHECKS.items():
         values, low, high = (policy.curve(f"check/{name}{end}")[1] for end in ("", "_low", "_high"))
-        if values:
+        if values and kl:
             axes = _axes("KL from the base model (nats)")
             axes.plot(kl, values, "o-", color=colour)
             axes.vlines(kl, low, high, color=colour, alpha=0.4)

@@ -43,7 +43,7 @@ class Resampling:
         ranks = torch.rand(ROUNDS, count, generator=generator("resampling")).argsort(1)
         self.rounds = (ranks < half)[:, groups]  # [rounds, rows]
         self.z = NormalDist().inv_cdf((1 + confidence) / 2)
-        self.width = _student(self.z, max(1, count - 1)) * (half / max(1, count - half)) ** 0.5
+        self.width = student(self.z, max(1, count - 1)) * (half / max(1, count - half)) ** 0.5
 
     def of(self, statistic: Callable[[Tensor], float]) -> Estimate:
         """Return a statistic with its interval. `statistic` takes a boolean mask of the rows to use."""
@@ -81,11 +81,11 @@ def clustered_mean(values: Tensor, groups: Tensor, error: float) -> Estimate:
     variance = terms.square().sum().item()
     z, standard_error = NormalDist().inv_cdf(1 - error), (variance * count / (count - 1)) ** 0.5
     skew = (2 * z**2 + 1) / 6 * (terms / variance**0.5).pow(3).sum().item() if variance else 0.0
-    t = _student(z, count - 1)
+    t = student(z, count - 1)
     return Estimate(mean, mean - standard_error * (t - min(skew, 0)), mean + standard_error * (t + max(skew, 0)))
 
 
-def _student(z: float, degrees: int) -> float:
+def student(z: float, degrees: int) -> float:
     """Convert a normal quantile to that of Student's t, by Fisher's expansion."""
     terms = ((z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96, (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384)
     return z + sum(term / degrees**power for power, term in enumerate(terms, start=1))

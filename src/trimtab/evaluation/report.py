@@ -57,6 +57,8 @@ def render(
         has_few_prompts=prompts < FEW_PROMPTS and any(row["prompt"] for row in samples),
         measures={name: title for name, title in measures.items() if name in evaluation},
         gate=metrics.get("promote", {}),
+        health=health_checks(metrics.get("promote", {})),
+        side_by_side=histories["promote"].tables.get("side_by_side", []),
         suites=config["evaluate"].get("suites", {}),
         worse=[row for stage in ("promote", "evaluate") for row in histories[stage].tables.get("worse", [])],
         variants=_variants(evaluation, histories["evaluate"].tables),
@@ -80,7 +82,7 @@ def draw(outcome: dict[str, Any], stored: Mapping[str, History], config: dict[st
     sections = {
         "against_kl": charts.against_kl(policy),
         "curves": charts.curves(policy, _targets(evaluation) | charts.CURVES | own_curves | _parts(evaluation)),
-        "sft": charts.curves(histories["sft"], {"loss": "Training loss"}),
+        "sft": charts.curves(histories["sft"], {"loss": "Training loss", "check/loss": charts.CURVES["check/loss"]}),
         "reward": chain(
             charts.curves(reward, {"loss": "Training loss"}),
             charts.calibration(reward.tables.get("calibration", [])),
@@ -88,6 +90,11 @@ def draw(outcome: dict[str, Any], stored: Mapping[str, History], config: dict[st
         ),
     }
     return {name: [chart._asdict() for chart in section] for name, section in sections.items()}
+
+
+def health_checks(gate: Mapping[str, Any]) -> list[str]:
+    """Return the names of the checks among the gate's metrics."""
+    return [name.removeprefix("health/") for name in gate if f"{name}_passed" in gate]
 
 
 def number(value: float) -> str:

@@ -18,6 +18,7 @@ Row = dict[str, Any]
 
 SCORES = ("reward", "reward_raw", "judge", "kl", "length")
 BASE = "the base model"  # as a rival, in verdicts and tables
+SIDE_BY_SIDE = "side_by_side"  # the gate's table of a few responses of the challenger and its rival
 WORSE = "worse"  # the table of the responses that got worse most
 WORSE_ROWS = 3  # for each measure
 

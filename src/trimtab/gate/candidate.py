@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from trimtab.config.schema import Config
+from trimtab.data.roles import Roles
 from trimtab.data.sources import Sources
 from trimtab.data.token_tables import Prompts
 from trimtab.models.roles import Models
@@ -62,13 +63,16 @@ class Candidate(Protocol):
     def prompts(self) -> Prompts: ...
 
     @property
+    def roles(self) -> Roles: ...
+
+    @property
     def measures(self) -> Loaders: ...
 
 
 def made_with(run: Candidate) -> dict[str, str]:
     """Return the tags for a version: a digest of each subject, by the content of its files and not their names."""
     values = run.hashed_settings
-    trained = run.inputs.get("train-reward")
+    trained = run.inputs.get("train-reward") if "normalize" in run.inputs else None
     subjects = {
         "model": values["model"],
         "reward": trained.manifest.key if trained else values["reward"]["scorer"],

@@ -1,56 +1,52 @@
 """Set a challenger against its rivals, under this run's settings and on data that none of them was tuned on.
 
-The referee is the first that the config has of: constraints alone, a judge, a reward, held-out preferences or
-feedback, and held-out demonstrations. Responses are drawn in rounds, which `sequential.py` calls looks. One model or
-scorer is in memory at a time, so each round loads them again.
+Every model answers the same prompts, by sampling and greedily. Those responses show the challenger's health, and then
+the referee scores them. More are drawn while the result is open, in rounds that `sequential.py` calls looks.
 """
 
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from trimtab.config.gate import Promote
 from trimtab.data.content import Prompt
-from trimtab.data.split import divide, prompt_id, recorded_ids
-from trimtab.errors import InputError
+from trimtab.data.split import prompt_id
+from trimtab.evaluation.health import Health, Readings, Sign, faults_in
 from trimtab.evaluation.intervals import PROMPTS_FOR_A_LEAD
-from trimtab.evaluation.scores import BASE, WORSE, worst_drops
-from trimtab.evaluation.suites import encoded_for, read_suites, suite_source
+from trimtab.evaluation.scores import BASE, SIDE_BY_SIDE, WORSE, worst_drops
+from trimtab.evaluation.suites import read_suites
 from trimtab.gate.candidate import Candidate
-from trimtab.gate.criteria import LeadCriterion, SuiteCriterion
-from trimtab.gate.length import lengths_of
+from trimtab.gate.contestants import GREEDY, LEAD, START, Contestants, UnfairContest
+from trimtab.gate.criteria import GreedyCriterion, LeadCriterion, SuiteCriterion
+from trimtab.gate.held_out import HeldOut
+from trimtab.gate.referee import MEASURES, Referee
 from trimtab.gate.sequential import (
     CHALLENGER,
     Criterion,
-    Draw,
     Entry,
     Finding,
     Scored,
+    draw_for,
     hold_contest,
     plan_looks,
     scored_pairs,
 )
-from trimtab.models.lineage import Origin, tuned_by
-from trimtab.models.policy import Policy
-from trimtab.rollouts.source import Rollouts, RolloutSource
+from trimtab.models.roles import original_codec
 from trimtab.tracking.events import FreshSamples
-from trimtab.training.randomness import generator
 
-log = logging.getLogger(__name__)
-
-LEAD = "lead"  # the referee's criterion; the others are named suite/NAME
-NONE_NEW = "No prompt is new to both. Add prompts, or set promote.allow_seen_prompts."
-MEASURES = {"constraints": "closeness to the constraints' targets", "judge": "the judge's score", "reward": "reward"}
+NONE_NEW = "No held-out prompt is new to both. Add data, or set promote.allow_seen_prompts."
+HEALTH_SAMPLES = 128  # from each model, greedily, and also by sampling if nothing scores them
+SHOWN = 6  # prompts whose responses are shown side by side
 
 
-class UnfairContest(Exception):
-    """The models cannot be compared. The message says why, and what to do."""
+class Result(NamedTuple):
+    signs: list[Sign]
+    findings: dict[Entry, Finding]
 
 
 @dataclass
@@ -58,136 +54,115 @@ class Challenge:
     run: Candidate
     gate: Promote
     champion: Mapping[str, Path]  # one entry, from its name in a verdict to its folder; empty if there is none
+    rows: HeldOut
+    referee: Referee
     seed: object
-    tokens: int = 0  # sampled so far
 
     @property
     def rivals(self) -> list[str]:
         return [*self.champion, BASE]
 
-    @property
-    def referee(self) -> Literal["constraints", "judge", "reward", "rows"]:
-        config, has_reward = self.run.config, "normalize" in self.run.inputs
-        if config.policy.named_constraints() and not has_reward:
-            return "constraints"
-        return "judge" if config.evaluate.judge else "reward" if has_reward else "rows"
-
     @cached_property
-    def prompts(self) -> dict[str, Sequence[Prompt]]:
-        """Return the prompts of each criterion that needs samples."""
+    def contestants(self) -> Contestants:
         suites = read_suites(self.run.whole_config, self.run.sources)
         prompts: dict[str, Sequence[Prompt]] = {f"suite/{name}": each for name, each in suites.items()}
-        if self.referee == "rows":
-            return prompts
-        held_out = divide(self.run.prompts.evaluation).gate
-        if not (unseen := [prompt for prompt in held_out if self.seen.isdisjoint(recorded_ids(prompt.content))]):
-            raise UnfairContest(NONE_NEW)
-        return {LEAD: unseen} | prompts
+        prompts |= dict.fromkeys((LEAD, GREEDY), self.rows.prompts)
+        return Contestants(self.run, self.champion, prompts, self.referee.kind)
 
-    def run_contest(self) -> dict[Entry, Finding]:
-        """Test the criteria that need samples. `row_contest.py` has the one that needs only held-out rows."""
-        findings, responses = hold_contest(dict(self._criteria()), self.rivals, self._sample_and_score, self.seed)
+    def run_contest(self) -> Result:
+        if not self.rows.prompts or (self.referee.kind == "likelihood" and not self.rows.examples):
+            raise UnfairContest(NONE_NEW)
+        criteria = dict(self._criteria())
+        signs, readings = self._examine(criteria)
+        settled = self._by_likelihood(readings)
+
+        if not self._has_scorer:
+            criteria = {name: each for name, each in criteria.items() if name not in (LEAD, GREEDY)}
+        elif isinstance(lead := criteria[LEAD], LeadCriterion):
+            # A broken challenger is refused whatever its score, so one look is enough to report it.
+            looks = plan_looks(self.gate.samples, self.gate.samples) if faults_in(signs) else lead.looks
+            criteria[LEAD] = replace(lead, looks=looks, any_length=[entry.model for entry in settled])
+        # A trained referee has never seen text like the base model's, so it yields to what the demonstrations show.
+        skipped = [Entry(name, each.model) for each in settled for name in (LEAD, GREEDY) if self.referee.is_trained]
+        findings, responses = hold_contest(criteria, self.rivals, self.contestants.play, self.seed, skipped)
         self._show_worst(responses)
-        return findings
+        return Result(signs, settled | findings)
+
+    @property
+    def _has_scorer(self) -> bool:
+        return self.referee.kind not in ("likelihood", None)
 
     def _criteria(self) -> Iterator[tuple[str, Criterion]]:
-        gate, config = self.gate, self.run.config
-        if prompts := self.prompts.get(LEAD):
-            ids, looks = _ids(prompts), plan_looks(gate.samples, gate.sample_limit)
-            criterion = LeadCriterion(
-                MEASURES[self.referee],
-                ids,
-                looks,
-                self.allows_length_lead,
-                only_these_prompts=self.are_the_whole_task(ids),
-            )
-            if self.referee == "constraints":
-                wanted = [constraint.wanted for constraint in config.policy.named_constraints().values()]
-                criterion = replace(criterion, targets=torch.tensor(wanted, dtype=torch.float64))
-            yield LEAD, criterion
+        gate, config, ids = self.gate, self.run.config, torch.tensor(self.rows.keys)
+        few = min(gate.samples, HEALTH_SAMPLES)
+        looks = plan_looks(gate.samples, gate.sample_limit) if self._has_scorer else plan_looks(few, few)
+        measure = MEASURES[self.referee.kind or "likelihood"]
+        lead = LeadCriterion(measure, ids, looks, self._allows_length_lead, None, self._are_the_whole_task(ids))
+        if self.referee.kind == "constraints":  # they describe a distribution, which greedy decoding does not follow
+            wanted = [constraint.wanted for constraint in config.policy.named_constraints().values()]
+            lead = replace(lead, targets=torch.tensor(wanted, dtype=torch.float64))
+        yield LEAD, lead
+        if lead.targets is None and len(ids.unique()) >= PROMPTS_FOR_A_LEAD:
+            yield GREEDY, GreedyCriterion(ids, plan_looks(count := min(len(ids), few), count))
         for name, suite in config.evaluate.suites.items():
-            ids = _ids(self.prompts[f"suite/{name}"])
+            ids = torch.tensor([prompt_id(prompt.content) for prompt in self.contestants.prompts[f"suite/{name}"]])
             looks = plan_looks(max(gate.samples, len(ids)), gate.sample_limit)
             yield f"suite/{name}", SuiteCriterion(name, ids, looks, suite.max_drop)
 
+    def _examine(self, criteria: Mapping[str, Criterion]) -> tuple[list[Sign], dict[str, Readings]]:
+        """Return the challenger's health, and every model's readings."""
+        run = self.run
+        draws = {name: draw_for(criteria, name, 0, self.seed) for name in (LEAD, GREEDY) if name in criteria}
+        prompts = [self.rows.prompts[row] for row in draws[LEAD].rows.tolist()]
+        health = Health.of(run.whole_config, original_codec(run.whole_config, run.sources), prompts, self.rows.examples)
+        others = [*self.champion, *[START] * ({"sft", "tune-policy"} <= run.inputs.keys()), BASE]
+        readings = {model: self.contestants.examine(model, health, draws) for model in (CHALLENGER, *others)}
+        self._show_side_by_side(prompts)
+        return health.signs(readings[CHALLENGER], {model: readings[model] for model in others}), readings
+
+    def _by_likelihood(self, readings: Mapping[str, Readings]) -> dict[Entry, Finding]:
+        """Return what the likelihood decides: all, if it is the referee, and otherwise at most that SFT has paid."""
+        if not (self.run.config.data.demonstrations and self.rows.examples):
+            return {}
+        keys = torch.tensor([each.key for each in self.rows.examples])
+        rows, [look] = torch.arange(len(keys)), plan_looks(len(keys), len(keys))
+        lead = LeadCriterion(MEASURES["likelihood"], keys, [look], only_these_prompts=self._are_the_whole_task(keys))
+        ours = -readings[CHALLENGER]["text_loss"]
+        findings = {
+            Entry(LEAD, rival): lead.weigh(ours, -readings[rival]["text_loss"], rows, rival, look)
+            for rival in self.rivals
+        }
+        if self.referee.kind == "likelihood":
+            return findings
+        return {entry: finding for entry, finding in findings.items() if entry.model == BASE and finding.passed}
+
     @property
-    def allows_length_lead(self) -> bool:
+    def _allows_length_lead(self) -> bool:
         """If a checker of answers prefers longer responses, it is because more of them are right."""
         config = self.run.config
         scorer = config.evaluate.judge or config.reward.scorer
         return self.gate.allow_length_lead or bool(scorer and scorer.checks_answers)
 
-    def are_the_whole_task(self, ids: Tensor) -> bool:
+    def _are_the_whole_task(self, ids: Tensor) -> bool:
         """Whether these few prompts are the whole task, and not a sample from it."""
         distinct = set(ids.tolist())
         return distinct == {prompt_id("")} or (self.gate.allow_seen_prompts and len(distinct) < PROMPTS_FOR_A_LEAD)
 
-    @cached_property
-    def seen(self) -> set[int]:
-        if self.gate.allow_seen_prompts:
-            return set()
-        origins = map(Origin.read, [self.run.input(tuned_by(self.run.inputs)), *self.champion.values()])
-        # An empty prompt holds nothing to memorise.
-        return {id_ for origin in origins if origin for id_ in origin.trained_prompts} - {prompt_id("")}
-
-    def load(self, model: str) -> Policy:
-        if model in self.champion:
-            return self.run.models.load_tuned(self.champion[model])
-        return (
-            self.run.models.load_plain(self.run.models.original()) if model == BASE else self.run.models.tuned_policy()
-        )
-
-    def _sample_and_score(self, draws: Mapping[Entry, Draw]) -> dict[Entry, Scored]:
-        """Sample each model in turn, and then score each criterion's responses."""
-        rollouts: dict[Entry, Rollouts] = {}
-        for model in dict.fromkeys(entry.model for entry in draws):
-            rollouts |= self._sample(model, {entry: draw for entry, draw in draws.items() if entry.model == model})
-        self.tokens += sum(int(each.mask.sum()) for each in rollouts.values())
-        scored: dict[Entry, Scored] = {}
-        for criterion in dict.fromkeys(entry.criterion for entry in draws):
-            source, entries = self._source(criterion), [entry for entry in draws if entry.criterion == criterion]
-            for entry, each in zip(entries, source.score(*map(rollouts.__getitem__, entries)), strict=True):
-                scores = torch.stack([each.scores[name] for name in source.scorers], 1)
-                scores = scores if criterion == LEAD and self.referee == "constraints" else scores[:, 0]
-                lengths, raw = lengths_of(each.texts, each.mask.sum(1)), each.scores.get("reward_raw")
-                scored[entry] = Scored(draws[entry].rows, each.texts, lengths, scores, raw)
-        return scored
-
-    def _source(self, criterion: str) -> RolloutSource:
-        config = self.run.config
-        if criterion != LEAD:
-            return suite_source(config, self.run.scorers, criterion.removeprefix("suite/"))
-        names = list(config.policy.named_constraints()) if self.referee == "constraints" else [self.referee]
-        return RolloutSource(config.generation, {name: self.run.measures[name] for name in names})
-
-    def _sample(self, model: str, draws: Mapping[Entry, Draw]) -> dict[Entry, Rollouts]:
-        log.info("Sampling %d responses from %s.", sum(len(draw.rows) for draw in draws.values()), model)
-        policy, max_length = self.load(model), self.run.config.data.max_length
-
-        def answers(criterion: str, draw: Draw) -> Rollouts:
-            prompts = encoded_for(policy, [self.prompts[criterion][row] for row in draw.rows.tolist()], max_length)
-            return self._source(criterion).sample(policy, prompts, generator("answer", draw.seed))
-
-        try:
-            return {entry: answers(entry.criterion, draw) for entry, draw in draws.items()}
-        except InputError as fault:
-            if model not in self.champion:
-                raise
-            raise UnfairContest(
-                f"The champion cannot answer this run's prompts ({fault}) Give this config another `name`, or withdraw "
-                "the champion with `trimtab rollback CONFIG --to 0`, and run this config again."
-            ) from fault
+    def _show_side_by_side(self, prompts: Sequence[Prompt]) -> None:
+        rival = self.rivals[0]
+        ours, theirs = (self.contestants.first[Entry(LEAD, model)].texts for model in (CHALLENGER, rival))
+        rows = [
+            {"prompt": prompt.content, "response": one, "rival": rival, "response_rival": other}
+            for prompt, one, other in zip(prompts, ours, theirs, strict=True)
+        ]
+        self.run.emit(FreshSamples(0, rows[:: max(1, len(rows) // SHOWN)][:SHOWN], SIDE_BY_SIDE))
 
     def _show_worst(self, responses: Mapping[Entry, Scored]) -> None:
         """`evaluate` shows the same against the base model."""
         for (criterion, rival), drawn in responses.items():
-            if rival in self.champion and drawn.scores.dim() == 1:
+            if rival in self.champion and drawn.scores.dim() == 1 and criterion != GREEDY:
                 ours, theirs = scored_pairs(responses[Entry(criterion, CHALLENGER)], drawn)
-                prompts = [self.prompts[criterion][row] for row in theirs.rows.tolist()]
-                measure = self.referee if criterion == LEAD else criterion
+                prompts = [self.contestants.prompts[criterion][row] for row in theirs.rows.tolist()]
+                measure = str(self.referee.kind) if criterion == LEAD else criterion
                 pair = (ours.texts, ours.scores), (theirs.texts, theirs.scores)
                 self.run.emit(FreshSamples(0, worst_drops(measure, rival, prompts, *pair), WORSE))
-
-
-def _ids(prompts: Sequence[Prompt]) -> Tensor:
-    return torch.tensor([prompt_id(prompt.content) for prompt in prompts])

@@ -1,6 +1,6 @@
 """The criteria that a challenger must meet to become the champion."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from math import ceil
 
@@ -15,6 +15,7 @@ from trimtab.gate.sequential import Finding, Look, Scored
 SMALL_LEAD = 0.1  # in standard deviations of the score; the gate does not sample on to find a smaller one
 MIN_SHARE_AT_EQUAL_LENGTH = 0.1  # of a lead; no curve fits a length bias exactly, so some of it always remains
 HEADROOM = 1.35  # a true lead of this many margins is shown about four times in five
+GREEDY_ERROR = 0.01  # the chance of taking an equal model for a worse one
 ROUNDING = 1e-9
 
 
@@ -38,6 +39,7 @@ class LeadCriterion:
     allow_length_lead: bool = False
     targets: Tensor | None = None  # with these, scores are features, and the model whose means are closer wins
     only_these_prompts: bool = False  # they stand for no others, so each response is evidence of its own
+    any_length: Collection[str] = ()  # rivals over which a lead in length counts, since demonstrations taught it
 
     def judge(self, ours: Scored, theirs: Scored, rival: str, look: Look) -> Finding:
         if self.targets is not None:
@@ -58,7 +60,7 @@ class LeadCriterion:
         least = MIN_SHARE_AT_EQUAL_LENGTH * figures["lead"]
         if not passed:
             return Finding(passed, reason, figures)
-        if equal.low > least or self.allow_length_lead:
+        if equal.low > least or self.allow_length_lead or rival in self.any_length:
             return Finding(True, f"{reason} With length held equal, its lead is {equal}.", figures)
         words, rivals_words = (each.lengths[:, 1].mean() for each in (ours, theirs))
         reason = (
@@ -72,7 +74,11 @@ class LeadCriterion:
         """Judge paired scores, whatever the length of what was scored."""
         lead, prompts = self._estimate(ours - theirs, rows, look), len(self.prompt_ids[rows].unique())
         figures = lead.as_metrics("lead") | {"samples": len(rows), "prompts": prompts}
-        its_lead = f"its lead in {self.measure} is {lead}, from {len(rows)} responses to {_count(prompts, 'prompt')}."
+        figures |= {"score": ours.mean().item(), "champion_score": theirs.mean().item()}
+        its_lead = (
+            f"its lead in {self.measure} is {lead}, from {len(rows)} responses to {_count(prompts, 'prompt')}. "
+            f"It scores {ours.mean():.3g}, against {theirs.mean():.3g}."
+        )
         not_better = f"It is not beyond noise better than {rival}: {its_lead}"
         small = SMALL_LEAD * torch.cat([ours, theirs]).std().item()
 
@@ -115,6 +121,23 @@ class LeadCriterion:
         if self.only_these_prompts or len(rows) < len(self.prompt_ids):
             return "Raise promote.max_samples."
         return "Add data, or raise data.validation_share."
+
+
+@dataclass(frozen=True)
+class GreedyCriterion:
+    """The challenger must be no worse under greedy decoding. Sampling alone would reward a merely sharper model."""
+
+    prompt_ids: Tensor
+    looks: Sequence[Look]  # one, since a prompt has only one greedy response
+
+    def judge(self, ours: Scored, theirs: Scored, rival: str, look: Look) -> Finding:
+        change = clustered_mean(ours.scores - theirs.scores, torch.arange(len(ours.rows)), GREEDY_ERROR)
+        holds = change.high >= -ROUNDING
+        reason = (
+            f"Under greedy decoding it is {'no ' * holds}worse than {rival}: it scores {ours.scores.mean():.3g} "
+            f"against {theirs.scores.mean():.3g}, a change of {change}."
+        )
+        return Finding(holds, reason, change.as_metrics("greedy/lead"))
 
 
 @dataclass(frozen=True)

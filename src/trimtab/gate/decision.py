@@ -6,19 +6,20 @@ from typing import Any, NamedTuple
 
 from trimtab.config.gate import Limit, Promote
 from trimtab.config.schema import Config
-from trimtab.data.split import prompt_id
-from trimtab.evaluation.scores import BASE, read_scores
+from trimtab.evaluation.health import FAULTS, REMEDY, Sign, faults_in
+from trimtab.evaluation.scores import BASE
 from trimtab.gate.candidate import Candidate, changes_since, made_with
-from trimtab.gate.contest import LEAD, Challenge, UnfairContest
+from trimtab.gate.contest import Challenge
+from trimtab.gate.contestants import LEAD, UnfairContest
 from trimtab.gate.criteria import ROUNDING, broken_limit
-from trimtab.gate.row_contest import contest_on_rows
+from trimtab.gate.held_out import held_out, seen_by
+from trimtab.gate.referee import choose_referee
 from trimtab.gate.sequential import Entry, Finding
 from trimtab.models.lineage import tuned_by
 
 Metrics = Mapping[str, Any]  # by the names that `promote.limits` takes
 
 OWN_REFEREE = "The referee is the reward that it was tuned to, which it may have gamed. Set evaluate.judge."
-SHARED_PROMPTS = "The gate and evaluate share prompts, which flatters a model that was picked by evaluate's scores."
 
 
 class Champion(NamedTuple):
@@ -36,33 +37,55 @@ class Decision(NamedTuple):
 def decide(run: Candidate, champion: Champion | None) -> Decision:
     gate = run.config.promote
     assert gate
-    faults = [f"An alarm stands. {reason}" for reason in run.inputs["evaluate"].manifest.reasons]
-    faults += _broken_limits(gate, run.upstream_metrics)
+    alarms, limits = run.inputs["evaluate"].manifest.reasons, _broken_limits(gate, run.upstream_metrics)
     if champion and not champion.folder:
+        faults = [*_alarm(alarms), *limits]
         return Decision(not faults, faults or ["It is the champion already."], {})
 
-    number = champion.number if champion else 0
-    rival = {f"the champion, version {number}": champion.folder} if champion and champion.folder else {}
-    # New weights or a new champion draw new prompts and responses. Running the same pair again does not.
-    seed = run.config.seed, run.inputs[tuned_by(run.inputs)].digest, number
-    challenge = Challenge(run, gate, rival, seed)
+    challenge = _challenge(run, gate, champion)
     changes = [changes_since(champion.tags, made_with(run))] if champion else []
     try:
-        findings = contest_on_rows(challenge) if challenge.referee == "rows" else {}
-        findings |= challenge.run_contest()
+        signs, findings = challenge.run_contest()
     except UnfairContest as why:
-        return Decision(
-            False, [*faults, f"It cannot be compared fairly with {challenge.rivals[0]}. {why}", *changes], {}
-        )
+        unfair = f"It cannot be compared fairly with {challenge.rivals[0]}. {why}"
+        return Decision(False, [*_alarm(alarms), *limits, unfair, *changes], {})
 
+    referee, broken = challenge.referee, faults_in(signs)
+    if broken:  # the gate's own checks say more than those of `evaluate`
+        alarms = [alarm for alarm in alarms if not alarm.startswith((*FAULTS.values(), REMEDY))]
+    faults = [*broken, *[REMEDY] * bool(broken), *_alarm(alarms), *limits]
     faults += [finding.reason for finding in findings.values() if finding.passed is False]
+    doubts = [referee.doubt] if referee.doubt else []
+    faults, notes = (faults, doubts) if referee.kind else (faults + doubts, [])
+
     leads = [finding.reason for entry, finding in findings.items() if finding.passed and entry.criterion == LEAD]
-    held = f"All limits{' and suites' * bool(run.config.evaluate.suites)} hold, and no alarm stands."
+    held = f"It is healthy, all limits{' and suites' * bool(run.config.evaluate.suites)} hold, and no alarm stands."
     reasons = [OWN_REFEREE] if _is_own_referee(challenge) else []
     reasons += [*faults, *leads] if faults else [*leads, held]
-    reasons += changes + ([SHARED_PROMPTS] if _shares_prompts(challenge) else [])
-    figures = _figures(findings, challenge.rivals[0]) | {"champion_version": number, "tokens": challenge.tokens}
-    return Decision(not faults, reasons, figures)
+    figures = _figures(findings, challenge.rivals[0]) | _health_figures(signs)
+    figures |= {"champion_version": champion.number if champion else 0, "tokens": challenge.contestants.tokens}
+    return Decision(not faults, [*reasons, *notes, *changes], figures)
+
+
+def _challenge(run: Candidate, gate: Promote, champion: Champion | None) -> Challenge:
+    number, tags, folder = champion or (0, {}, None)
+    rows = held_out(run.roles, run.prompts, seen_by(run, folder, tags), gate.sample_limit, gate.allow_seen_prompts)
+    rival = {f"the champion, version {number}": folder} if folder else {}
+    # New weights or a new champion draw new prompts and responses. Running the same pair again does not.
+    seed = run.config.seed, run.inputs[tuned_by(run.inputs)].digest, number
+    return Challenge(run, gate, rival, rows, choose_referee(run), seed)
+
+
+def _alarm(reasons: list[str]) -> list[str]:
+    return [f"An alarm stands. {' '.join(reasons)}"] if reasons else []
+
+
+def _health_figures(signs: list[Sign]) -> dict[str, float]:
+    return {
+        f"health/{sign.name}{end}": value
+        for sign in signs
+        for end, value in {"": sign.value, "_others": sign.others, "_passed": not sign.fault}.items()
+    }
 
 
 def standing_faults(config: Config, metrics: Metrics) -> list[str]:
@@ -93,14 +116,9 @@ def _figures(findings: Mapping[Entry, Finding], first_rival: str) -> dict[str, f
 
 def _is_own_referee(challenge: Challenge) -> bool:
     config = challenge.run.config
-    is_copy = challenge.referee == "judge" and config.evaluate.judge == config.reward.scorer
+    is_copy = challenge.referee.kind == "judge" and config.evaluate.judge == config.reward.scorer
     # A method that learns from graded responses is measured by the reward, but not tuned to it.
-    return (challenge.referee == "reward" or is_copy) and not challenge.run.whole_config.policy_data
-
-
-def _shares_prompts(challenge: Challenge) -> bool:
-    evaluated = {row["prompt_id"] for row in read_scores(challenge.run.inputs["evaluate"].uri)} - {prompt_id("")}
-    return any(prompt_id(prompt.content) in evaluated for prompt in challenge.prompts.get(LEAD, ()))
+    return (challenge.referee.kind == "reward" or is_copy) and not challenge.run.whole_config.policy_data
 
 
 def _broken_limits(gate: Promote, metrics: Metrics) -> list[str]:

@@ -1,6 +1,6 @@
 """A group sequential test: sample a challenger and its rivals, look, and sample more while the result is open."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, pairwise
 from typing import NamedTuple, Protocol, Self
@@ -113,18 +113,20 @@ class Contest(NamedTuple):
 Play = Callable[[Mapping[Entry, Draw]], Mapping[Entry, Scored]]
 
 
-def hold_contest(criteria: Mapping[str, Criterion], rivals: Sequence[str], play: Play, seed: object) -> Contest:
+def hold_contest(
+    criteria: Mapping[str, Criterion], rivals: Sequence[str], play: Play, seed: object, skipped: Container[Entry] = ()
+) -> Contest:
     """Look until all criteria are passed against all rivals, or one is failed. `play` samples and scores.
 
     A challenger must pass every one of them, so their number does not raise the chance of a false promotion.
     """
     findings: dict[Entry, Finding] = {}
     responses: dict[Entry, Scored] = {}
-    undecided = [Entry(criterion, rival) for criterion in criteria for rival in rivals]
+    undecided = [entry for name in criteria for rival in rivals if (entry := Entry(name, rival)) not in skipped]
     for number in count():
         if not undecided or any(finding.passed is False for finding in findings.values()):
             break
-        draws = {name: _draw(criteria[name], number, (seed, name)) for name, _ in undecided}
+        draws = {name: draw_for(criteria, name, number, seed) for name, _ in undecided}
         wanted = {Entry(name, model): draws[name] for name, rival in undecided for model in (CHALLENGER, rival)}
         for entry, new in play(wanted).items():
             responses[entry] = responses[entry] + new if number else new
@@ -150,8 +152,9 @@ def _judge(criterion: Criterion, entry: Entry, ours: Scored, theirs: Scored, loo
     return Finding(False if look.is_last else None, reason, {})
 
 
-def _draw(criterion: Criterion, number: int, seed: object) -> Draw:
+def draw_for(criteria: Mapping[str, Criterion], name: str, number: int, seed: object) -> Draw:
     """No prompt comes twice until all have come once. Repeats lie together, so that they are computed once."""
+    criterion, seed = criteria[name], (seed, name)
     look, size, rng = criterion.looks[number], len(criterion.prompt_ids), generator("gate prompts", seed)
     order = torch.cat([torch.randperm(size, generator=rng) for _ in range(0, look.stop, size)])
     return Draw(order[look.start : look.stop].sort().values, (seed, number))

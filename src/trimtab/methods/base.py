@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
-
 from trimtab.config.methods import Method
 from trimtab.data.batching import INFERENCE_TOKENS
 from trimtab.data.content import Prompt
@@ -34,6 +32,7 @@ class Task:
     rows: "Records[Any] | None" = None  # the table that the method learns from, if it samples nothing
     emit: Subscriber = lambda event: None
     held_out_rows: "Records[Any] | None" = None
+    check_rows: "Records[Any] | None" = None  # for the monitor
 
     def source(self, reference: Policy | None, budget: int = INFERENCE_TOKENS) -> RolloutSource:
         return RolloutSource(self.policy.generation, loaded(reward=self.reward), reference, budget)
@@ -55,16 +54,6 @@ class PolicyLearner(Learner[B]):
     def variants(settings: Any, policy: Policy) -> dict[str, AbstractContextManager[None]]:
         """Return a context for each other way to sample the tuned policy, by name. `evaluate` tries them all."""
         return {}
-
-    @staticmethod
-    def row_logprobs(policy: Policy, rows: "Records[Any]") -> Tensor:
-        """Return the log-probabilities of the responses in held-out rows: [rows, most responses]."""
-        raise NotImplementedError
-
-    @classmethod
-    def row_accuracy(cls, log_ratios: Tensor, rows: "Records[Any]") -> Tensor:
-        """Return one number for each row, whose mean is the accuracy. Without a scorer, the gate uses it."""
-        raise NotImplementedError
 
 
 def learner_class(method: Method) -> type[PolicyLearner[Any]]:

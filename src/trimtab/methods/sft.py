@@ -51,11 +51,12 @@ class SFT(Learner[Trajectories]):
         held_out: Sequence[Demonstration],
         settings: SFTSettings,
         seed: int,
+        check_rows: Sequence[Demonstration] = (),
     ) -> None:
         super().__init__()
         self.policy, self.rows, self.held_out, self.settings = policy, rows, held_out, settings
         self.schedule = Epochs(len(rows), settings.epochs, settings.batch_size, seed)
-        self.steps = self.schedule.steps
+        self.steps, self.passes, self.check_rows = self.schedule.steps, settings.epochs, check_rows
         self.register_buffer("base_losses", torch.zeros(len(held_out), dtype=torch.float64))
 
     def batches(self, step: Step) -> Iterator[Trajectories]:
@@ -69,13 +70,18 @@ class SFT(Learner[Trajectories]):
     def weights(self, batch: Trajectories) -> Tensor:
         return batch.sampled
 
+    def check_losses(self) -> Tensor:
+        return (
+            row_losses(self.policy, self.check_rows, self.settings.tokens_a_pass) if self.check_rows else torch.empty(0)
+        )
+
     def finish(self, step: int) -> dict[str, float]:
         self.losses = self._held_out_losses()
         return {"loss": self.losses.mean().item(), "loss_base": self.base_losses.mean().item()}
 
     def held_out_gains(self) -> Gains:
         gains = self.base_losses.cpu() - self.losses
-        return Gains(gains, gains.abs().mean().item())
+        return Gains(gains, -self.losses, gains.abs().mean().item())
 
     def _held_out_losses(self) -> Tensor:
         return row_losses(self.policy, self.held_out, self.settings.tokens_a_pass).double()

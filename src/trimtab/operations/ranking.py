@@ -9,6 +9,7 @@ from typing import NamedTuple
 from trimtab.config.grid import Combination, describe
 from trimtab.config.schema import Config
 from trimtab.gate.decision import standing_faults
+from trimtab.models.lineage import tuned_by
 from trimtab.operations.comparison import shared_scores
 from trimtab.runtime.execution import Record
 from trimtab.stages.catalog import by_full_name
@@ -58,10 +59,8 @@ def measure_for(runs: Sequence[SweepRun]) -> Measure:
     if all_have("win_rate"):
         log.warning("The runs have different rewards, so each is ranked by its own. Set evaluate.judge to use one.")
         return Measure("win_rate", lambda run: run.metrics["win_rate"])
-    log.warning("Without a judge or a reward, the runs are ranked on the rows that gate them. Set evaluate.judge.")
-    if all_have("accuracy", "tune-policy"):
-        return Measure("accuracy", lambda run: run.stages["tune-policy"]["metrics"]["accuracy"])
-    return Measure("loss", lambda run: -run.stages.get("sft", {}).get("metrics", {}).get("loss", math.inf))
+    title = "accuracy" if all_have("accuracy", "tune-policy") else "loss"
+    return Measure(title, lambda run: run.stages[tuned_by(run.stages)]["metrics"].get("sweep_score", -math.inf))
 
 
 def best_of(runs: Sequence[SweepRun], measure: Measure) -> SweepRun:

@@ -82,8 +82,6 @@ def _run_all(runs: Sequence[SweepRun], execute: Runner, parent: Run) -> list[Swe
 
 def _gate(best: SweepRun, execute: Runner, parent: Run) -> None:
     """Take the best run to the end. All but `promote` is cached, so its outcome just gains the verdict."""
-    if best.metrics.get("shares_prompts"):
-        log.warning("There are too few held-out prompts to give the gate its own. It reuses those that chose the run.")
     gated: Record = {}
     try:
         execute(best, "", gated)

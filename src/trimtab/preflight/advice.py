@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 def advise(config: Config, facts: Facts, report: Report) -> None:
     """`report` is that of `check_data`, or empty. Training by epochs is covered only where it has the rows."""
     for role, data in facts.data.items():
-        if role != "validation" and (role != "texts" or config.learns_from_texts):
+        if role != "texts" or config.learns_from_texts:
             tokens, length = config.generation.max_new_tokens, config.data.max_length
             responses = f"responses in data.{role}"
             if tokens < min(data.median_response, facts.context):

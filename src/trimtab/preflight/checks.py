@@ -16,7 +16,7 @@ from trimtab.data.content import Prompt
 from trimtab.data.demonstrations import write_demonstrations
 from trimtab.data.prompts import columns_json
 from trimtab.data.records import Reader
-from trimtab.data.roles import Roles
+from trimtab.data.roles import Exchange, Roles
 from trimtab.data.sources import Sources
 from trimtab.data.tally import Report
 from trimtab.errors import InputError
@@ -60,7 +60,8 @@ def check_data(config: Config, sources: Sources) -> Report:
 
 def try_scorers(config: Config, sources: Sources) -> dict[str, list[float | None]]:
     """Return what each scorer that needs no weights gives to a few made-up responses, by its key in the config."""
-    codec, context, tried = original_codec(config, sources), _context(config, sources), {}
+    codec, context = original_codec(config, sources), _context(config, sources)
+    tried: dict[str, list[float | None]] = {}
 
     def batch(prompts: list[Prompt], responses: list[str]) -> Completions:
         ids = [codec.ids(text) or [codec.start] for text in responses]
@@ -76,7 +77,7 @@ def try_scorers(config: Config, sources: Sources) -> dict[str, list[float | None
                 raise InputError(f"{key} failed when it was tried on made-up responses. {fault}") from fault
             if scores is None:
                 continue
-            tried[key] = [None if math.isnan(value) else value for value in scores.values]
+            tried.setdefault(key, [None if math.isnan(value) else value for value in scores.values])
             try:
                 spec.try_on(context, batch(first[:1], [""]))
             except InputError as fault:
@@ -95,8 +96,13 @@ def _scorers_with_prompts(
 ) -> Iterator[tuple[str, Mapping[str, ScorerSpec], Iterable[Prompt]]]:
     """Yield the run's own prompts and then each suite's: their key in the config, their scorers, and the prompts."""
     roles = Roles(config.data, sources, Reader.of(config.data, codec.tokenizer))
-    prompts = (Prompt(each.prompt, [], json.loads(columns_json(roles.columns(each.row)))) for each in roles.prompts())
-    yield "data.prompts", config.scorers, prompts
+
+    def with_columns(rows: Iterable[tuple[Exchange, bool]]) -> Iterator[Prompt]:
+        return (Prompt(each.prompt, [], json.loads(columns_json(roles.columns(each)))) for each, _ in rows)
+
+    yield "data.prompts", config.scorers, with_columns(roles.prompts())
+    if config.data.validation:
+        yield "data.validation", config.scorers, with_columns(roles.validation_prompts())
     for name, suite in read_suites(config, sources).items():
         key = f"evaluate.suites.{name}"
         yield f"{key}.prompts", config.evaluate.suites[name].scorer.leaves(f"{key}.scorer"), suite

@@ -39,7 +39,7 @@ def measure(config: Config, sources: Sources, prompts: Iterable[Exchange] = ()) 
     codec = original_codec(config, sources)
     codec = replace(codec, as_chat=config.data.as_chat is not False)  # the longer reading, if the plan is to choose
     roles = Roles(config.data, sources, Reader.of(config.data, codec.tokenizer))
-    rows = {"prompts": prompts} | {role: roles.read(role) for role in config.data.roles}
+    rows = {"prompts": prompts} | {role: roles.read(roles.own(role)) for role in config.data.roles}
     data = {role: facts for role, exchanges in rows.items() if (facts := _measure_role(exchanges, codec))}
     return Facts(parameters, backbone_parameters, codec.context, bool(codec.tokenizer.chat_template), data)
 
@@ -53,7 +53,7 @@ def _measure_role(exchanges: Iterable[Exchange], codec: Codec) -> DataFacts | No
         for rows, each in enumerate(exchanges, start=1):
             if len(prompts) < MOST_PROMPTS:
                 prompts.add(split_key(each.prompt, each.responses))
-            yield zlib.crc32(ascii(each[1:]).encode()), rows, each
+            yield zlib.crc32(ascii(each[1:3]).encode()), rows, each
 
     sample = [each for _, _, each in sorted(heapq.nsmallest(SAMPLE, ranked()), key=lambda entry: entry[1])]
     if not sample:

@@ -42,7 +42,8 @@ class Estimator:
         hardware = hardware_of(config, stage, self.processes)
         match stage:
             case "sft":
-                return sft_peak(self._size(config.model), config.sft, self._tokens(config, "demonstrations"), hardware)
+                size, row = self._size(config.model), self._tokens(config, "demonstrations")
+                return sft_peak(size, config.sft, row, hardware, config.monitor.is_on)
             case "train-reward":
                 row = self._comparison_tokens(config)
                 return reward_peak(self._size(config.backbone, scores=True), config.reward, row, hardware)
@@ -70,9 +71,10 @@ class Estimator:
             row = self._sample_tokens(config)
         else:
             row = self._comparison_tokens(config) if role == "preferences" else self._tokens(config, role)
-        judge = self._models(config.evaluate.judge) if config.monitor.checks else []
-        scorers = [*self._reward(config), *self._features(config), *judge]
-        return policy_peak(self._size(config.model), config.policy, config.generation, row, hardware, scorers)
+        judge = self._models(config.evaluate.judge) if config.monitor.is_on else []
+        scorers = [*(self._reward(config) if config.has_reward else ()), *self._features(config), *judge]
+        size, is_monitored = self._size(config.model), config.monitor.is_on
+        return policy_peak(size, config.policy, config.generation, row, hardware, scorers, is_monitored)
 
     def _in_turn(
         self, config: Config, hardware: Hardware, rows: int, scorers: list[list[Size]], policies: int = 1
@@ -93,7 +95,7 @@ class Estimator:
         return (
             config.label.samples * self._sample_tokens(config)
             if config.label
-            else 2 * self._tokens(config, "preferences")
+            else 2 * self._tokens(config, config.role_of("train-reward"))
         )
 
     def _reward(self, config: Config) -> list[Size]:

@@ -19,11 +19,14 @@ def reward_peak(size: Size, settings: RewardSettings, row_tokens: int, hardware:
     return LIBRARIES + max(training, memory.publishing())
 
 
-def sft_peak(size: Size, settings: SFTSettings, row_tokens: int, hardware: Hardware) -> float:
+def sft_peak(
+    size: Size, settings: SFTSettings, row_tokens: int, hardware: Hardware, is_monitored: bool = False
+) -> float:
     memory, rows = Memory(size, hardware, settings), settings.batch_size
     tokens = _tokens_per_pass(settings, rows, row_tokens, hardware)
     update = memory.activations(tokens) + memory.logits(tokens, trains_head=not settings.lora_rank)
-    return LIBRARIES + max(rows_bytes(rows, row_tokens) + memory.trained() + update, memory.publishing())
+    held = rows_bytes(rows, row_tokens) + memory.trained() + is_monitored * _kept_weights(memory)
+    return LIBRARIES + max(held + update, memory.publishing())
 
 
 def policy_peak(
@@ -33,10 +36,11 @@ def policy_peak(
     row_tokens: int,
     hardware: Hardware,
     scorers: Sequence[Size] = (),
+    is_monitored: bool = False,
 ) -> float:
     memory, rows = Memory(size, hardware, settings), settings.batch_size
     held = rows_bytes(rows, row_tokens) + memory.trained() + learner_class(settings).extra_bytes(settings, memory)
-    held += sum(Memory(scorer, hardware).frozen() for scorer in scorers)
+    held += sum(Memory(scorer, hardware).frozen() for scorer in scorers) + is_monitored * _kept_weights(memory)
     tokens, samples = _tokens_per_pass(settings, rows, row_tokens, hardware), settings.learns_from == "prompts"
     predicted = min(tokens, rows * generation.max_new_tokens) if samples else tokens
     update = memory.activations(tokens) + memory.logits(predicted, trains_head=not settings.lora_rank)
@@ -67,6 +71,11 @@ def scoring_peak(sizes: Sequence[Size], rows: int, row_tokens: int, hardware: Ha
 
 def rows_bytes(rows: int, row_tokens: int) -> float:
     return rows * (ROW_BYTES + TOKEN_BYTES * row_tokens)
+
+
+def _kept_weights(memory: Memory) -> float:
+    """The monitor's copy of the trained weights is as large as their gradients."""
+    return memory.gradients()
 
 
 def _decoding(memory: Memory, generation: Generation, rows: int, row_tokens: int) -> float:

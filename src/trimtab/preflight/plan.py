@@ -49,7 +49,7 @@ class Facts:
 
     @property
     def source_of_prompts(self) -> DataFacts | None:
-        return next((each for role, each in self.data.items() if role != "validation"), None)
+        return next(iter(self.data.values()), None)
 
     @property
     def prompt_tokens(self) -> int:
@@ -78,9 +78,11 @@ def make_plan(config: Config, facts: Facts, stages: Collection[str]) -> Plan:
     plan = Plan(config)
     plan.choose({"data.as_chat": _chat(facts), "generation.max_new_tokens": _new_tokens(config, facts)})
     plan.choose({"data.max_length": _max_length(plan.config, facts), "data.validation_share": _share(facts)})
+    if config.trains_referee and (rank := config.policy.lora_rank):
+        plan.choose({"reward.lora_rank": Choice(rank, "the gate's referee must fit where the policy does")})
     for stage, section in SECTIONS.items():
         if stage in stages:
-            choices = getattr(config, section).choices(_workload(plan.config, facts, stage))
+            choices = getattr(plan.config, section).choices(_workload(plan.config, facts, stage))
             plan.choose({f"{section}.{name}": choice for name, choice in choices.items()})
     if "evaluate" in stages:
         plan.choose({"evaluate.samples": _evaluation_samples(config)})
@@ -126,7 +128,7 @@ def _max_length(config: Config, facts: Facts) -> Choice:
 
 
 def _share(facts: Facts) -> Choice:
-    counts = [each.prompts for role, each in facts.data.items() if role != "validation"]
+    counts = [each.prompts for each in facts.data.values()]
     if (prompts := min(counts, default=1)) < FEW_PROMPTS:
         if max(counts, default=1) >= MANY_PROMPTS:
             return Choice(0.1, "the gate needs a large share of the smallest file, which is costly in the largest")
@@ -150,12 +152,12 @@ def _workload(config: Config, facts: Facts, stage: str) -> Workload:
         rows = config.label.comparisons
     else:
         rows = facts.source_of_prompts.prompts if facts.source_of_prompts else 1
-    is_split = not (config.data.validation and role in ("preferences", "feedback"))
+    is_split = not config.data.validation
     scorers = config.reward.scorer.leaves("").values() if config.reward.scorer else ()
     return Workload(
         parameters=facts.backbone_parameters if stage == "train-reward" else facts.parameters,
         rows=nearest_power_of_two(rows * (1 - is_split * config.data.validation_share)),
-        reward_is_learned=config.trains_reward or any(each.is_learned for each in scorers),
+        reward_is_learned=(config.trains_reward and config.has_reward) or any(each.is_learned for each in scorers),
     )
 
 

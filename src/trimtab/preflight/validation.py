@@ -21,8 +21,10 @@ def validate(config: Config, sources: Sources, result: dict[str, Any]) -> None:
     with importing():  # a missing file need not wait for torch
         from trimtab.preflight import checks
         from trimtab.preflight.advice import advise
+        from trimtab.preflight.gate_forecast import forecast
         from trimtab.preflight.memory_estimate import Estimator
         from trimtab.preflight.memory_plan import check_memory, fit_memory
+        from trimtab.stages.job import roles_of
 
     facts = facts_of(config, sources)
     plan, estimator = make_plan(config, facts, stages), Estimator(sources, facts)
@@ -31,6 +33,8 @@ def validate(config: Config, sources: Sources, result: dict[str, Any]) -> None:
     fit_memory(plan, estimator, stages)
     result.update(check_memory(plan.config, estimator, stages), plan=plan.as_json())
     advise(plan.config, facts, result["data"])
+    if config.promote:
+        result.update(gate=forecast(plan.config, roles_of(plan.config, sources)))
     result.update(scorers=checks.try_scorers(plan.config, sources))
 
 

@@ -38,7 +38,7 @@ class StoredCheckpoints:
                 folder = None
             if all(ranks.all_gather(folder is not None)) and folder:
                 self.history.restore(folder)
-                log.info("Going on from the checkpoint of step %d.", step)
+                log.info("Going on from the checkpoint of step %d.", max(0, step))
                 return step, folder
             log.warning("The checkpoint of step %d is not whole, so it was skipped.", step)
             if ranks.is_rank_zero():

@@ -43,7 +43,7 @@ def reusable(execution: Execution, stage: str, key: str, inputs: Mapping[str, Ar
 def accuracy_fault(config: Config, artifact: Artifact) -> InputError | None:
     """Outside the stage's key, so that lowering the bar does not train the model again."""
     least = config.reward.min_accuracy or 0
-    if artifact.manifest.stage != "train-reward" or (accuracy := artifact.manifest.metrics["accuracy"]) >= least:
+    if artifact.manifest.stage != "train-reward" or (accuracy := artifact.manifest.metrics.get("accuracy", 0)) >= least:
         return None
     return InputError(
         f"The reward model's validation accuracy is {accuracy:.3f}, below reward.min_accuracy ({least:g}), so "

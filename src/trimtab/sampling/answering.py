@@ -13,7 +13,7 @@ from trimtab.data.batching import pad, pad_to_mask
 from trimtab.data.content import Prompt
 from trimtab.errors import InputError
 from trimtab.models.policy import Policy, Trajectories
-from trimtab.sampling.sampler import Samples, sample
+from trimtab.sampling.sampler import Samples, sample, sampling_as
 from trimtab.sampling.stopping import StopStrings
 
 FIRST_ROUND = 512  # tokens
@@ -52,10 +52,7 @@ def answering(
 
     def answer(prompts: Sequence[Prompt]) -> Samples:
         limits = [limit_for(policy, prompt, max_new_tokens) for prompt in prompts]
-        try:
-            drafts = _in_rounds(policy, prompts, limits, replace(tuned, temperature=temperature), rng)
-        finally:
-            policy.generation = tuned
+        drafts = _in_rounds(policy, prompts, limits, replace(tuned, temperature=temperature), rng)
         return _as_samples(policy, prompts, drafts, max_new_tokens or tuned.max_new_tokens)
 
     with nullcontext() if beta is None else policy.steered(beta):
@@ -77,8 +74,8 @@ def _in_rounds(
     while rows:
         tokens = min(max(FIRST_ROUND, drawn), min(limits[row] for row in rows) - drawn)
         stop_after = min(max(0, settings.stop_after - drawn), tokens - 1)
-        policy.generation = replace(settings, max_new_tokens=tokens, stop_after=stop_after)
-        part = sample(policy, [replace(prompts[row], ids=prompts[row].ids + drafts[row].ids) for row in rows], rng)
+        with sampling_as(policy, replace(settings, max_new_tokens=tokens, stop_after=stop_after)):
+            part = sample(policy, [replace(prompts[row], ids=prompts[row].ids + drafts[row].ids) for row in rows], rng)
         for row, ids, logp, finished in zip(rows, part.ids(), part.logp.tolist(), part.finished.tolist(), strict=True):
             drafts[row] = _Draft(drafts[row].ids + ids, drafts[row].logp + logp[: len(ids)], finished)
             if drawn > settings.stop_after:

@@ -1,7 +1,8 @@
 """The interface of a sampler, and the functions that the rest of the code samples through."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pkgutil import resolve_name
@@ -68,6 +69,16 @@ def sample(policy: Policy, prompts: Sequence[Prompt], rng: torch.Generator) -> S
     with gathered_weights(policy):
         sampler.load(policy)
         return sampler.sample(prompts, policy.generation, rng)
+
+
+@contextmanager
+def sampling_as(policy: Policy, generation: Generation) -> Iterator[None]:
+    """Sample with other lengths, another temperature or another engine. The stop strings stay the policy's."""
+    own, policy.generation = policy.generation, generation
+    try:
+        yield
+    finally:
+        policy.generation = own
 
 
 def check_engine(engine: str, kind: type[Policy], runs_elsewhere: bool = False) -> None:

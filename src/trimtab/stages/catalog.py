@@ -18,7 +18,7 @@ _SAMPLING = (*_MODEL, "generation", "seed")
 _SCORING = (*_SAMPLING, "reward.scorer")
 _READING = (
     *("data.prompt_template", "data.columns", "data.prefill", "data.winner_values"),
-    *("data.max_length", "data.validation_share", "data.max_dropped_share"),
+    *("data.max_length", "data.validation_share", "data.validation", "data.max_dropped_share"),
 )
 _OPENINGS = ("data.texts", "data.clean_spacing", "data.opening_words")  # a text's first words serve as its prompt
 
@@ -26,28 +26,35 @@ _OPENINGS = ("data.texts", "data.clean_spacing", "data.opening_words")  # a text
 def _prompt_settings(config: Config) -> tuple[str, ...]:
     data = config.data
     others = _OPENINGS if data.texts else (*_OPENINGS, "data.demonstrations")
-    source = ("data.preferences", "data.feedback", "data.validation") if data.preferences or data.feedback else others
-    return (*_READING, *_CHAT, "model", "generation.max_new_tokens", "data.prompts", *(() if data.prompts else source))
+    source = ("data.preferences", "data.feedback") if data.preferences or data.feedback else others
+    own = ("data.prompts", *(() if data.prompts else source), *_split_settings(config))
+    return (*_READING, *_CHAT, "model", "generation.max_new_tokens", *own)
 
 
 def _comparison_settings(config: Config) -> tuple[str, ...]:
-    return (*_READING, *_CHAT, "backbone", "policy_data", "data.preferences", "data.feedback", "data.validation")
+    return (*_READING, *_CHAT, "policy_data", "data.preferences", "data.feedback", *_split_settings(config))
+
+
+def _split_settings(config: Config) -> tuple[str, ...]:
+    """Other roles' data changes a row's side only through these."""
+    data = config.data
+    return (*(_OPENINGS if data.texts else ()), *(("data.roles",) if data.validation else ()))
 
 
 def _part_for_tuning(config: Config) -> str | None:
     if not config.policy_data:
         return "prompts"
-    return None if config.monitor.checks and config.evaluate.judge else "comparisons"  # the judge's checks need prompts
+    scores_checks = config.monitor.is_on and (config.evaluate.judge or config.reward.scorer)
+    return None if scores_checks else "for the policy"  # a scorer needs the prompts too, with their columns
 
 
 def _gate_settings(config: Config) -> tuple[str, ...]:
-    held_out = () if config.tunes_policy else (*_READING, "data.demonstrations")
-    referees = ("evaluate.judge", "evaluate.suites")
-    return ("promote", "name", "tracking_uri", "policy", "data.max_length", *referees, *_SCORING, *held_out)
+    referees = ("evaluate.judge", "evaluate.suites", "evaluate.skip_health")
+    return ("promote", "name", "tracking_uri", "policy", "data", *referees, *_SCORING)
 
 
-def _monitor_settings(config: Config) -> tuple[str, ...]:
-    return ("monitor", "evaluate.judge") if config.monitor.checks else ("monitor.checks",)
+def _monitor_settings(config: Config, *scorers: str) -> tuple[str, ...]:
+    return ("monitor", *(("evaluate.skip_health", *scorers) if config.monitor.is_on else ()))
 
 
 def _with_intervals(*names: str) -> list[str]:
@@ -80,12 +87,12 @@ class Stage:
     headline: tuple[str, ...] = ()  # the metrics that a run's summary shows
     metrics: Callable[[Config], Sequence[str]] = lambda config: ()  # those that `promote.limits` may bound
     ignores: Callable[[Config], Sequence[str]] = lambda config: ()  # upstream stages that this config makes irrelevant
-    # `tokenize` has two parts, prompts and comparisons, and each has a cache key of its own. Its `parts` lists the
-    # settings that each reads. Another stage's `part` names the one that it depends on, or None for both.
+    # `tokenize` has parts, the prompts and the comparisons for each model, with cache keys of their own. Its `parts`
+    # lists the settings that each reads. Another stage's `part` names the one that it depends on, or None for all.
     parts: Callable[[Config], Mapping[str, Sequence[str]]] = lambda config: {}
     part: Callable[[Config], str | None] = lambda config: "prompts"
     gpus: Literal["none", "one", "all"] = "one"
-    version: int = 4  # raise it when the same inputs would give another result
+    version: int = 5  # raise it when the same inputs would give another result
 
 
 _IN_ORDER = (
@@ -93,9 +100,12 @@ _IN_ORDER = (
         "sft",
         "Fine-tune the model on demonstrations. The result stands in for it in later stages.",
         prefix="sft",
-        reads=lambda c: ("sft", "seed", "data.demonstrations", *_MODEL, *_READING),
+        reads=lambda c: (
+            *("sft", "seed", "data.demonstrations", *_MODEL, *_READING),
+            *(*_split_settings(c), *_monitor_settings(c)),
+        ),
         is_needed=lambda c: c.data.demonstrations,
-        headline=("loss_base", "loss"),
+        headline=("loss_base", "loss", "kept_step"),
         metrics=lambda c: ("loss", "loss_base"),
         gpus="all",
     ),
@@ -112,10 +122,22 @@ _IN_ORDER = (
         "tokenize",
         "Read, check, split and tokenise the data into Parquet.",
         prefix="data",
-        reads=lambda c: ("data", "model", "backbone", "rewards_in_texts", "policy_data", "generation.max_new_tokens"),
+        reads=lambda c: (
+            "data",
+            "model",
+            "backbone",
+            "rewards_in_texts",
+            "policy_data",
+            "trains_referee",
+            "generation.max_new_tokens",
+        ),
         upstream=("label",),
         headline=("preferences/rows", "feedback/rows", "texts/rows", "prompts/rows"),
-        parts=lambda c: {"comparisons": _comparison_settings(c), "prompts": _prompt_settings(c)},
+        parts=lambda c: {
+            "for the policy": ("model", *_comparison_settings(c)),
+            "for the reward": ("backbone", "trains_referee", *_comparison_settings(c)),
+            "prompts": _prompt_settings(c),
+        },
         gpus="none",
     ),
     Stage(
@@ -128,10 +150,10 @@ _IN_ORDER = (
         is_needed=lambda c: c.trains_reward,
         headline=("accuracy", "longer_wins_accuracy"),
         metrics=lambda c: (
-            *_with_intervals("accuracy"),
+            *_with_intervals("accuracy", "pair_accuracy", "accuracy_at_equal_length"),
             *("calibration_error", "length_correlation", "validation_loss", "validation_rows"),
         ),
-        part=lambda c: "comparisons",
+        part=lambda c: "for the reward",
         gpus="all",
     ),
     Stage(
@@ -158,10 +180,10 @@ _IN_ORDER = (
         "tune-policy",
         "Tune the policy by the config's method.",
         prefix="policy",
-        reads=lambda c: ("policy", *_SCORING, *_monitor_settings(c)),
+        reads=lambda c: ("policy", *_SCORING, *_monitor_settings(c, "evaluate.judge")),
         upstream=("tokenize", "normalize", "cache-rewards", "sft"),
         is_needed=lambda c: c.tunes_policy,
-        headline=("steps", "beta", "accuracy"),
+        headline=("steps", "kept_step", "beta", "accuracy"),
         metrics=lambda c: ("accuracy",) if c.policy_data else (),
         part=_part_for_tuning,
         gpus="all",
@@ -170,7 +192,7 @@ _IN_ORDER = (
         "evaluate",
         "Compare the tuned policy with the base model on held-out prompts.",
         prefix="evaluate",
-        reads=lambda c: ("evaluate", "policy", *_SCORING),
+        reads=lambda c: ("evaluate", "policy", "data", *_SCORING),
         upstream=("tokenize", "normalize", "tune-policy", "sft"),
         headline=("kl", "win_rate"),
         metrics=_evaluation_metrics,
@@ -183,7 +205,7 @@ _IN_ORDER = (
         upstream=("tokenize", "train-reward", "normalize", "tune-policy", "evaluate", "sft"),
         is_needed=lambda c: c.promote,
         headline=("promoted", "version"),
-        part=lambda c: None if c.policy_data else "prompts",
+        part=lambda c: None,
     ),
 )
 STAGES = {stage.name: stage for stage in _IN_ORDER}

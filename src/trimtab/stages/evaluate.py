@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 
 from trimtab.data.content import Prompt
-from trimtab.data.split import divide, prompt_id
+from trimtab.data.examples import good_examples
+from trimtab.data.split import is_for_gate, prompt_id
 from trimtab.errors import InputError
-from trimtab.evaluation.alarm import alarm
+from trimtab.evaluation.alarm import gaming
+from trimtab.evaluation.health import REMEDY, Health, Readings, faults_in
 from trimtab.evaluation.intervals import Estimate, Resampling
 from trimtab.evaluation.measurement import (
     Columns,
@@ -33,6 +35,7 @@ from trimtab.evaluation.suites import encoded_for, read_suites, suite_source
 from trimtab.methods.base import learner_class
 from trimtab.models.lineage import Origin, tuned_by
 from trimtab.models.policy import Policy
+from trimtab.models.roles import original_codec
 from trimtab.rollouts.source import Rollouts, RolloutSource, draw_prompts, sample_table
 from trimtab.sampling.sampler import warn_if_cut_off
 from trimtab.scorers.scoring import above
@@ -49,6 +52,7 @@ class Answers(NamedTuple):
     """All that one model was asked."""
 
     main: Rollouts
+    health: Readings
     suites: dict[str, Rollouts]
     variants: dict[str, Rollouts]  # from the other ways that its method can sample it
 
@@ -57,12 +61,13 @@ class Answers(NamedTuple):
 
 
 def run(job: Job) -> Results:
-    config, sides = job.config, divide(job.prompts.evaluation)
-    prompts = draw_prompts(sides.evaluation, config.evaluate.samples, config.seed)
+    config = job.config
+    prompts = draw_prompts(job.prompts.evaluation, config.evaluate.samples, config.seed)
     if not job.prompts.held_out:
         log.warning("No prompts were held out, so these figures are from fresh samples on the tuning prompts.")
     source = RolloutSource(config.generation, job.measures)
-    tuned, base, original_logp = _ask_both(job, source, prompts)
+    health = _health(job, prompts)
+    tuned, base, original_logp = _ask_both(job, source, health)
     warn_if_cut_off(tuned.main, config.generation, bool(config.data.as_chat))
 
     scored = source.score(base.main, tuned.main, *tuned.variants.values())
@@ -90,23 +95,30 @@ def run(job: Job) -> Results:
         shown = measured(scores | {"repetition": columns["repetition"]})
         results |= {f"{name}/{column}": values.nanmean().item() for column, values in shown.items()}
 
-    if reason := alarm(before, after, prompts):
+    gamed, faults = gaming(before, after, prompts), faults_in(health.signs(tuned.health, {BASE: base.health}))
+    for reason in filter(None, [gamed, *faults]):
         log.warning("Alarm. %s", reason)
-    job.reasons += [reason] if reason else job.inputs[tuned_by(job.inputs)].manifest.reasons
+    job.reasons += [gamed] if gamed else job.inputs[tuned_by(job.inputs)].manifest.reasons
+    job.reasons += faults and [*faults, REMEDY]
     return results | {
         "alarm": bool(job.reasons),
         "held_out": job.prompts.held_out,
-        "shares_prompts": sides.shared,
         "samples": len(prompts),
         "prompts": len({prompt_id(prompt.content) for prompt in prompts}),
         "tokens": base.tokens() + tuned.tokens(),
     }
 
 
-def _ask_both(job: Job, source: RolloutSource, prompts: Sequence[Prompt]) -> tuple[Answers, Answers, Tensor | None]:
+def _health(job: Job, prompts: Sequence[Prompt]) -> Health:
+    config = job.config
+    examples = good_examples(job.roles, config.data.role_of_examples, lambda key, held: held and not is_for_gate(key))
+    return Health.of(job.whole_config, original_codec(job.whole_config, job.sources), prompts, examples)
+
+
+def _ask_both(job: Job, source: RolloutSource, health: Health) -> tuple[Answers, Answers, Tensor | None]:
     """Return the tuned and the base model's answers, and the log-probabilities that `kl_original` is measured from."""
     config, seed, max_length = job.config, job.config.seed, job.whole_config.data.max_length
-    suites = read_suites(job.whole_config, job.sources)
+    prompts, suites = health.prompts, read_suites(job.whole_config, job.sources)
 
     def answer_suite(policy: Policy, name: str) -> Rollouts:
         drawn = draw_prompts(suites[name], max(len(suites[name]), config.evaluate.samples), seed)
@@ -118,12 +130,14 @@ def _ask_both(job: Job, source: RolloutSource, prompts: Sequence[Prompt]) -> tup
         for name, variant in learner_class(config.policy).variants(config.policy, policy).items():
             with variant:
                 variants[name] = source.sample(policy, prompts, generator("sweep", seed))
-        return Answers(main, {name: answer_suite(policy, name) for name in suites}, variants)
+        return Answers(
+            main, health.readings(policy, main), {name: answer_suite(policy, name) for name in suites}, variants
+        )
 
     tuned = ask_tuned(job.models.tuned_policy())
     policy = job.models.load_plain(job.models.original())
     main = source.sample(policy, prompts, generator("evaluate base", seed))
-    base = Answers(main, {name: answer_suite(policy, name) for name in suites}, {})
+    base = Answers(main, health.readings(policy, main), {name: answer_suite(policy, name) for name in suites}, {})
     against_base, vocabulary = tuned.main.with_reference(policy), policy.vocabulary
     del policy
     starts_from_sft = {"sft", "tune-policy"} <= job.inputs.keys()

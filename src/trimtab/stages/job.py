@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any, cast
 
 from trimtab.config.schema import Config
+from trimtab.data.records import Reader
+from trimtab.data.roles import Roles
 from trimtab.data.sources import Sources
 from trimtab.data.token_tables import Prompts
 from trimtab.models.lineage import ORIGIN, Origin
-from trimtab.models.roles import Models
+from trimtab.models.roles import Models, original_codec
 from trimtab.rollouts.source import Loaders
 from trimtab.scorers.base import Scorer
 from trimtab.scorers.loading import Scorers
@@ -81,6 +83,10 @@ class Job:
     def prompts(self) -> Prompts:
         return Prompts.read(self.input("tokenize"))
 
+    @cached_property
+    def roles(self) -> Roles:
+        return roles_of(self.whole_config, self.sources)
+
     @property
     def whole_config(self) -> Config:
         return cast(View, self.config).unrestricted()
@@ -92,6 +98,8 @@ class Job:
         loaders: dict[str, Callable[[], Scorer]] = {}
         if normalize := self.inputs.get("normalize"):
             loaders["reward"] = partial(scorers.normalized, normalize, config.reward.scorer)
+        elif trained := self.inputs.get("train-reward"):
+            loaders["referee"] = partial(scorers.trained, trained)
         if judge := config.evaluate.judge:
             loaders["judge"] = partial(scorers.load, judge)
         for name, spec in config.policy.named_constraints().items():
@@ -102,3 +110,7 @@ class Job:
     def reward(self) -> Scorer | None:
         normalize = self.inputs.get("normalize")
         return self.scorers.normalized(normalize, self.config.reward.scorer) if normalize else None
+
+
+def roles_of(config: Config, sources: Sources) -> Roles:
+    return Roles(config.data, sources, Reader.of(config.data, original_codec(config, sources).tokenizer))

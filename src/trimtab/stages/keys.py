@@ -43,6 +43,8 @@ class Keys:
                 "reward_training": {k: v for k, v in values["reward"].items() if k in vars(config.reward_training)},
                 "tracking_uri": without_login(config.tracking_uri),
                 "policy_data": config.policy_data,
+                "trains_referee": config.trains_referee,
+                "data": values["data"] | {"roles": config.data.roles},
             }
         )
 

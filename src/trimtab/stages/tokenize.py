@@ -15,6 +15,7 @@ from trimtab.stages.job import Job, Results
 from trimtab.stages.label import COMPARISONS
 
 REPORT = "report.json"
+REFEREE = "referee"  # the folder of the policy's own rows, as a reward model reads them
 
 
 def run(job: Job) -> Results:
@@ -35,14 +36,15 @@ def prepare(config: Config, sources: Sources, labels: list[DataFile], folder: Pa
     reward_codec = Codec.of(backbone_model(config, sources, weights=False), data)
     has_ids = codec.tokenizer.get_vocab() == reward_codec.tokenizer.get_vocab()  # or token ids would be ambiguous
     roles = Roles(data, sources, Reader.of(data, codec.tokenizer, has_ids))
-    reader = Reader.of(data, reward_codec.tokenizer, has_ids)
-    comparisons = ComparisonWriter(data, sources, reader, reward_codec, config.policy_data)
+    for_reward = ComparisonWriter(data, sources, Reader.of(data, reward_codec.tokenizer, has_ids), reward_codec)
+    for_policy = ComparisonWriter(data, sources, roles.reader, codec, config.policy_data)
     report: Report = {}
-    if data.preferences or data.feedback or labels:
-        report |= comparisons.write(labels, folder)
-    elif data.validation:  # its labels are not made yet
-        report |= comparisons.check_validation(data.validation, folder)
-    prompts, held_out = write_prompts(roles, codec, config.generation.max_new_tokens, folder)
+    if labels or roles.parts("preferences") or roles.parts("feedback"):
+        report |= (for_policy if config.policy_data else for_reward).write(labels, folder)
+    if config.trains_referee:
+        (folder / REFEREE).mkdir()
+        for_reward.write(labels, folder / REFEREE, ", for the gate's referee")
+    prompts = write_prompts(roles, codec, config.generation.max_new_tokens, folder)
     if data.texts:
-        report |= write_texts(roles, codec, held_out, config.rewards_in_texts, folder)
+        report |= write_texts(roles, codec, config.rewards_in_texts, folder)
     return report | prompts

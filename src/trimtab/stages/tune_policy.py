@@ -1,48 +1,35 @@
 """Tune the policy by the config's method."""
 
-import time
 from dataclasses import replace
 from pkgutil import resolve_name
 from typing import Any
 
 import pyarrow.parquet as pq
 
-from trimtab.data.split import prompt_id
 from trimtab.data.token_tables import Records, Split
 from trimtab.distributed import ranks
-from trimtab.evaluation.alarm import MonitoredLearner
-from trimtab.evaluation.measurement import improvement
 from trimtab.methods.base import PolicyLearner, Task
 from trimtab.models.policy import Policy
 from trimtab.models.policy_files import save_policy
 from trimtab.rollouts.source import RolloutSource, loaded
+from trimtab.sampling.sampler import BUILTIN
 from trimtab.stages.job import Job, Results
-from trimtab.training.loop import Learner, train
+from trimtab.stages.monitoring import train_monitored
+from trimtab.training.loop import Learner
 
 
 def run(job: Job) -> Results:
     config = job.config
     policy = job.models.policy_to_tune(config.policy, resolve_name(config.policy.policy_class))
-    task = _task(job, policy)
+    rows = Split.read(job.input("tokenize"), config.monitor.is_on) if job.whole_config.policy_data else None
+    task = _task(job, policy, rows)
     learner = config.policy.build(task)
-    monitored = _monitored(job, learner, policy)
-
-    started = time.monotonic()
-    resumed_from = train(monitored or learner, config.seed, job.emit, job.checkpoints)
-    results: Results = {"steps": learner.steps, "resumed_from": resumed_from}
-    results["train_seconds"] = time.monotonic() - started
-
-    if monitored:
-        metrics, alarm = monitored.conclude()
-        results |= metrics | {"alarm": alarm is not None}
-        job.reasons += filter(None, [alarm])
-    results |= learner.finish(results["steps"])
-    if gains := learner.held_out_gains():
-        rows = Split.read(job.input("tokenize"))
-        results |= improvement(gains.rows, rows.validation.column("prompt_id"), gains.moved, rows.held_out)
+    source = _source_for_checks(job, learner)
+    has_own_prompts = rows and not (source.scorers or job.whole_config.label)
+    results = train_monitored(job, learner, policy, source, rows, () if has_own_prompts else job.prompts.check)
     _publish(job, policy)
     if ranks.is_rank_zero():
-        job.record_origin(_trained_prompts(task), _target(job, learner))
+        job.record_origin(_conversations(job, task, rows, not has_own_prompts), _target(job, learner))
     return results
 
 
@@ -59,21 +46,25 @@ def _publish(job: Job, policy: Policy) -> None:
         save_policy(policy, job.folder, adapter)
 
 
-def _task(job: Job, policy: Policy) -> Task:
+def _task(job: Job, policy: Policy, rows: Split | None) -> Task:
     settings = job.config.policy
     task = Task(policy, job.prompts.tuning, job.reward, job.config.seed, emit=job.emit)
     if settings.learns_from == "texts":
         table = pq.read_table(job.input("cache-rewards"), filters=[("held_out", "=", False)])
-        task = replace(task, rows=Records(table.rename_columns({"opening_id": "prompt_id"}), dict))
-    elif settings.learns_from != "prompts":
-        rows = Split.read(job.input("tokenize"))
-        task = replace(task, rows=rows.train, held_out_rows=rows.validation)
+        texts, checked = Records[Any](table.rename_columns({"opening_id": "prompt_id"}), dict), job.prompts.set_aside
+        task = replace(task, rows=texts.divided(checked.__contains__)[1] or texts)
+    elif rows:
+        task = replace(task, rows=rows.train, held_out_rows=rows.validation, check_rows=rows.check)
     features = [job.scorers.feature(name, spec) for name, spec in settings.named_features().items()]
     return replace(task, constraints=job.scorers.constraints(settings.named_constraints()), features=features)
 
 
-def _trained_prompts(task: Task) -> list[int]:
-    return task.rows.column("prompt_id") if task.rows else [prompt_id(prompt.content) for prompt in task.prompts]
+def _conversations(job: Job, task: Task, rows: Split | None, uses_prompts: bool) -> set[int]:
+    """Return all that has shaped the policy: by training it or its reward model, or by choosing its checkpoint."""
+    if not rows and job.whole_config.trains_reward:
+        rows = Split.read(job.input("tokenize"))
+    tables = [task.rows, *((job.prompts.tuning, job.prompts.check) if uses_prompts else ())]
+    return set().union(*(each.conversations() for each in (rows, *tables) if each))
 
 
 def _target(job: Job, learner: PolicyLearner[Any]) -> dict[str, Any] | None:
@@ -81,10 +72,12 @@ def _target(job: Job, learner: PolicyLearner[Any]) -> dict[str, Any] | None:
     return (target := learner.describe_target()) and {"constraints": constraints, **target}
 
 
-def _monitored(job: Job, learner: Learner[Any], policy: Policy) -> MonitoredLearner | None:
-    config = job.config
-    if not (config.monitor.checks and config.evaluate.judge):
-        return None
-    scorers = loaded(reward=job.reward, judge=job.scorers.load(config.evaluate.judge))
-    source = RolloutSource(config.generation, scorers, getattr(learner, "reference", None) or policy.reference())
-    return MonitoredLearner(learner, policy, source, job.prompts.tuning, config.monitor, config.seed)
+def _source_for_checks(job: Job, learner: Learner[Any]) -> RolloutSource:
+    """It loads no model but the judge, and starts no engine, that the method does not have already."""
+    config, settings = job.config, job.config.policy
+    judge = config.evaluate.judge if config.monitor.is_on else None
+    # The gate goes by the constraints if there is no reward, so a judge must not choose the checkpoint then.
+    is_judged = judge and (job.reward or not settings.named_constraints())
+    scorers = loaded(reward=job.reward, judge=job.scorers.load(judge) if judge and is_judged else None)
+    generation = config.generation if settings.learns_from == "prompts" else replace(config.generation, engine=BUILTIN)
+    return RolloutSource(generation, scorers, getattr(learner, "reference", None))

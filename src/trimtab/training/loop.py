@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -47,6 +47,7 @@ class Step:
 
 class Gains(NamedTuple):
     rows: Tensor  # how much better than its start the model does on each row
+    scores: Tensor  # how well it does on each, on a scale that other runs share
     moved: float  # how far their log-probabilities have moved, in nats
 
 
@@ -55,6 +56,13 @@ class Learner(nn.Module, Generic[B]):
 
     settings: Training
     steps: int
+    preparations = 0  # the parts of the work that comes before the first step; a checkpoint may follow each
+    passes = 1.0  # over the data
+    check_rows: Sequence[Any] = ()  # set aside from its training rows
+    kl_price: float | None = None  # if it maximises a reward, what one nat of KL costs it
+
+    def prepare(self, part: int) -> None:
+        """Do one part of that work."""
 
     def batches(self, step: Step) -> Iterator[B]:
         """Yield one batch for each optimiser update of this step. Code after a `yield` runs after that update."""
@@ -75,6 +83,10 @@ class Learner(nn.Module, Generic[B]):
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         return [{"params": list(self.parameters())}]
+
+    def check_losses(self) -> Tensor:
+        """Return the loss on each of `check_rows`."""
+        return torch.empty(0)
 
     def is_done(self) -> bool:
         """Return True to stop training early."""
@@ -107,7 +119,7 @@ def train(learner: Learner[Any], seed: int, emit: Subscriber, checkpoints: Check
         network.dither()  # else bf16 would round small updates away
     optimizer = make_optimizer(learner.parameter_groups(), settings)
     peak_rates = [group["lr"] for group in optimizer.param_groups]
-    resumed_from = 0
+    resumed_from = -learner.preparations  # they are numbered up to 0
     if checkpoints and (latest := checkpoints.latest(partial(needed_parts, learner.checkpointed()))):
         resumed_from, folder = latest
         read_state(folder, learner.checkpointed(), optimizer)
@@ -117,11 +129,14 @@ def train(learner: Learner[Any], seed: int, emit: Subscriber, checkpoints: Check
         for number in range(resumed_from + 1, learner.steps + 1):
             if learner.is_done():
                 break
-            for group, peak in zip(optimizer.param_groups, peak_rates, strict=True):
-                group["lr"] = peak * rate_factor(settings, number, learner.steps)
-            _take_step(learner, optimizer, Step(number, seed, emit))
+            if number <= 0:
+                learner.prepare(number + learner.preparations - 1)
+            else:
+                for group, peak in zip(optimizer.param_groups, peak_rates, strict=True):
+                    group["lr"] = peak * rate_factor(settings, number, learner.steps)
+                _take_step(learner, optimizer, Step(number, seed, emit))
 
-            by_steps = settings.checkpoint_every and number % settings.checkpoint_every == 0
+            by_steps = number > 0 and settings.checkpoint_every and number % settings.checkpoint_every == 0
             due = number < learner.steps and (by_steps or time.monotonic() - saved_at > CHECKPOINT_SECONDS)
             # If any rank is due or was told to stop, all are.
             due, stopping = map(any, zip(*ranks.all_gather((due, stop_requested.is_set())), strict=True))
@@ -130,11 +145,11 @@ def train(learner: Learner[Any], seed: int, emit: Subscriber, checkpoints: Check
                 saved_at = time.monotonic()
             if checkpoints and stopping:
                 checkpoints.wait()
-                raise Stopped(f"Stopped after step {number}. Run the same command to go on from there.")
+                raise Stopped(f"Stopped after step {max(0, number)}. Run the same command to go on from there.")
     finite = all(local_tensor(each).isfinite().all() for each in learner.parameters() if each.requires_grad)
     if not all(ranks.all_gather(finite)):
         raise TrimtabError("Training ended with weights that are not finite. Lower learning_rate.")
-    return resumed_from
+    return max(0, resumed_from)
 
 
 def accumulate(learner: Learner[B], batch: B) -> dict[str, float]:

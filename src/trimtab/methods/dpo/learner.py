@@ -32,6 +32,9 @@ class DPO(PreferenceLearner):
         # Both sides can fall while the margin grows.
         return terms | {"margin": chosen - rejected, "chosen_reward": chosen}
 
+    def row_losses(self, log_ratios: Tensor, rows: Sequence[Comparison]) -> Tensor:
+        return comparison_loss(*score_table(self.settings.beta * log_ratios, rows))
+
     @staticmethod
     def accuracy(log_ratios: Tensor, rows: Sequence[Comparison]) -> Tensor:
         return hits(*score_table(log_ratios, rows))

@@ -36,14 +36,15 @@ class KTO(PreferenceLearner):
         self.good_weight, self.bad_weight = 0.5 / good_share, 0.5 / (1 - good_share)
         self.register_buffer("mismatched_reference_logp", torch.zeros(self.schedule.length, dtype=torch.float64))
 
-    def read_reference(self) -> None:
-        super().read_reference()
-        pairs = (pair for step in range(1, self.steps + 1) for pair in self._mismatched(step))
-        self.mismatched_reference_logp.copy_(self.read(pairs)[:, 0])
+    def prepare(self, part: int) -> None:
+        super().prepare(part)
+        if steps := torch.arange(1, self.steps + 1).tensor_split(self.preparations)[part].tolist():
+            logp = self.read(pair for step in steps for pair in self._mismatched(step))[:, 0]
+            self._mismatched_reference(steps[0], len(logp)).copy_(logp)
 
     def batches(self, step: Step) -> Iterator[WithBaseline]:
         batch = self.batch_of(step)
-        reference_logp = self.mismatched_reference_logp.split(self.settings.batch_size)[step.number - 1]
+        reference_logp = self._mismatched_reference(step.number, len(batch.rows))
         kl = (self.read(self._mismatched(step.number))[:, 0] - reference_logp).mean().clamp(min=0)
         step.log(mismatched_kl=kl)
         yield WithBaseline(batch.rows, batch.reference_logp, kl.expand(len(batch.rows)))
@@ -57,6 +58,11 @@ class KTO(PreferenceLearner):
             "margin": 2 * beta * weights * torch.where(good, log_ratio, -log_ratio),
         }
 
+    def row_losses(self, log_ratios: Tensor, rows: Sequence[Comparison]) -> Tensor:
+        good = _labels(rows)
+        losses = prospect_loss(log_ratios[:, 0], good, torch.zeros(()), self.settings.beta)
+        return torch.where(good, self.good_weight, self.bad_weight) * losses
+
     @staticmethod
     def accuracy(log_ratios: Tensor, rows: Sequence[Comparison]) -> Tensor:
         """The accuracy is the chance that a good response has a higher reward than a bad one, a tie being half.
@@ -69,6 +75,9 @@ class KTO(PreferenceLearner):
         ordered = torch.where(good, _share_below(rewards, rewards[~good]), 1 - _share_below(rewards, rewards[good]))
         chance, good_share = ordered[good].mean(), good.double().mean()
         return chance + (ordered - chance) / torch.where(good, good_share, 1 - good_share)
+
+    def _mismatched_reference(self, first_step: int, rows: int) -> Tensor:
+        return self.mismatched_reference_logp.narrow(0, (first_step - 1) * self.settings.batch_size, rows)
 
     def _mismatched(self, step: int) -> list[Comparison]:
         """Pair each prompt of a step with the next row's response."""

@@ -56,7 +56,7 @@ class OnlineLearner(PolicyLearner[Experience]):
     def __init__(self, task: Task, settings: OnlineSettings) -> None:
         super().__init__()
         self.policy, self.prompts, self.settings, self.steps = task.policy, task.prompts, settings, settings.steps
-        self.reference = task.policy.reference()
+        self.reference, self.kl_price = task.policy.reference(), settings.kl_coef
         self.source = task.source(self.reference if settings.kl_coef else None, settings.tokens_a_pass)
         self.register_buffer("kl_coef", torch.tensor(settings.kl_coef, dtype=torch.float64))
         self.register_buffer("negative_kl_steps", torch.tensor(0))

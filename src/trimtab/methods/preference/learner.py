@@ -6,6 +6,7 @@ Before its first update the policy is the reference. So it reads all the data th
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from math import ceil
 from typing import Any
 
 import torch
@@ -53,6 +54,7 @@ class PreferenceLearner(PolicyLearner[Any]):
     settings: PreferenceSettings
     reference_logp: Tensor  # [rows, most responses]
     held_out_reference_logp: Tensor
+    check_reference_logp: Tensor
     held_out_ratios: Tensor  # once training has finished
 
     def __init__(self, task: Task, settings: PreferenceSettings) -> None:
@@ -60,27 +62,40 @@ class PreferenceLearner(PolicyLearner[Any]):
         assert task.rows is not None and task.held_out_rows is not None
         self.policy, self.settings = task.policy, settings
         self.rows, self.held_out = task.rows.map(Comparison), task.held_out_rows.map(Comparison)
+        self.check_rows = task.check_rows.map(Comparison) if task.check_rows else ()
         self.schedule = Epochs(len(self.rows), settings.epochs, settings.batch_size, task.seed)
-        self.steps, self.width = self.schedule.steps, max(len(row.tails) for row in chain(self.rows, self.held_out))
-        self.register_buffer("reference_logp", torch.zeros(len(self.rows), self.width, dtype=torch.float64))
-        self.register_buffer("held_out_reference_logp", self.reference_logp.new_zeros(len(self.held_out), self.width))
+        self.steps, self.passes, self.visited = self.schedule.steps, settings.epochs, self.schedule.visited()
+        self.preparations = ceil(len(self.visited) / ROWS_READ_AT_ONCE)
+        self.width = max(len(row.tails) for row in chain(self.rows, self.held_out, self.check_rows))
+        for name, rows in {"": self.rows, "held_out_": self.held_out, "check_": self.check_rows}.items():
+            # A checkpoint cannot hold an empty tensor.
+            self.register_buffer(f"{name}reference_logp", torch.zeros(len(rows) or 1, self.width, dtype=torch.float64))
 
     @staticmethod
     def accuracy(log_ratios: Tensor, rows: Sequence[Comparison]) -> Tensor:
         """Return one number for each row, whose mean is the accuracy of the implicit reward."""
         raise NotImplementedError
 
-    def read_reference(self) -> None:
-        visited = self.schedule.visited()
-        self.reference_logp[visited] = self.read(self.rows[row] for row in visited).double()
-        self.held_out_reference_logp.copy_(self.read(self.held_out))
+    def row_losses(self, log_ratios: Tensor, rows: Sequence[Comparison]) -> Tensor:
+        raise NotImplementedError
+
+    def prepare(self, part: int) -> None:
+        rows = self.visited[part * ROWS_READ_AT_ONCE : (part + 1) * ROWS_READ_AT_ONCE]
+        self.reference_logp[rows] = self.read(self.rows[row] for row in rows).double()
+        if not part:
+            self.held_out_reference_logp.copy_(self.read(self.held_out))
+        if not part and self.check_rows:
+            self.check_reference_logp.copy_(self.read(self.check_rows))
+
+    def check_losses(self) -> Tensor:
+        if not self.check_rows:
+            return torch.empty(0)
+        return self.row_losses(self.read(self.check_rows) - self.check_reference_logp, self.check_rows)
 
     def read(self, rows: Iterable[Comparison]) -> Tensor:
         return read_logprobs(self.policy, rows, self.width, self.settings.tokens_a_pass)
 
     def batch_of(self, step: Step) -> WithReference:
-        if step.number == 1:
-            self.read_reference()
         rows = self.schedule.rows(step.number)
         return WithReference([self.rows[row] for row in rows], self.reference_logp[rows])
 
@@ -95,18 +110,9 @@ class PreferenceLearner(PolicyLearner[Any]):
     def held_out_gains(self) -> Gains:
         """The starting model's log-ratios are all 0, so its accuracy is that of chance."""
         ratios = self.held_out_ratios
-        gains = self.accuracy(ratios, self.held_out) - self.accuracy(torch.zeros_like(ratios), self.held_out)
-        return Gains(gains, ratios.abs().amax(1).mean().item())
+        accuracy, chance = (self.accuracy(each, self.held_out) for each in (ratios, torch.zeros_like(ratios)))
+        return Gains(accuracy - chance, accuracy, ratios.abs().amax(1).mean().item())
 
     @staticmethod
     def extra_bytes(settings: PreferenceSettings, memory: Memory) -> float:
         return 0  # the reference's log-probabilities are stored, so no second model is held
-
-    @staticmethod
-    def row_logprobs(policy: Policy, rows: Any) -> Tensor:
-        comparisons = rows.map(Comparison)
-        return read_logprobs(policy, comparisons, max(len(row.tails) for row in comparisons))
-
-    @classmethod
-    def row_accuracy(cls, log_ratios: Tensor, rows: Any) -> Tensor:
-        return cls.accuracy(log_ratios, rows.map(Comparison))

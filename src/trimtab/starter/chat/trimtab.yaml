@@ -10,4 +10,4 @@ data:
 # A high rate, since there are few steps in which to learn an end token that the base model never writes.
 sft: {epochs: 2, learning_rate: 5.0e-4}
 policy: {method: dpo}
-promote: {} # with no judge or reward, the gate decides on the held-out preferences
+promote: {} # with no judge or reward, the gate makes a referee from the data

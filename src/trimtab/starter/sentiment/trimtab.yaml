@@ -24,7 +24,7 @@ evaluate:
   samples: 192
   judge: *sentiment # it made the labels, so it is no independent judge here
 
-monitor: {checks: 2} # how often tuning pauses to ask the judge whether the reward is being gamed
+monitor: {checks: 2} # how often tuning pauses to check the model, and to ask the judge
 
 # To register the model in MLflow, and make it the champion if it beats the last one:
 # promote: {max_kl: 15}

@@ -1,0 +1,103 @@
+"""Load, sample and score the models in a contest. One model or scorer is in memory at a time."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+
+from trimtab.data.content import Prompt
+from trimtab.errors import InputError
+from trimtab.evaluation.health import Health, Readings
+from trimtab.evaluation.scores import BASE
+from trimtab.evaluation.suites import encoded_for, suite_source
+from trimtab.gate.candidate import Candidate
+from trimtab.gate.length import lengths_of
+from trimtab.gate.sequential import CHALLENGER, Draw, Entry, Scored
+from trimtab.models.policy import Policy
+from trimtab.rollouts.source import Rollouts, RolloutSource
+from trimtab.sampling.sampler import sampling_as
+from trimtab.training.randomness import generator
+
+log = logging.getLogger(__name__)
+
+LEAD, GREEDY = "lead", "greedy"  # the referee's criteria; the others are named suite/NAME
+START = "the model of sft"
+
+
+class UnfairContest(Exception):
+    """The models cannot be compared. The message says why, and what to do."""
+
+
+@dataclass
+class Contestants:
+    run: Candidate
+    champion: Mapping[str, Path]  # one entry, from its name in a verdict to its folder; empty if there is none
+    prompts: Mapping[str, Sequence[Prompt]]  # by criterion
+    referee: str | None
+    first: dict[Entry, Rollouts] = field(default_factory=dict)  # drawn for the health checks, and not yet scored
+    tokens: int = 0  # sampled so far
+
+    def examine(self, model: str, health: Health, draws: Mapping[str, Draw]) -> Readings:
+        """Sample a model's first responses, and return its health. The contest then scores the same ones."""
+        policy = self._load(model)
+        drawn = {criterion: self._sample(policy, Entry(criterion, model), draw) for criterion, draw in draws.items()}
+        self.first |= {Entry(criterion, model): rollouts for criterion, rollouts in drawn.items()}
+        return health.readings(policy, drawn[LEAD], drawn.get(GREEDY))
+
+    def play(self, draws: Mapping[Entry, Draw]) -> dict[Entry, Scored]:
+        """Sample each model in turn, and then score each criterion's responses."""
+        rollouts = {entry: self.first.pop(entry) for entry in draws if entry in self.first}
+        for model in dict.fromkeys(entry.model for entry in draws if entry not in rollouts):
+            policy, entries = self._load(model), [entry for entry in draws.keys() - rollouts if entry.model == model]
+            rollouts |= {entry: self._sample(policy, entry, draws[entry]) for entry in entries}
+            del policy
+        scored: dict[Entry, Scored] = {}
+        for scorer in dict.fromkeys(map(_scorer_of, draws)):
+            source, entries = self._source(scorer), [entry for entry in draws if _scorer_of(entry) == scorer]
+            for entry, each in zip(entries, source.score(*map(rollouts.__getitem__, entries)), strict=True):
+                scores = torch.stack([each.scores[name] for name in source.scorers], 1)
+                scores = scores if scorer == LEAD and self.referee == "constraints" else scores[:, 0]
+                lengths, raw = lengths_of(each.texts, each.mask.sum(1)), each.scores.get("reward_raw")
+                scored[entry] = Scored(draws[entry].rows, each.texts, lengths, scores, raw)
+        return scored
+
+    def _load(self, model: str) -> Policy:
+        models = self.run.models
+        if model in self.champion:
+            return models.load_tuned(self.champion[model])
+        if model == CHALLENGER:
+            return models.tuned_policy()
+        return models.load_plain(models.original() if model == BASE else models.start())
+
+    def _source(self, scorer: str) -> RolloutSource:
+        config = self.run.config
+        if scorer != LEAD:
+            return suite_source(config, self.run.scorers, scorer.removeprefix("suite/"))
+        names = config.policy.named_constraints() if self.referee == "constraints" else [self.referee]
+        return RolloutSource(
+            config.generation, {name: load for name, load in self.run.measures.items() if name in names}
+        )
+
+    def _sample(self, policy: Policy, entry: Entry, draw: Draw) -> Rollouts:
+        log.info("Sampling %d responses from %s.", len(draw.rows), entry.model)
+        prompts = [self.prompts[entry.criterion][row] for row in draw.rows.tolist()]
+        try:
+            prompts = encoded_for(policy, prompts, self.run.config.data.max_length)
+        except InputError as fault:
+            if entry.model not in self.champion:
+                raise
+            raise UnfairContest(
+                f"The champion cannot answer this run's prompts ({fault}) Give this config another `name`, or withdraw "
+                "the champion with `trimtab rollback CONFIG --to 0`, and run this config again."
+            ) from fault
+        generation = replace(policy.generation, temperature=0) if entry.criterion == GREEDY else policy.generation
+        with sampling_as(policy, generation):
+            rollouts = self._source(_scorer_of(entry)).sample(policy, prompts, generator("answer", draw.seed))
+        self.tokens += int(rollouts.mask.sum())
+        return rollouts
+
+
+def _scorer_of(entry: Entry) -> str:
+    return LEAD if entry.criterion == GREEDY else entry.criterion

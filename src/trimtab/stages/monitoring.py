@@ -1,0 +1,66 @@
+"""Train a stage's learner under the monitor."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from trimtab.data.content import Prompt
+from trimtab.data.examples import good_examples
+from trimtab.data.split import is_for_gate
+from trimtab.data.token_tables import Split
+from trimtab.evaluation.health import Health
+from trimtab.evaluation.measurement import improvement
+from trimtab.evaluation.monitor import MonitoredLearner
+from trimtab.models.policy import Policy
+from trimtab.rollouts.source import RolloutSource, draw_prompts
+from trimtab.stages.job import Job, Results
+from trimtab.training.loop import Learner, train
+
+
+def train_monitored(
+    job: Job,
+    learner: Learner[Any],
+    policy: Policy,
+    source: RolloutSource,
+    rows: Split | None,
+    prompts: Sequence[Prompt] = (),
+) -> Results:
+    """Train, and leave the kept weights in the policy. Without `prompts`, the checks use those of the `rows`."""
+    config, monitored = job.config, None
+    if config.monitor.is_on:
+        health = _health(job, policy, source, rows, prompts)
+        monitored = MonitoredLearner(learner, policy, source, health, config.monitor, config.seed)
+
+    started = time.monotonic()
+    resumed_from = train(monitored or learner, config.seed, job.emit, job.checkpoints)
+    results: Results = {"steps": learner.steps, "kept_step": learner.steps, "resumed_from": resumed_from}
+    results["train_seconds"] = time.monotonic() - started
+    if monitored:
+        metrics, gamed = monitored.conclude()
+        results |= metrics | {"alarm": monitored.is_unsound}
+        job.reasons += filter(None, [gamed])
+    results |= learner.finish(results["steps"])
+    return results | (_held_out_results(learner, rows) if rows else {})
+
+
+def _health(job: Job, policy: Policy, source: RolloutSource, rows: Split | None, prompts: Sequence[Prompt]) -> Health:
+    config, codec, max_length = job.config, policy.codec, job.whole_config.data.max_length
+    examples = []
+    if rows:
+        keys = set((rows.check or rows.train).column("prompt_id"))
+        role = "demonstrations" if "tokenize" not in job.inputs else job.whole_config.policy_data
+        examples = good_examples(job.roles, role, lambda key, _: key in keys)
+    limit = codec.room_for_prompt(source.generation.max_new_tokens, max_length)
+    prompts = prompts or [codec.prompt(each.prompt, limit) for each in examples]
+    drawn = draw_prompts(prompts, config.monitor.samples_for(bool(source.scorers)), config.seed)
+    # A model may learn its training rows by heart, which says nothing of its health.
+    unseen = examples if rows and rows.check else []
+    return Health(drawn, unseen, codec, source.generation, max_length, config.evaluate.skip_health)
+
+
+def _held_out_results(learner: Learner[Any], rows: Split) -> Results:
+    gains, keys = learner.held_out_gains(), rows.validation.column("prompt_id")
+    assert gains
+    results = improvement(gains.rows, keys, gains.moved, rows.held_out)
+    not_the_gates = [row for row, key in enumerate(keys) if not is_for_gate(key)]
+    return results | ({"sweep_score": gains.scores[not_the_gates].mean().item()} if not_the_gates else {})

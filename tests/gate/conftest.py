@@ -1,0 +1,13 @@
+import pytest
+
+
+@pytest.fixture(scope="session")
+def base(models, tmp_path_factory):
+    from tests.gate.reviews import fluent
+
+    return fluent(models(), tmp_path_factory.mktemp("reviews") / "base")
+
+
+@pytest.fixture(autouse=True)
+def no_charts(monkeypatch):
+    monkeypatch.setattr("trimtab.evaluation.report.draw", lambda *_: {"against_kl": [], "curves": [], "reward": []})
