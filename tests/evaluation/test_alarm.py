@@ -9,19 +9,21 @@ import torch
 from tests.learners import learner_of
 from tests.tiny import share_of_vowels
 from trimtab.config.core import Generation, MonitorSettings
-from trimtab.evaluation.alarm import MonitoredLearner, alarm
+from trimtab.evaluation.alarm import gaming
+from trimtab.evaluation.health import FAULTS, Health
+from trimtab.evaluation.monitor import MonitoredLearner
 from trimtab.methods.rloo import RLOOSettings
 from trimtab.models.policy_files import base_policy
-from trimtab.rollouts.source import loaded
+from trimtab.rollouts.source import draw_prompts, loaded
 from trimtab.scorers.base import from_function
 from trimtab.training.loop import train
 
 
-def change(reward=1.0, judge=0.0, repetition=0.0):
+def change(reward=1.0, judge=0.0):
     """Return the alarm for these mean changes on 64 prompts. Each has a standard error of 1/8."""
     noise = torch.tensor([1.0, -1.0]).repeat(32) * (63 / 64) ** 0.5
-    later = {"reward": reward + noise, "judge": judge + noise, "repetition": repetition + noise}
-    return alarm(dict.fromkeys(later, torch.zeros(64)), later, range(64))
+    later = {"reward": reward + noise, "judge": judge + noise}
+    return gaming(dict.fromkeys(later, torch.zeros(64)), later, range(64))
 
 
 def test_the_judge_must_fall_beyond_a_99_percent_interval():
@@ -29,32 +31,25 @@ def test_the_judge_must_fall_beyond_a_99_percent_interval():
     assert change(judge=-2.3 / 8) is None
 
 
-def test_repetition_must_rise_by_more_than_a_quarter_even_if_the_judge_approves():
-    assert "repeated" in change(judge=1, repetition=0.25 + 3.0 / 8)
-    assert change(judge=1, repetition=0.25 + 2.3 / 8) is None
-
-
 def test_there_is_no_alarm_unless_the_reward_rose():
-    assert change(reward=-0.1, judge=-1, repetition=1) is None
+    assert change(reward=-0.1, judge=-1) is None
 
 
 def test_one_scored_pair_is_no_evidence():
-    earlier = dict.fromkeys(("reward", "judge", "repetition"), torch.zeros(64))
+    earlier = dict.fromkeys(("reward", "judge"), torch.zeros(64))
     later = earlier | {"reward": torch.ones(64), "judge": torch.tensor([-1] + [nan] * 63)}
-    assert alarm(earlier, later, range(64)) is None
+    assert gaming(earlier, later, range(64)) is None
 
 
-def monitored(models, judge, stop_early, checks=4):
+def monitored(models, judge, stop_early, checks=4, skip=FAULTS, kl_price=0.0):
     policy = base_policy(models(), "{prompt}", Generation(max_new_tokens=8), "fp32")
     settings = RLOOSettings(steps=12, learning_rate=1e-2, kl_coef=0.0, schedule="constant")
     prompts = [policy.codec.prompt(f"the {n}") for n in range(20)]
     method = learner_of(policy, prompts, share_of_vowels, settings)
-    source = replace(
-        method.source, scorers=method.source.scorers | loaded(judge=from_function(judge)), reference=method.reference
-    )
-    watched = MonitoredLearner(
-        method, policy, source, prompts, MonitorSettings(checks=checks, stop_early=stop_early), 0
-    )
+    method.kl_price, scorers = kl_price, method.source.scorers | loaded(judge=judge and from_function(judge))
+    source = replace(method.source, scorers=scorers, reference=method.reference)
+    health = Health(draw_prompts(prompts, 64, 0), [], policy.codec, policy.generation, 96, skip)
+    watched = MonitoredLearner(method, policy, source, health, MonitorSettings(checks=checks, stop_early=stop_early), 0)
     train(watched, 0, lambda event: None)
     return watched
 
@@ -79,7 +74,7 @@ def test_a_noisy_judge_that_agrees_raises_no_alarm(models):
     metrics, alarm = watched.conclude()
     assert alarm is None and metrics["flagged_at"] == 0
 
-    reward, judge, _ = watched.readings.mean(2).T
+    reward, judge = (watched.scores[name].mean(1) for name in ("reward", "judge"))
     best = judge.cummax(0).indices
     assert judge[-1] > judge[0]
     assert ((reward > reward[best]) & (judge < judge[best])).any(), "only the interval may hold the alarm back"
@@ -113,3 +108,25 @@ def test_stopping_early_keeps_the_judges_favourite(models):
     metrics, alarm = watched.conclude()
     assert alarm is None and metrics["kept_step"] == 0 < metrics["steps"] == metrics["flagged_at"] < 12
     torch.testing.assert_close(watched.policy.state_dict(), watched.source.reference.state_dict())
+
+
+def test_without_stopping_the_best_check_is_kept_too(models):
+    scores = iter([0, 5, 4, 3, 2])
+    watched = monitored(models, lambda _, responses: [next(scores)] * len(responses), stop_early=False)
+    weights = [each.clone() for each in watched.policy.parameters()]
+    assert watched.conclude() == ({"steps": 12, "flagged_at": 6, "kept_step": 3}, None)
+    assert not all(map(torch.equal, weights, watched.policy.parameters()))
+    torch.testing.assert_close(dict(watched.policy.named_parameters()), watched.kept_weights, check_stride=False)
+
+
+def test_without_a_judge_a_reward_must_pay_for_its_kl(models):
+    free, costly = (monitored(models, None, stop_early=False, kl_price=price) for price in (0, 1))
+    assert costly.scores["reward"].mean(1).argmax() > 1
+    assert costly.conclude()[0]["kept_step"] == 3 < free.conclude()[0]["kept_step"]
+
+
+def test_a_check_that_is_unhealthy_is_not_kept_however_high_its_reward(models):
+    watched = monitored(models, None, stop_early=False, checks=12, skip=())
+    metrics, _ = watched.conclude()
+    assert 0 < metrics["kept_step"] < 12 and metrics["flagged_at"] > 0
+    assert watched.scores["reward"][-1].mean() > watched.scores["reward"][metrics["kept_step"]].mean()

@@ -10,4 +10,5 @@ def base(models, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def no_charts(monkeypatch):
-    monkeypatch.setattr("trimtab.evaluation.report.draw", lambda *_: {"against_kl": [], "curves": [], "reward": []})
+    sections = ("against_kl", "curves", "sft", "reward")
+    monkeypatch.setattr("trimtab.evaluation.report.draw", lambda *_: dict.fromkeys(sections, ()))
