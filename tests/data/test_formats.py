@@ -1,14 +1,17 @@
 """Workbooks, spreadsheets' habits, folders, and files that are damaged."""
 
+import bz2
 import gzip
 import json
+import lzma
 from datetime import datetime
 
 import pytest
 
 from tests.data.files import json_lines, saved, workbook
+from trimtab.config.locations import path_or_hub_id
+from trimtab.data.folders import data_files
 from trimtab.data.formats import json_text
-from trimtab.data.pins import data_files
 from trimtab.data.records import Reader
 from trimtab.data.sources import Sources
 from trimtab.errors import InputError
@@ -69,6 +72,9 @@ def test_an_array_is_read_through_a_window(tmp_path, monkeypatch):
     [
         ("a.jsonl.gz", PACKED[:200] + bytes(50) + PACKED[250:], "a.jsonl.gz is damaged"),
         ("a.jsonl.gz", PACKED[:-9], "a.jsonl.gz is damaged"),
+        ("a.jsonl.bz2", PACKED, "a.jsonl.bz2 is damaged"),
+        ("a.jsonl.xz", PACKED, "a.jsonl.xz is damaged"),
+        ("a.jsonl.xz", lzma.compress(b"\n" * 2**26, preset=0), "unpacks to more than 100 times"),
         ("a.jsonl", '{"id": ' + "7" * 5000 + "}", "line 1: it holds a number of more than 4,300 digits"),
         ("a.json", '[{"id": ' + "7" * 5000 + "}]", "row 1: it holds a number of more than 4,300 digits"),
         ("a.jsonl", [{"responses": ["x", "y"], "scores": [1, 10**400]}], "line 1: in scores, 1000"),
@@ -115,3 +121,52 @@ def test_a_folder_from_save_to_disk(tmp_path):
     dataset.save_to_disk(tmp_path / "set", num_shards={"train": 2, "test": 1})
     files = Sources(tmp_path, "").data(str(tmp_path / "set"))
     assert [row.cells for row in Reader({}).rows(files)] == splits["train"]
+
+
+def prompts_in(folder, tmp_path):
+    return [row.cells["prompt"] for row in Reader({}).rows(Sources(tmp_path / "scratch", "").data(str(folder)))]
+
+
+def write(path, pack=bytes):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(pack(json_lines([{"prompt": path.name[0]}])))
+
+
+def test_a_folders_compressed_and_linked_files_are_read_once(tmp_path, caplog):
+    folder = tmp_path / "_all/rows"
+    write(folder / "a.jsonl.bz2", bz2.compress)
+    write(folder / "b.jsonl.xz", lzma.compress)
+    write(folder / "may/c.jsonl")
+    write(tmp_path / "elsewhere/d.jsonl")
+    write(tmp_path / "_all/e.jsonl")
+    links = {"latest": "may", "more": "../../elsewhere", "may/loop": "../..", "one.jsonl": "../e.jsonl"}
+    for name, target in links.items():
+        (folder / name).symlink_to(target)
+    assert prompts_in(folder, tmp_path) == list("abcde")
+    assert "latest is not read" in caplog.text and "loop is not read" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("_old/b.jsonl", "starts with _ or a dot"),
+        (".b.jsonl", "starts with _ or a dot"),
+        ("b.jsonl.zst", "has no known format"),
+        ("part-00000", "has no known format"),
+        ("a.jsonl.gz", "has the name of a file in another format"),
+        ("link.jsonl", "is a broken link"),
+        *((name, None) for name in ("_SUCCESS", ".git/HEAD", ".a.jsonl.crc", "README.md", "LICENSE")),
+    ],
+)
+def test_a_file_that_may_hold_data_is_not_skipped_in_silence(tmp_path, caplog, name, reason):
+    write(tmp_path / "rows/a.jsonl")
+    path = tmp_path / "rows" / name
+    path.symlink_to("gone") if name == "link.jsonl" else write(path)
+    assert prompts_in(tmp_path / "rows", tmp_path) == ["a"]
+    assert (str(path) in caplog.text and reason in caplog.text) if reason else not caplog.text
+
+
+def test_a_link_into_a_cache_keeps_the_name_that_tells_its_format(tmp_path):
+    write(tmp_path / "blobs/1f2e")
+    (tmp_path / "rows.jsonl").symlink_to("blobs/1f2e")
+    assert prompts_in(path_or_hub_id("rows.jsonl", tmp_path), tmp_path) == ["1"]

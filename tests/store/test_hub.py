@@ -1,10 +1,12 @@
-"""Hub models, against a loopback server that speaks the hub's protocol."""
+"""Hub models and data sets, against a loopback server that speaks the hub's protocol."""
 
 import hashlib
+import io
 import json
 import re
 import threading
 import time
+import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import urlparse
@@ -13,10 +15,12 @@ import pytest
 from huggingface_hub import constants
 
 import trimtab
+from tests.data.files import FORMATS, json_lines
+from tests.data.test_containers import ROWS
 from tests.stages.test_adapters import logits, made_by_peft
 from trimtab.config.locations import HubId
-from trimtab.data.sources import DataFile, temporary_sources
-from trimtab.data.tables import _hub_rows
+from trimtab.data.sources import temporary_sources
+from trimtab.data.tables import read_rows
 from trimtab.errors import InputError, TransientError
 from trimtab.store.artifacts import Store
 from trimtab.store.hashing import digest
@@ -31,23 +35,27 @@ def sha1(content):
 class Hub(BaseHTTPRequestHandler):
     def answer(self):
         hub, path = self.server, urlparse(self.path).path
-        found = re.fullmatch(rf"(?:/api/models)?/{NAME}/(resolve|tree|revision)/(\w+)/?(.*)", path)
-        commit = found and (list(hub.commits)[-1] if found[2] == "main" else found[2])
-        status, headers, body = 200, {"X-Repo-Commit": commit}, b""
-        if hub.busy and hub.busy in path:
-            status = 429
+        found = re.fullmatch(rf"(?:/api)?(?:/models|/datasets)?/{NAME}(?:/(resolve|tree|revision)/(\w+)/?(.*))?", path)
+        verb, revision, name = found.groups() if found else (None, "absent", "")
+        commit = list(hub.commits)[-1] if revision in ("main", None) else revision
+        status, headers, body, files = 200, {"X-Repo-Commit": commit}, b"", hub.commits.get(commit, {})
+        hub.asked.append(f"{self.command} {self.path}")
+        if (hub.busy and hub.busy in path) or hub.busy_with == hub.asked[-1]:
+            status = hub.busy_status
         elif commit not in hub.commits:
             status = 404
-        elif found[1] == "resolve" and found[3] not in hub.commits[commit]:
+        elif verb == "resolve" and hub.gated and name != "README.md":
+            status, headers["X-Error-Code"] = hub.gated, "GatedRepo"
+        elif verb == "resolve" and name not in files:
             status, headers["X-Error-Code"] = 404, "EntryNotFound"
-        elif found[1] == "resolve":
-            body = hub.commits[commit][found[3]]
-            headers["ETag"] = sha1(body)
+        elif verb == "resolve":
+            body, headers["ETag"] = files[name], sha1(files[name])
         else:
-            files = hub.commits[commit].items()
-            tree = [{"type": "file", "path": name, "size": len(each), "oid": sha1(each)} for name, each in files]
-            info = {"id": NAME, "sha": commit, "siblings": [{"rfilename": name} for name, _ in files]}
-            body = json.dumps(tree if found[1] == "tree" else info).encode()
+            tree = [
+                {"type": "file", "path": name, "size": len(each), "oid": sha1(each)} for name, each in files.items()
+            ]
+            info = {"id": NAME, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            body = json.dumps(tree if verb == "tree" else info).encode()
         self.send_response(status)
         for header in (headers | {"Content-Length": len(body)}).items():
             self.send_header(*header)
@@ -71,6 +79,7 @@ def hub(models, tmp_path, monkeypatch):
             return name
 
         server.commits, server.busy, server.commit = {}, None, commit
+        server.asked, server.busy_with, server.busy_status, server.gated = [], None, 429, None
         server.first, server.cache, url = (
             commit(README_md=b"first"),
             tmp_path / "cache",
@@ -81,7 +90,7 @@ def hub(models, tmp_path, monkeypatch):
         for name, value in (settings | {"HF_HUB_OFFLINE": False}).items():
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(**vars(time) | {"sleep": lambda _: 0}))
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
 
@@ -171,15 +180,90 @@ def test_hub_ids(source, parts):
     assert HubId.parse(source) == parts
 
 
-def test_a_data_sets_configuration_is_loaded(tmp_path, monkeypatch):
-    """`datasets` reads a folder with a data set's layout as it reads the hub's."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
-    (folder := tmp_path / "team/data").mkdir(parents=True)
+@pytest.fixture
+def data_set(hub, tmp_path, monkeypatch):
+    """`data_set(files)` makes a commit that holds just those."""
+    for name in ("DOWNLOADED_DATASETS_PATH", "EXTRACTED_DATASETS_PATH"):
+        monkeypatch.setattr(f"datasets.config.{name}", tmp_path / name)
+
+    def commit(files, *configs):
+        card = {"README.md": f"---\n{json.dumps({'configs': configs})}\n---\n".encode()} if configs else {}
+        hub.commits[sha1(str(len(hub.commits)).encode())] = files | card
+
+    return commit
+
+
+def rows(source=NAME):
+    with temporary_sources("") as sources:
+        return [row.cells for row in read_rows(sources.data(source), {"prompt"})]
+
+
+def zipped(content):
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+        archive.writestr("rows.jsonl", content)
+    return packed.getvalue()
+
+
+def test_a_data_sets_configuration_is_loaded(data_set):
     configs = [{"config_name": name, "data_files": [{"split": "test", "path": f"{name}.jsonl"}]} for name in "ab"]
-    (folder / "README.md").write_text(f"---\n{json.dumps({'configs': configs})}\n---\n")
-    for name in "ab":
-        (folder / f"{name}.jsonl").write_text(json.dumps({"prompt": name}))
-    assert list(_hub_rows(DataFile("team/data:b:test", None))) == [{"prompt": "b"}]
+    data_set({f"{name}.jsonl": json_lines([{"prompt": name}]) for name in "ab"}, *configs)
+    assert rows(f"{NAME}:b:test") == [{"prompt": "b"}]
     with pytest.raises(InputError, match="configuration"):
-        _hub_rows(DataFile("team/data:c:test", None))
+        rows(f"{NAME}:c:test")
+    with pytest.raises(InputError, match="no train split, only test"):
+        rows(f"{NAME}:b:train")
+
+
+@pytest.mark.parametrize("name", ["lines.jsonl", "array.json.gz", "table.parquet", "saved.arrow"])
+def test_a_data_set_gives_the_rows_that_were_written(data_set, name):
+    data_set({f"data/train-{name}": FORMATS[name](ROWS), f"data/test-{name}": FORMATS[name](ROWS[:1])})
+    assert json.dumps(rows()) == json.dumps(ROWS)
+
+
+def test_the_cells_of_a_data_sets_csv_file_stay_text(data_set):
+    data_set({"train.csv": b"prompt,answer\nNA,007\ntrue,1.50\n"})
+    assert rows() == [{"prompt": "NA", "answer": "007"}, {"prompt": "true", "answer": "1.50"}]
+
+
+def test_what_only_datasets_can_read_is_still_read(data_set):
+    data_set({"train.zip": zipped(json_lines([{"prompt": "a"}]))})
+    assert rows() == [{"prompt": "a"}]
+    config = {"config_name": "default", "data_files": "all.json", "field": "data"}
+    data_set({"all.json": json.dumps({"version": 1, "data": [{"prompt": "b"}]}).encode()}, config)
+    assert rows() == [{"prompt": "b"}]
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("has_card", [True, False])
+def test_whichever_request_fails_a_data_set_is_whole_and_current_or_a_passing_fault(hub, data_set, status, has_card):
+    def commit(word):
+        files = {f"data/train-{n}.jsonl": json_lines([{"prompt": f"{word} {n}"}]) for n in (1, 2)}
+        card = [{"config_name": "default", "data_files": list(files)}] * has_card
+        data_set(files | {"data/test.jsonl": json_lines([{"prompt": "held out"}])}, *card)
+        return list(hub.commits)[-1], [{"prompt": f"{word} {n}"} for n in (1, 2)]
+
+    old, expected = commit("old")
+    assert rows() == expected
+    faults, hub.busy_status = 0, status
+    for number, request in enumerate(dict.fromkeys(hub.asked)):
+        new, expected = commit(number)
+        hub.busy_with = request.replace(old, new)
+        try:
+            assert rows() == expected, request
+        except TransientError:
+            faults += 1
+    assert faults >= 4
+
+
+@pytest.mark.parametrize("status", [401, 403])
+def test_a_gated_data_set_is_bad_input(hub, data_set, status):
+    data_set({"train.jsonl": json_lines([{"prompt": "a"}])}, {"config_name": "default", "data_files": "train.jsonl"})
+    hub.gated = status
+    with pytest.raises(InputError, match="gated one, set HF_TOKEN"):
+        rows()
+
+
+def test_a_data_set_without_data_is_bad_input(data_set):
+    data_set({"notes.md": b"To come"})
+    with pytest.raises(InputError, match="data files"):
+        rows()

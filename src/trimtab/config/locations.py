@@ -19,6 +19,7 @@ from trimtab.redaction import with_login_encoded
 Kind = Literal["data", "model", "code", "file"]
 
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt", ".xlsx", ".arrow")
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma"}  # with the module that unpacks each
 _HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w./-]*))?(?:(?::([\w.-]+))?:(\w+))?")
 
 
@@ -36,7 +37,8 @@ class HubId(NamedTuple):
 
 
 def data_suffix(name: str) -> str:
-    return Path(name.lower().removesuffix(".gz")).suffix
+    path = Path(name.lower())
+    return Path(path.stem).suffix if path.suffix in COMPRESSIONS else path.suffix
 
 
 class _LoginRefused(InputError, ValueError):
@@ -58,8 +60,13 @@ def absolute(value: str, base: Path | None) -> str:
 
 def path_or_hub_id(value: str, base: Path | None) -> str:
     refuse_login(value)
-    on_hub = _HUB_ID.fullmatch(value) and data_suffix(value) not in DATA_SUFFIXES
-    return value if base is None or (on_hub and not (base / value).exists()) else absolute(value, base)
+    if base is None:
+        return value
+    if data_suffix(value) in DATA_SUFFIXES:
+        target = absolute(value, base)
+        # A link into a cache, such as the hub's or DVC's, leads to a name that does not tell the format.
+        return target if data_suffix(target) in DATA_SUFFIXES else str(base / Path(value).expanduser())
+    return value if _HUB_ID.fullmatch(value) and not (base / value).exists() else absolute(value, base)
 
 
 def _function(value: str, base: Path | None) -> str:

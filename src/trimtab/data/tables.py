@@ -1,14 +1,13 @@
 """Read the rows of data files, whatever their format."""
 
-import gzip
-import zlib
 from collections.abc import Collection, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from trimtab.config.locations import DATA_SUFFIXES, HubId, data_suffix
+from trimtab.config.locations import DATA_SUFFIXES, data_suffix
 from trimtab.data.formats.json_text import json_rows
 from trimtab.data.formats.sheets import csv_rows
-from trimtab.data.formats.text import check_gzip, is_gzipped, text_rows
+from trimtab.data.formats.text import check_compressed, compression_of, text_rows
 from trimtab.data.rows import Row
 from trimtab.errors import InputError
 
@@ -18,21 +17,26 @@ if TYPE_CHECKING:
 
 def read_rows(files: Iterable["DataFile"], known: Collection[str]) -> Iterator[Row]:
     """Yield every row that is not blank. `known` holds the plain names by which a header is recognised."""
-    for file in files:
+    for name, path in _on_disk(files):
         try:
-            yield from _read(file, known)
+            yield from _read(name, path, known)
         except UnicodeDecodeError as error:
-            raise InputError(f"{file.name} is not UTF-8 text. Save it as UTF-8.") from error
-        except (gzip.BadGzipFile, zlib.error, EOFError) as error:
-            raise InputError(f"{file.name} is damaged, cut short, or not what its name says: {error}") from error
+            raise InputError(f"{name} is not UTF-8 text. Save it as UTF-8.") from error
 
 
-def _read(file: "DataFile", known: Collection[str]) -> Iterator[Row]:
-    name, path = file.name, file.path
-    if path is None:
-        return (Row(f"{name}, row {number}", cells) for number, cells in enumerate(_hub_rows(file), start=1))
-    if is_gzipped(name):
-        check_gzip(name, path)
+def _on_disk(files: Iterable["DataFile"]) -> Iterator[tuple[str, Path]]:
+    for name, path, revision in files:
+        if path:
+            yield name, path
+        else:
+            from trimtab.store import hub_datasets  # its imports are slow, and local files need none of them
+
+            yield from hub_datasets.download(name, str(revision))
+
+
+def _read(name: str, path: Path, known: Collection[str]) -> Iterator[Row]:
+    if compression := compression_of(name):
+        check_compressed(name, path, compression)
     match data_suffix(name):
         case ".jsonl" | ".ndjson" | ".json":
             return json_rows(name, path)
@@ -50,16 +54,3 @@ def _read(file: "DataFile", known: Collection[str]) -> Iterator[Row]:
 
             return workbook_rows(name, path, known)
     raise InputError(f"{name}: save it as one of {', '.join(DATA_SUFFIXES)}.")
-
-
-def _hub_rows(file: "DataFile") -> Iterable[dict[str, Any]]:
-    import datasets
-
-    from trimtab.store import hub
-
-    name, _, configuration, split = HubId.parse(file.name)
-    with hub.explained(name):
-        try:
-            return datasets.load_dataset(name, configuration, split=split or "train", revision=file.revision)
-        except ValueError as error:
-            raise InputError(f"{file.name}: {error} Write it as owner/name[:configuration]:split.") from error

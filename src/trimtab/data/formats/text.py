@@ -1,27 +1,37 @@
-"""Text files, plain or gzipped, line by line."""
+"""Text files, plain or compressed, line by line."""
 
-import gzip
+import lzma
 import re
+import zlib
 from collections.abc import Iterator
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import IO
 
+from trimtab.config.locations import COMPRESSIONS
 from trimtab.data.rows import MAX_ROW_CHARACTERS, Row, check_expansion, too_long
+from trimtab.errors import InputError
 
 
-def is_gzipped(name: str) -> bool:
-    return name.lower().endswith(".gz")
+def compression_of(name: str) -> ModuleType | None:
+    module = COMPRESSIONS.get(Path(name.lower()).suffix)
+    return import_module(module) if module else None
 
 
-def check_gzip(name: str, path: Path) -> None:
-    """Unpack the file once, which is quick, so that a damaged or endless one is refused before any row is used."""
-    with path.open("rb") as packed, gzip.open(packed) as file:
-        while file.read(2**20):
-            check_expansion(name, packed.tell(), file.tell())
+def check_compressed(name: str, path: Path, compression: ModuleType) -> None:
+    """Unpack the file once, so that a damaged or endless one is refused before any row is used."""
+    with path.open("rb") as packed, compression.open(packed) as file:
+        try:
+            while file.read(2**20):
+                check_expansion(name, packed.tell(), file.tell())
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            raise InputError(f"{name} is damaged, cut short, or not what its name says: {error}") from error
 
 
 def open_text(name: str, path: Path) -> IO[str]:
-    return gzip.open(path, "rt", encoding="utf-8-sig") if is_gzipped(name) else path.open(encoding="utf-8-sig")
+    compression = compression_of(name)
+    return compression.open(path, "rt", encoding="utf-8-sig") if compression else path.open(encoding="utf-8-sig")
 
 
 def numbered_lines(name: str, path: Path) -> Iterator[tuple[int, str]]:
