@@ -155,16 +155,36 @@ def _explain(fault: ErrorDetails, schema: dict[str, Any]) -> str:
     place = [str(part) for part in fault["loc"] if str(part)[:1] not in "<["]
     key, message = ".".join(place), fault["msg"].removeprefix("Value error, ")
     if fault["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
-        known = _keys_at(schema, fault["loc"][:-1])
-        nearest = difflib.get_close_matches(str(fault["loc"][-1])[:100].lower(), known, n=1)
-        advice = f"Did you mean {nearest[0]}?" if nearest else f"The keys here are {', '.join(known)}."
-        return f"{key} is not a known key. {advice}"
+        return f"{key} is not a known key. {_advice(schema, fault['loc'][:-1], str(fault['loc'][-1])[:100])}"
     if fault["type"].startswith("missing"):
         return f"{key} is required. Add it."
     if fault["type"] == "string_type":
         message += ". Put it in quotes"
     shown = fault["type"] != "value_error" and isinstance(fault["input"], int | float | None)
     return f"{key}{' is ' + str(fault['input']) if shown else ''}{': ' if key else ''}{message}"
+
+
+def _advice(schema: dict[str, Any], place: tuple[str | int, ...], given: str) -> str:
+    """Suggest a key only for a slip of the pen. One that only looks alike, as top_k does top_p, means another thing."""
+    known = _keys_at(schema, place)
+    homes = [name for name in _keys_at(schema, ()) if given in _keys_at(schema, (name,))]
+    if homes and len(place) <= 1 + (place[:1] == ("policy",)):  # the method's tag follows `policy`
+        where = [f"another {name}.method" if place[:1] == (name,) else name for name in homes]
+        return f"It is a key of {' and of '.join(where)}. The keys here are {', '.join(known)}."
+    nearest = difflib.get_close_matches(given.lower(), [key for key in known if _is_misspelt(given, key)], 1, 0)
+    return f"Did you mean {nearest[0]}?" if nearest else f"The keys here are {', '.join(known)}."
+
+
+def _is_misspelt(given: str, key: str) -> bool:
+    def likeness(one: str, other: str) -> float:
+        return difflib.SequenceMatcher(None, one, other).ratio()
+
+    words, wanted = re.split(r"[-_ ]", given.lower()), key.split("_")
+    if len(words) != len(wanted):
+        return likeness("".join(words), "".join(wanted)) >= 0.9
+    return all(
+        likeness(*pair) >= 0.75 or sorted(pair[0]) == sorted(pair[1]) for pair in zip(words, wanted, strict=True)
+    )
 
 
 def _keys_at(schema: dict[str, Any], place: tuple[str | int, ...]) -> list[str]:
