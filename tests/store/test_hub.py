@@ -17,6 +17,7 @@ from huggingface_hub import constants
 import trimtab
 from tests.data.files import FORMATS, json_lines
 from tests.data.test_containers import ROWS
+from tests.models.test_policy_files import saved
 from tests.stages.test_adapters import logits, made_by_peft
 from trimtab.config.locations import HubId
 from trimtab.data.sources import temporary_sources
@@ -134,6 +135,12 @@ def test_an_adapter_on_the_hub_is_joined_with_the_commit_of_its_base(hub, models
     assert logits(trimtab.load(NAME).model).allclose(logits(theirs), atol=1e-4)
     with temporary_sources("") as sources:
         assert sources.as_base(f"{NAME}@{hub.first}") == (NAME, hub.first, None)
+
+
+def test_a_tuned_models_heads_come_with_it(hub, models, tmp_path):
+    policy = saved(models(), "ppo", tmp_path / "tuned")
+    hub.commits[sha1(b"tuned")] = {path.name: path.read_bytes() for path in (tmp_path / "tuned").iterdir()}
+    assert trimtab.load(NAME).policy.value_head.weight.equal(policy.value_head.weight)
 
 
 def test_an_unknown_revision_is_bad_input(hub, tmp_path):

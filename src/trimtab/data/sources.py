@@ -23,7 +23,7 @@ from trimtab.store.artifacts import Artifact, Store
 from trimtab.store.hashing import digest, file_digest
 from trimtab.store.storage import storage_for
 
-_WEIGHT_SUFFIXES = (".safetensors", ".bin")
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".heads")
 _MODEL_SUFFIXES = (".json", ".txt", ".jinja", ".model", ".tiktoken", *_WEIGHT_SUFFIXES)
 
 

@@ -23,6 +23,7 @@ from trimtab.errors import InputError
 from trimtab.models.families import backbone_of
 from trimtab.models.half_precision import HALF, expert_weights, round_into
 from trimtab.models.hardware import linear_layers
+from trimtab.models.token_rows import changed_tables
 
 NAME = "default"  # peft's name for a model's only adapter
 STATE_SPACE = ("falcon_h1", "falcon_mamba", "mamba", "mamba2")  # their kernels would bypass two of the adapters
@@ -68,6 +69,11 @@ def merge_saved(model: PreTrainedModel, folder: Path) -> None:
         config = PeftConfig.from_pretrained(str(folder))
         if config.is_prompt_learning:
             raise ValueError("it is a prompt, not a change to the weights")
+        if (
+            isinstance(rows := getattr(config, "trainable_token_indices", None), dict)
+            and not model.get_output_embeddings()
+        ):
+            rows.pop("lm_head", None)  # a reward model's backbone has none
         trainable = {parameter: parameter.requires_grad for parameter in model.parameters()}
         wrapped = PeftModel(model, config)
         report = wrapped.load_adapter(str(folder), NAME, torch_device="cpu", strict_adapter_check="ignore")
@@ -105,7 +111,7 @@ class Adapter:
         # Whole names, since peft would widen a short one such as `up_proj` to the experts.
         modules = [name for name, layer in layers.items() if not hasattr(layer, "parameter_name")]
         own = backbone_of(lm).peft_config[NAME]
-        config = {
+        config: dict[str, Any] = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
             "base_model_name_or_path": base.name,
@@ -119,8 +125,14 @@ class Adapter:
         weights = {
             PREFIX + name.replace(f".{NAME}.", "."): full_tensor(weight.detach()).cpu()
             for name, weight in lm.named_parameters()
-            if ".lora_" in name
+            if ".lora_" in name and ".lora_rows." not in name
         }
+        tables = changed_tables(lm)
+        for name, table in lm.named_parameters():  # of tied tables, only the embedding is listed, as peft expects
+            if rows := tables.get(table):
+                layer = name.removesuffix(".weight")
+                config.setdefault("trainable_token_indices", {})[layer] = rows.tokens.tolist()
+                weights[f"{PREFIX}{layer}.token_adapter.trainable_tokens_delta"] = rows.values(table).cpu()
         return cls(config, weights, base)
 
     def save(self, folder: Path) -> None:

@@ -3,6 +3,7 @@
 The result is an ordinary model folder. So every stage, and plain transformers after them, builds the same prompts.
 """
 
+import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,7 +18,7 @@ from trimtab.data.tokenizer import explaining_load_errors, load_tokenizer
 from trimtab.errors import InputError
 from trimtab.models.families import lm_class
 from trimtab.models.loading import CPU, load_frozen
-from trimtab.models.pretrained import PROCESSOR_FILES, save_model
+from trimtab.models.pretrained import NEW_TOKENS, PROCESSOR_FILES, save_model
 
 _CONTROL_TOKEN = re.compile(r"<\|[^\s|<>{}]+\|>")
 _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.index.json", "generation_config.json", ADAPTERS, *PROCESSOR_FILES)
@@ -31,6 +32,7 @@ def with_chat_template(
     `template` is Jinja text, the folder of a model to take it from, or None to keep the model's own.
     """
     tokenizer, config = load_tokenizer(model)[0], AutoConfig.from_pretrained(model)
+    known = len(tokenizer)
     if template:
         _install(tokenizer, template)
     if not isinstance(tokenizer.chat_template, str):
@@ -41,6 +43,7 @@ def with_chat_template(
     )
     tokenizer.chat_template = "".join(defaults) + tokenizer.chat_template
     tokenizer.save_pretrained(folder)
+    (folder / NEW_TOKENS).write_text(json.dumps(list(range(known, len(tokenizer)))))
 
     growth = max(0, len(tokenizer) - config.get_text_config().vocab_size)
     if growth and weights:

@@ -1,6 +1,7 @@
 """Load Hugging Face models strictly. On its own, transformers warns and goes on with random weights."""
 
 import gc
+import re
 from pathlib import Path
 from typing import Any
 
@@ -123,7 +124,9 @@ def _heads_in_adapters(source: str | Path) -> set[str]:
     for folder in adapters_in(Path(source)):
         with explaining_load_errors(folder), safe_open(folder / WEIGHTS, "pt") as file:
             names += file.keys()
-    return {name.removeprefix(PREFIX).split(".")[0] for name in names if ".lora_" not in name}
+    return {
+        name.removeprefix(PREFIX).split(".")[0] for name in names if not re.search(r"\.(lora_|token_adapter)", name)
+    }
 
 
 def _fuse_activations(model: nn.Module) -> None:

@@ -1,6 +1,6 @@
 """The base class of policies and reward models: mixed precision, LoRA, gradient checkpointing and FSDP."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +16,7 @@ from trimtab.data.batching import Batch, Sizes
 from trimtab.data.codec import Codec
 from trimtab.distributed import sharding
 from trimtab.errors import InputError
-from trimtab.models import agreement, packing
+from trimtab.models import agreement, packing, token_rows
 from trimtab.models.families import backbone_of
 from trimtab.models.half_precision import cast_frozen_to_bf16, dither, expert_weights
 from trimtab.models.hardware import at_least_fp32, autocast, best_device, linear_layers, uses_bf16
@@ -83,8 +83,11 @@ class Network(nn.Module):
         """Return the fault that decides a check. All ranks run a network in step, so they check it together."""
         return agreement.on_any_rank(fault)
 
-    def prepare(self, memory_settings: MemorySettings, seed: int) -> Self:
-        """Apply the memory settings and move to the device. A model that will be sharded moves later, in `shard`."""
+    def prepare(self, memory_settings: MemorySettings, seed: int, tokens: Collection[int] = ()) -> Self:
+        """Apply the memory settings and move to the device. A model that will be sharded moves later, in `shard`.
+
+        `tokens` are those of the data. LoRA also trains the rows of any that the model never learned.
+        """
         self.sharded = sharding.is_wanted(memory_settings)
         if rank := memory_settings.lora_rank:
             from trimtab.models import adapters
@@ -92,6 +95,8 @@ class Network(nn.Module):
             adapters.add(self.backbone, rank, memory_settings.lora_alpha or LORA_ALPHA, seed)
             if head := self.transformer.get_output_embeddings():
                 head.requires_grad_(False)
+            if unlearned := token_rows.never_learned(self.transformer, self.codec, tokens):
+                token_rows.add(self.transformer, unlearned)
             self.adapted = True
             self._mark_frozen_as_fixed()
         if memory_settings.gradient_checkpointing:
@@ -126,6 +131,7 @@ class Network(nn.Module):
             from trimtab.models import adapters
 
             adapters.switch_off(self.backbone)
+            token_rows.switch_off(self)
         self.requires_grad_(False)._mark_frozen_as_fixed()
         return self
 
@@ -137,6 +143,7 @@ class Network(nn.Module):
             from trimtab.models import adapters
 
             adapters.merge(self.backbone)
+            token_rows.merge(self.transformer)
         for matrix in self._trained_matrices() if self.dithered else ():
             matrix.data.copy_(matrix.data.bfloat16())  # the very weights that the last pass computed with
         self.fixed, self.adapted, self.sharded, self.dithered = [], False, False, False

@@ -1,11 +1,13 @@
 """A policy as a folder: a plain transformers model or a peft adapter, with trimtab's heads and settings beside it."""
 
+from collections.abc import Collection
 from dataclasses import asdict
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
 from torch import nn
 from transformers import GenerationConfig
 
@@ -22,7 +24,9 @@ from trimtab.versions import from_json, to_json
 if TYPE_CHECKING:
     from trimtab.models.adapters import Adapter
 
-SETTINGS, HEADS = "trimtab-policy.json", "heads.safetensors"
+SETTINGS = "trimtab-policy.json"
+# The heads are safetensors under another name, since engines such as vLLM take every *.safetensors for the model's.
+HEADS, EARLIER_HEADS = "trimtab.heads", "heads.safetensors"
 
 
 def base_policy(
@@ -34,10 +38,11 @@ def base_policy(
     seed: int = 0,
     kind: type[Policy] = Policy,
     as_chat: bool = False,
+    tokens: Collection[int] = (),
 ) -> Policy:
-    """Load the language model alone, with a new value head, ready to be tuned."""
+    """Load the language model alone, with a new value head, ready to be tuned on data that holds these `tokens`."""
     codec, lm = Codec.load(source, template, as_chat), load_to_train(lm_class(source), source, memory_settings)
-    return kind(lm, codec, generation, precision).prepare(memory_settings, seed)
+    return kind(lm, codec, generation, precision).prepare(memory_settings, seed, tokens)
 
 
 def frozen_policy(
@@ -66,10 +71,12 @@ def load_policy(folder: Path, precision: Precision = "auto", generation: Generat
     kind = next((resolve_name(path) for key, path in POLICIES.items() if saved.get(key)), Policy)
     policy: Policy = kind(load_frozen(lm_class(folder), folder), codec, generation, precision)
     policy.add_heads(saved)
-    try:
-        _heads(policy).load_state_dict(load_file(folder / HEADS))
-    except (OSError, RuntimeError) as error:
-        raise InputError(f"{folder / HEADS} cannot be loaded: {error}. Copy the whole folder.") from error
+    if saved.get("has_heads", True):
+        path = folder / (HEADS if "has_heads" in saved else EARLIER_HEADS)
+        try:
+            _heads(policy).load_state_dict(load_file(path))
+        except (OSError, RuntimeError, SafetensorError) as error:
+            raise InputError(f"{path} cannot be loaded: {error}. Copy the whole folder.") from error
     return policy
 
 
@@ -104,8 +111,11 @@ def save_policy(policy: Policy, folder: Path, adapter: "Adapter | None" = None) 
     else:
         save_model(policy.lm, folder)
     tokenizer.save_pretrained(folder)
-    save_file(_heads(policy).state_dict(), folder / HEADS)
-    settings = policy.codec.settings() | {"generation": asdict(generation)}
+    heads = _heads(policy).state_dict()
+    (folder / EARLIER_HEADS).unlink(missing_ok=True)
+    if has_heads := any(weight.any() for weight in heads.values()):  # a value head is zero until it is trained
+        (folder / HEADS).write_bytes(save(heads))
+    settings = policy.codec.settings() | {"generation": asdict(generation), "has_heads": has_heads}
     (folder / SETTINGS).write_bytes(to_json(settings | policy.extra_settings()))
     follow_umask(folder)
 

@@ -1,5 +1,6 @@
 """What a model's folder holds beside its weights' values: their precision, and its processor. Saving keeps both."""
 
+import json
 import math
 import shutil
 from collections import Counter
@@ -17,6 +18,7 @@ from trimtab.errors import InputError
 from trimtab.models.half_precision import HALF, round_into
 
 PROCESSOR_FILES = ("*processor_config.json", "audio_tokenizer_config.json")
+NEW_TOKENS = "trimtab-new-tokens.json"  # the ids that a chat template has added to the tokenizer
 DEQUANTIZED = ("fp8", "mxfp4")  # transformers turns these into plain weights as it loads them
 
 _DTYPES = {"F64": torch.float32, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
@@ -28,11 +30,13 @@ class Pretrained:
 
     dtype: torch.dtype = torch.float32
     processor_files: dict[str, bytes] = field(default_factory=dict)
+    new_tokens: tuple[int, ...] = ()
 
     @classmethod
     def read(cls, source: str | Path) -> Self:
         files = {path.name: path.read_bytes() for pattern in PROCESSOR_FILES for path in Path(source).glob(pattern)}
-        return cls(_stored_dtype(source), files)
+        listed = Path(source, NEW_TOKENS)
+        return cls(_stored_dtype(source), files, tuple(json.loads(listed.read_bytes())) if listed.exists() else ())
 
 
 def pretrained(model: PreTrainedModel) -> Pretrained:

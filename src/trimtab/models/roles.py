@@ -7,7 +7,7 @@ backbone   what the reward model is built on
 tuned      what the run made
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,13 +50,17 @@ class Models:
         return self.sources.with_base(tuned, base=self.start()) if is_adapter(tuned) else tuned
 
     def policy_to_tune(
-        self, memory: MemorySettings, kind: type[Policy], generation: Generation | None = None
+        self,
+        memory: MemorySettings,
+        kind: type[Policy],
+        generation: Generation | None = None,
+        tokens: Collection[int] = (),
     ) -> Policy:
-        """Load the start, by default to sample as the config says."""
+        """Load the start, by default to sample as the config says. `tokens` are those of the data."""
         config, data = self.config, self.config.data
         generation, as_chat = generation or config.generation, bool(data.as_chat)
         return base_policy(
-            self.start(), data.prompt_template, generation, config.precision, memory, config.seed, kind, as_chat
+            self.start(), data.prompt_template, generation, config.precision, memory, config.seed, kind, as_chat, tokens
         )
 
     def reference(self) -> Policy:

@@ -15,6 +15,7 @@ from trimtab.models.families import backbone_of
 from trimtab.models.half_precision import Centred, row_chunks
 from trimtab.models.hardware import at_least_fp32, autocast
 from trimtab.models.reordering import is_worth_reordering, reordered_linear
+from trimtab.models.token_rows import rows_of, with_rows
 
 CHUNK_LOGITS = 2**25  # 128 MB in fp32
 FEW_ROWS = 64
@@ -37,14 +38,21 @@ def output_head(lm: PreTrainedModel, bf16: bool, decoding: bool = False) -> Head
         rows = weight[::OFFSET_STRIDE] if weight.itemsize == 2 else weight
         weight = Centred.apply(weight, rows.detach().mean(0))
     if decoding and not (bf16 and cap) and is_worth_reordering(layer.weight, lm, bf16):
-        return _scaled(reordered_linear(weight, layer.bias, bf16), scale, cap)
+        return _scaled(_with_token_rows(reordered_linear(weight, layer.bias, bf16), layer), scale, cap)
+
+    if weight is layer.weight and weight.itemsize == 2:  # the layer upcasts a few rows at a time
+        return _scaled(layer, scale, cap)
 
     def project(states: Tensor) -> Tensor:
-        if weight is layer.weight and weight.itemsize == 2:  # the layer upcasts a few rows at a time
-            return layer(states)
         return _linear(states.to(weight.dtype), weight, None if layer.bias is None else layer.bias.to(weight.dtype))
 
-    return _scaled(project, scale, cap)
+    return _scaled(_with_token_rows(project, layer), scale, cap)
+
+
+def _with_token_rows(project: Head, layer: nn.Module) -> Head:
+    """A product with the layer's weight leaves out the rows that LoRA trains."""
+    rows = rows_of(layer)
+    return (lambda states: with_rows(project(states), states, rows)) if rows else project
 
 
 def _scaled(project: Head, scale: float, cap: float | None) -> Head:

@@ -15,7 +15,7 @@ from trimtab.store.artifacts import Store
 from trimtab.store.hashing import digest
 
 SAFETENSORS, PICKLED = "*.safetensors", "pytorch_model*.bin"
-_ADAPTER = "adapter_config.json"
+_ADAPTER, _HEADS = "adapter_config.json", "trimtab.heads"
 _DESCRIPTION = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 _OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*", "original/*", "consolidated*"]
 
@@ -38,7 +38,7 @@ def pin_model(source: str, store: Store | None) -> tuple[str, str]:
     if known := store.read(f"hub/{own}.json").get("digest"):
         return known, commit
     try:
-        files = _listing(name, commit, SAFETENSORS, PICKLED)
+        files = _listing(name, commit, SAFETENSORS, PICKLED, _HEADS)
     except TransientError:
         if not _holds(snapshot, SAFETENSORS, PICKLED):
             raise
@@ -63,7 +63,7 @@ def dataset_revision(source: str) -> str:
 
 def download_model(source: str, commit: str, weights: str | None) -> Path:
     """Return a folder with the config and tokenizer, and the weight files that match `weights`."""
-    name, patterns = HubId.parse(source).name, [weights] if weights else []
+    name, patterns = HubId.parse(source).name, [weights, _HEADS] if weights else []
     with explained(source):
         wanted = [*_DESCRIPTION, *patterns]
         folder = Path(snapshot_download(name, revision=commit, allow_patterns=wanted, ignore_patterns=_OTHER_FORMATS))
