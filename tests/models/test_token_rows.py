@@ -1,6 +1,5 @@
 """LoRA also trains the rows of tokens that the base model never learned. peft gives the right answers."""
 
-
 import pytest
 import torch
 from peft import PeftModel
