@@ -98,7 +98,7 @@ def tune(
     config, emit = Config.model_construct(name="tune", model=_located(model), **sections), broadcast(*subscribers)
 
     with temporary_sources(_tracking_uri()) as sources:
-        check_new_tokens(config.model, config.data, sources, stage == "sft" and not settings.lora_rank)
+        check_new_tokens(config.model, config.data, sources, stage == "sft")
         if learns_from == "prompts":
             asked = _read_prompts([prompts] if isinstance(prompts, str) else prompts, config, sources)
         else:
@@ -113,7 +113,8 @@ def tune(
         watched = [Feature(name, _scorer(scorers, each, name)) for name, each in (features or {}).items()]
         folder = original_model(config.model, data, sources)
         rows = None if asked else _tokenized(learns_from, data, sources, folder)
-        tuned = base_policy(folder, prompt_template, sampling, "auto", settings, seed, kind, bool(data.as_chat))
+        tokens = rows.train.token_ids() if rows else ()
+        tuned = base_policy(folder, prompt_template, sampling, "auto", settings, seed, kind, bool(data.as_chat), tokens)
         base = sources.as_base(config.model)
 
     learner: Learner[Any]

@@ -10,8 +10,10 @@ import pyarrow.json
 import pyarrow.parquet as pq
 import pytest
 
-from tests.data.files import json_lines
+from tests.data.files import json_lines, parquet, saved
 from trimtab.data.formats import arrow
+from trimtab.data.records import Reader
+from trimtab.data.rows import Row
 from trimtab.data.sources import DataFile
 from trimtab.data.tables import read_rows
 from trimtab.errors import InputError
@@ -82,3 +84,14 @@ def test_a_scorers_columns_keep_their_nulls_and_floats(tmp_path):
 def test_a_json_cell_that_is_not_json_is_named(tmp_path):
     with pytest.raises(InputError, match=r"a\.parquet, row 2: a cell of the JSON type"):
         reread(tmp_path, pa.table({"messages": pa.array(["[]", "[{"], pa.json_())}))
+
+
+def test_the_columns_of_other_layouts_do_not_hide_a_rows_own(tmp_path):
+    rows = [{"prompt": "p", "completion": "c"}, {"text": "t"}, {"instruction": "i", "output": "o"}, ROWS[3]]
+    padded, reader = parquet(pa.Table.from_struct_array(pa.array(rows))), Reader({})
+    plain, other = (reader.rows(saved(tmp_path, *file)) for file in (("a.jsonl", rows), ("a.parquet", padded)))
+    assert list(map(reader.demonstration, other)) == list(map(reader.demonstration, plain))
+
+
+def test_a_null_response_is_still_a_gap():
+    assert Reader({}).demonstration(Row("here", {"prompt": "p", "completion": None, "text": None})) == ("p", "")

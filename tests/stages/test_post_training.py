@@ -221,7 +221,7 @@ def test_a_constant_reward_is_a_warning_that_shows_samples(project):
         ({"data": {"demonstrations": "chat.jsonl"}, "policy": {}}, "Set data.chat_template"),
         ({"data": {"demonstrations": "pairs.jsonl"}, "policy": {}}, "has no response column"),
         ({"data__chat_template": "absent.jinja"}, "absent.jinja is not a local file"),
-        ({"data__chat_template": CHATML}, "only full fine-tuning can teach them"),
+        ({"data__chat_template": CHATML}, "only demonstrations can teach them"),
         ({"reward": {"scorer": {"answer": "result"}}}, "needs the column result"),
         ({"generation__stop": [""]}, "empty string"),
     ],

@@ -91,6 +91,13 @@ class Columns:
     def fields(self, row: Row, among: Sequence[Layout]) -> Fields:
         self._unpack(row)
         layout, names = self._match(tuple(row.plain), among)
+        # Parquet pads a row with the columns of other layouts, as nulls. A null prompt or response is a gap, though.
+        own, filled = self._match(tuple(name for name, cell in row.plain.items() if cell is not None), among)
+        asked = [row.plain[name] for name in names["prompt"] if row.plain[name] is not None]
+        lacks_prompt = own is layout and not asked
+        lacks_response = own.form in ("dialogue", "text") and any(isinstance(cell, str) for cell in asked)
+        if all(filled[role] for role in FORMS[own.form]) and not (lacks_prompt or lacks_response):
+            layout, names = own, filled
         row.layout = layout.name
         if row.has_twins:
             _check_distinct(row, names)

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from trimtab.config.locations import data_suffix
 from trimtab.data.folders import data_files, files_below
-from trimtab.data.folders import held_out_splits as held_out_splits
 from trimtab.errors import InputError
 from trimtab.store.hashing import digest
 from trimtab.store.storage import storage_for

@@ -11,7 +11,7 @@ from itertools import accumulate, islice
 from pathlib import PurePosixPath
 from typing import Any
 
-from trimtab.data.pins import held_out_splits
+from trimtab.data.folders import held_out_splits
 from trimtab.data.rows import MAX_COLUMNS, Row, plain_name
 from trimtab.errors import InputError
 

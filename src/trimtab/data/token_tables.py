@@ -89,6 +89,10 @@ class Records(Sequence[T], Generic[T]):
     def column(self, name: str) -> list[Any]:
         return self.table[name].to_pylist()
 
+    def token_ids(self) -> set[int]:
+        columns = (self.table[name] for name in ("ids", "shared", "tails") if name in self.table.column_names)
+        return {id_ for column in columns for id_ in pc.list_flatten(column, recursive=True).unique().to_pylist()}
+
     def take(self, rows: Sequence[int]) -> "Records[T]":
         return Records(self.table.take(pa.array(rows, pa.int64())), self.record)
 

@@ -107,12 +107,12 @@ def backbone_model(config: Config, sources: Sources, weights: bool = True) -> Pa
     return sources.model(config.backbone, weights)
 
 
-def check_new_tokens(model: str, data: Data, sources: Sources, trains_embeddings: bool) -> None:
-    if data.chat_template and not trains_embeddings:
+def check_new_tokens(model: str, data: Data, sources: Sources, has_demonstrations: bool) -> None:
+    if data.chat_template and not has_demonstrations:
         folders = sources.model(model, weights=False), original_model(model, data, sources, weights=False)
         before, after = (len(load_tokenizer(folder)[0]) for folder in folders)
         if after > before:
             raise InputError(
-                "data.chat_template adds tokens that the model has never seen, and only full fine-tuning can teach "
-                "them. Set data.demonstrations, without sft.lora_rank."
+                "data.chat_template adds tokens that the model has never seen, and only demonstrations can teach "
+                "them. Set data.demonstrations."
             )

@@ -40,7 +40,7 @@ def check_models(config: Config, sources: Sources) -> None:
         check_reward_backbone(sources.model(config.backbone, weights=False), config.backbone)
     codec, context = original_codec(config, sources), _context(config, sources)
     codec.room_for_prompt(config.generation.max_new_tokens)
-    check_new_tokens(config.model, config.data, sources, bool(config.data.demonstrations and not config.sft.lora_rank))
+    check_new_tokens(config.model, config.data, sources, bool(config.data.demonstrations))
     for where, specs, prompts in _scorers_with_prompts(config, sources, codec):
         for spec in specs.values():
             spec.check(context)

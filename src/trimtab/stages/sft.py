@@ -19,7 +19,7 @@ def run(job: Job) -> Results:
     rows = read_demonstrations(job.whole_config.data, job.sources, codec, config.monitor.is_on)
     # Its key holds no `generation`, so the saved model gets room for the longest demonstration.
     longest = min(codec.context // 2, max(sum(row["trained"]) for row in rows.train))
-    policy = job.models.policy_to_tune(config.sft, Policy, Generation(max_new_tokens=longest))
+    policy = job.models.policy_to_tune(config.sft, Policy, Generation(max_new_tokens=longest), rows.train.token_ids())
     policy.add_end_tokens(end_of_turn(codec))
     train, held_out, check = (each.map(Demonstration) for each in (rows.train, rows.validation, rows.check))
     learner = SFT(policy, train, held_out, config.sft, config.seed, check)

@@ -20,8 +20,9 @@ from trimtab.training.loop import Learner
 
 def run(job: Job) -> Results:
     config = job.config
-    policy = job.models.policy_to_tune(config.policy, resolve_name(config.policy.policy_class))
     rows = Split.read(job.input("tokenize"), config.monitor.is_on) if job.whole_config.policy_data else None
+    tokens = rows.train.token_ids() if rows else ()
+    policy = job.models.policy_to_tune(config.policy, resolve_name(config.policy.policy_class), tokens=tokens)
     task = _task(job, policy, rows)
     learner = config.policy.build(task)
     source = _source_for_checks(job, learner)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.models.test_token_rows import base_model
 from trimtab.config.core import Generation, MemorySettings
 from trimtab.models.policy_files import base_policy
 from trimtab.sampling.vllm.weights import checkpoint_weights
@@ -30,3 +31,10 @@ def test_the_weights_are_those_of_the_saved_model(models, tmp_path, architecture
     policy.make_plain()
     policy.lm.save_pretrained(tmp_path)
     torch.testing.assert_close(given, load_file(tmp_path / "model.safetensors"))
+
+
+def test_the_rows_of_untrained_tokens_are_given_too(tmp_path):
+    policy, _ = perturbed(base_model(tmp_path), lora_rank=2)
+    given = {name: tensor.detach().clone() for name, tensor in checkpoint_weights(policy.lm)}
+    policy.make_plain()
+    torch.testing.assert_close(given, policy.lm.state_dict())

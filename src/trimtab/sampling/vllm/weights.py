@@ -10,12 +10,16 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
+from trimtab.models.token_rows import changed_tables
+
 
 def checkpoint_weights(lm: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
     """Yield each tensor under its name in a checkpoint. Only one block at a time is copied, and `lm` is unchanged."""
-    adapters = _active_adapters(lm)
+    adapters, tables = _active_adapters(lm), changed_tables(lm)
 
     def merged(weight: Tensor) -> Tensor:
+        if rows := tables.get(weight):
+            return weight.detach().index_copy(0, rows.tokens, rows.values(weight).to(weight.dtype))
         deltas = (layer.get_delta_weight(name) for layer in adapters[weight] for name in layer.active_adapters)
         return sum(deltas, weight.detach())
 
