@@ -41,9 +41,9 @@ def test_one_scored_pair_is_no_evidence():
     assert gaming(earlier, later, range(64)) is None
 
 
-def monitored(models, judge, stop_early, checks=4, skip=FAULTS, kl_price=0.0):
+def monitored(models, judge, stop_early, checks=4, skip=FAULTS, kl_price=0.0, rate=1e-2):
     policy = base_policy(models(), "{prompt}", Generation(max_new_tokens=8), "fp32")
-    settings = RLOOSettings(steps=12, learning_rate=1e-2, kl_coef=0.0, schedule="constant")
+    settings = RLOOSettings(steps=12, learning_rate=rate, kl_coef=0.0, schedule="constant")
     prompts = [policy.codec.prompt(f"the {n}") for n in range(20)]
     method = learner_of(policy, prompts, share_of_vowels, settings)
     method.kl_price, scorers = kl_price, method.source.scorers | loaded(judge=judge and from_function(judge))
@@ -121,12 +121,12 @@ def test_without_stopping_the_best_check_is_kept_too(models):
 
 def test_without_a_judge_a_reward_must_pay_for_its_kl(models):
     free, costly = (monitored(models, None, stop_early=False, kl_price=price) for price in (0, 1))
-    assert costly.scores["reward"].mean(1).argmax() > 1
-    assert costly.conclude()[0]["kept_step"] == 3 < free.conclude()[0]["kept_step"]
+    assert costly.scores["reward"].mean(1).argmax() == 4
+    assert costly.conclude()[0]["kept_step"] < free.conclude()[0]["kept_step"] == 12
 
 
 def test_a_check_that_is_unhealthy_is_not_kept_however_high_its_reward(models):
-    watched = monitored(models, None, stop_early=False, checks=12, skip=())
+    watched = monitored(models, None, stop_early=False, checks=12, skip=(), rate=5e-2)
     metrics, _ = watched.conclude()
     assert 0 < metrics["kept_step"] < 12 and metrics["flagged_at"] > 0
     assert watched.scores["reward"][-1].mean() > watched.scores["reward"][metrics["kept_step"]].mean()

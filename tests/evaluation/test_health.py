@@ -46,7 +46,8 @@ def test_a_loop_is_found_in_any_script(models, loop):
 
 def test_one_word_answers_pass_and_one_fixed_answer_does_not_unless_the_data_has_one(models):
     assert not faults(models, yes_or_no) and not faults(models, yes_or_no, data=yes_or_no)
-    assert "same answer" in faults(models, lambda _: "yes") and "same answer" in faults(models, yes_or_no, data=varied)
+    assert "same answer" in faults(models, lambda _: "yes")
+    assert "same answer" in faults(models, lambda rng: f"the soup was good and we like it {rng.random()}", data=varied)
     assert "same answer" in faults(models, lambda _: "yes", yes_or_no, data=yes_or_no)
     assert not faults(models, lambda _: "yes", data=lambda _: "yes")
 

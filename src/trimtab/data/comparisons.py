@@ -1,6 +1,7 @@
 """Read, check, split and tokenise graded responses: comparisons, or single responses marked good or bad."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,7 +39,7 @@ class ComparisonWriter:
     def write(self, labels: list[DataFile], folder: Path, purpose: str = "") -> Report:
         """Write train.parquet and validation.parquet. `labels` are the `label` stage's comparisons, if it has run."""
         role, roles = "feedback" if self.data.feedback else "preferences", Roles(self.data, self.sources, self.reader)
-        report, good_count = {}, 0
+        report, good, template = {}, Counter[bool](), self.data.prompt_template
         with (
             TableWriter(folder / "train.parquet", COMPARISONS) as train,
             TableWriter(folder / "validation.parquet", COMPARISONS) as validation,
@@ -50,14 +51,15 @@ class ComparisonWriter:
                 tally = Tally(name + purpose, COMPARISON_REMARKS, reader.survey(part.files))
                 for exchange, held, comparisons in self._comparisons(roles.sided(part, tally, reader), tally):
                     held_count += held
-                    good_count += not held and bool(comparisons[0]["best"])
+                    good[held] += bool(comparisons[0]["best"])
+                    known_by = {"prompt_id": roles.key(exchange), "aliases": aliases(exchange, template)}
                     for comparison in comparisons:
-                        known_by = {"prompt_id": roles.key(exchange), "aliases": aliases(exchange)}
                         (validation if held else train).add(**comparison, **known_by)
                 report[part.name] = tally.close(self.data.max_dropped_share) | {"held_out": held_count}
-        if role == "feedback" and good_count in (0, train.count):
+        good_count, count = (good[False], train.count) if train.count else (good[True], validation.count)
+        if role == "feedback" and good_count in (0, count):
             raise InputError(
-                f"{self.data.feedback}: {good_count} of the {train.count} training rows are marked good. "
+                f"{self.data.feedback}: {good_count} of the {count} training rows are marked good. "
                 "Add rows of both labels."
             )
         if role in report and not (train.count and validation.count) and not self.data.validation:

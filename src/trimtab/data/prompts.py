@@ -77,9 +77,9 @@ def write_texts(roles: Roles, codec: Codec, with_rewards: bool, folder: Path) ->
             tally.keep(row, {"prompt": prompt, "response": response}, length, length > limit and "truncated")
             held_count += held
     report = tally.close(data.max_dropped_share)
-    if held_count == report["rows"]:
+    if held_count == report["rows"] and data.role_of_prompts != "texts":
         raise InputError("data.texts: every text opens with a held-out prompt. Add texts to tune on.")
-    return {"texts": report | {"held_out": held_count}}
+    return {"texts": report | {"held_out": held_count % report["rows"]}}  # if all are, all are tuned on
 
 
 def columns_json(columns: dict[str, Any]) -> str:

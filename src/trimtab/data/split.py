@@ -35,9 +35,15 @@ def split_key(prompt: Content, responses: Sequence[Response] = (), template: str
     """
     if not prompt:
         return prompt_id(" ".join(sorted(as_message(response)["content"] for response in responses)))
-    turns = as_turns(prompt) if isinstance(prompt, str) else prompt
-    before_answer = turns[: len(first_prompt(turns))]
-    return prompt_id(" ".join(_without_template(turn["content"], template) for turn in before_answer))
+    return prompt_id(first_words(prompt, template))
+
+
+def first_words(prompt: Content, template: str) -> str:
+    """Return a conversation's text before its first answer, as the user wrote it."""
+    turns = [prompt] if isinstance(prompt, str) else [turn["content"] for turn in prompt[: len(first_prompt(prompt))]]
+    # A plain text may be the transcript of a dialogue, even where it has been read as one turn.
+    dialogues = (as_turns(_without_template(text, template)) for text in turns)
+    return " ".join(turn["content"] for each in dialogues for turn in each[: len(first_prompt(each))])
 
 
 def _without_template(text: str, template: str) -> str:

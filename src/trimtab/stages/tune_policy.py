@@ -51,7 +51,8 @@ def _task(job: Job, policy: Policy, rows: Split | None) -> Task:
     settings = job.config.policy
     task = Task(policy, job.prompts.tuning, job.reward, job.config.seed, emit=job.emit)
     if settings.learns_from == "texts":
-        table = pq.read_table(job.input("cache-rewards"), filters=[("held_out", "=", False)])
+        corpus = job.input("cache-rewards")
+        table = pq.read_table(corpus, filters=[("held_out", "=", False)]) or pq.read_table(corpus)
         texts, checked = Records[Any](table.rename_columns({"opening_id": "prompt_id"}), dict), job.prompts.set_aside
         task = replace(task, rows=texts.divided(checked.__contains__)[1] or texts)
     elif rows:
