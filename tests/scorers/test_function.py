@@ -101,8 +101,10 @@ def test_what_a_function_changes_stays_with_it():
         ([0, [1, 2]], r"gave \[1, 2\] for 'odd one'"),
         ([0, math.nan], "gave nan for 'odd one'"),
         ([0, -sys.float_info.max], "for 'odd one'"),
+        ([0, 10**5000], "hundreds of digits for 'odd one'"),
+        (10**5000, "must return a list"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_wrong_result_is_refused(returned, message):
     with pytest.raises(InputError, match=message):

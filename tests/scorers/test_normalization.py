@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests import tabular
+from tests.project import VOWELS
 from tests.tabular import PROMPT
 from trimtab.errors import InputError
 from trimtab.sampling.sampler import sample
@@ -34,3 +35,12 @@ def test_normalised_scores_have_the_target_mean_and_spread(seed):
 def test_scores_that_teach_nothing_are_refused(scores):
     with pytest.raises(InputError):
         Normalization.fit(torch.tensor(scores))
+
+
+def test_a_constant_part_of_a_sum_is_named(project):
+    project.write("silent.py", "def score(_, texts): return [None] * len(texts)")
+    parts = {"vowels": VOWELS, "tags": {"regex": "<think>"}, "silent": {"function": "silent.py:score"}}
+    project.scored_by({"sum": {name: {"scorer": scorer} for name, scorer in parts.items()}})
+    said = " ".join(project("run", "--until", "normalize").err.split())
+    assert "`tags` of the reward was always 0" in said and "`silent` of the reward gave no score" in said
+    assert "`vowels`" not in said

@@ -178,6 +178,31 @@ def test_the_judge_gets_the_answer_as_text_that_cannot_leave_its_quotation(serve
     assert json.loads(user) == {"prompt": "p", "reference": 4, "response": answer}
 
 
+def reasoning_model(body):
+    for name in ("max_tokens", "temperature"):
+        if name in body:
+            return 400, {"error": {"message": f"Unsupported parameter: '{name}' is not supported with this model."}}
+    return said("Score: 10") if body["max_completion_tokens"] > 2000 else said("", "length")
+
+
+def test_a_judge_that_refuses_the_default_fields_is_asked_without_them(serve, load):
+    server = serve(reasoning_model)
+    scorer = load(llm=server.url, model="m", rubric="r")
+    assert scorer(batch("a")).values == scorer(batch("b")).values == [1] and len(server.requests) == 4
+    assert load(llm=server.url, model="m", rubric="r", extra_body={"max_completion_tokens": 3000})(batch("a")).values
+    assert server.requests[-1].body["max_completion_tokens"] == 3000
+    with pytest.raises(InputError, match=r"temperature.* is not supported.*refused every request"):
+        load(llm=server.url, model="m", rubric="r", extra_body={"temperature": 0.5})(batch("a"))
+
+
+@pytest.mark.parametrize("cut", [None, "<think>Let me see"])
+def test_a_judge_that_is_cut_off_while_it_reasons_is_given_more_room(serve, load, cut, caplog):
+    server = serve(lambda body: said("Score: 10") if body["max_tokens"] > 2000 else said(cut, "length"))
+    assert load(llm=server.url, model="m", rubric="r")(batch("a")).values == [1] and not caplog.text
+    [score] = load(llm=server.url, model="m", rubric="r", extra_body={"max_tokens": 50})(batch("a")).values
+    assert math.isnan(score) and "cut off" in caplog.text and len(server.requests) == 3
+
+
 @pytest.mark.parametrize(
     ("verdict", "grade"),
     [

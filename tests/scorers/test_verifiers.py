@@ -6,7 +6,7 @@ import pytest
 from trimtab.config.reading import read_config
 from trimtab.data.sources import Sources
 from trimtab.errors import InputError
-from trimtab.scorers import answer, rules
+from trimtab.scorers import matching, rules
 from trimtab.scorers.base import Completions
 from trimtab.stages.keys import Keys
 
@@ -37,7 +37,8 @@ def test_a_bad_regex_is_explained(load, monkeypatch):
         ("It is 17", 7, 0),
         ("It is -7", 7, 0),
         ("It is 0.7", 7, 0),
-        ("10-7", 7, 1),
+        ("10-7", 7, 0),
+        ("10-7", -7, 0),
         ("So...7", 7, 1),
         ("It costs $1,234.50!", 1234.5, 1),
         ("a loss of -$5", "-5", 1),
@@ -109,7 +110,7 @@ def test_math_verify_accepts_equal_forms_and_survives_a_tower_of_powers(load, mo
     ]
     responses, right, scores = zip(*cases, strict=True)
     assert scorer(batch(*responses, result=right)).values == list(scores)
-    monkeypatch.setattr(answer, "SECONDS_AN_ANSWER", 1)
+    monkeypatch.setattr(matching, "SECONDS_AN_ANSWER", 1)
     assert scorer(batch(r"\boxed{9^{9^{9^{9^9}}}}", result=[7])).values == [0] and "counts as wrong" in caplog.text
     monkeypatch.undo()
     assert scorer(batch("7", result=[7])).values == [1]

@@ -39,7 +39,7 @@ class Scores:
     values: Sequence[float]  # one for each completion; NaN where the scorer does not apply
     parts: dict[str, Sequence[float]] = field(default_factory=dict)  # the named terms that they are made of
     raw: Sequence[float] | None = None  # the values before a gain and a bias, if those were applied
-    unread: Set[int] = frozenset()  # the rows for which a server's reply held no score; their values are NaN
+    unread: Set[int] = frozenset()  # the rows that a judge failed to grade; their values are NaN
 
 
 Scorer = Callable[[Completions], Scores]
@@ -52,7 +52,10 @@ def from_function(function: TextFunction) -> Scorer:
 
 def quoted(value: object) -> str:
     """Return a value's repr for a message, without its middle if it is long."""
-    text, half = repr(value), QUOTED_CHARACTERS // 2
+    try:
+        text, half = repr(value), QUOTED_CHARACTERS // 2
+    except ValueError:  # Python refuses to print the longest integers
+        return "a number of hundreds of digits"
     return text if len(text) <= QUOTED_CHARACTERS else f"{text[:half]} ... {text[-half:]}"
 
 

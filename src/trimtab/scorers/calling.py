@@ -1,4 +1,4 @@
-"""Call a user's function the way that it expects: as f(prompts, responses), or by keyword as TRL does."""
+"""Call a user's function the way that it expects: as f(prompts, responses), or by keyword as TRL or verl does."""
 
 import asyncio
 import importlib
@@ -20,11 +20,13 @@ from typing import Any, NamedTuple
 
 from trimtab.data.content import as_message, fill_template
 from trimtab.errors import InputError
+from trimtab.scorers import verl
 from trimtab.scorers.base import MAX_SCORE, Completions, Scorer, Scores, cells_of, columns_as_lists, quoted
 
 log = logging.getLogger(__name__)
 
 TRL_TEXTS = {"completions", "completion_ids"}
+VERL_TEXTS = {"solution_str", "solution_strs"}
 NOT_COLUMNS = {"prompts", "responses", *TRL_TEXTS, "trainer_state", "log_extra", "log_metric"}
 
 _LOOP = asyncio.Runner()  # one for all function objects, so that they can share an async client
@@ -44,17 +46,24 @@ class Caller:
         self.takes_any = any(each.kind is Parameter.VAR_KEYWORD for each in parameters)
         # TRL passes more than two keywords, so f(prompts, completions) was not written for it.
         written_for_trl = TRL_TEXTS.intersection(self.names if self.takes_any else self.names[:1])
-        self.by_keyword = bool(written_for_trl) or not _takes_two(parameters)
-        if self.by_keyword and not (self.takes_any or {"responses", *TRL_TEXTS}.intersection(self.names)):
-            raise InputError(f"The scorer {name} must take (prompts, responses), or (completions, **kwargs) as in TRL.")
-        required = {each.name for each in named if self.by_keyword and each.default is Parameter.empty}
-        self.needs = Needs(required - NOT_COLUMNS, "completion_ids" in required)
+        self.is_for_verl = bool(VERL_TEXTS.intersection(self.names))
+        self.by_keyword = bool(written_for_trl) or self.is_for_verl or not _takes_two(parameters)
+        if self.by_keyword and not (self.takes_any or {"responses", *TRL_TEXTS, *VERL_TEXTS}.intersection(self.names)):
+            raise InputError(
+                f"The scorer {name} must take (prompts, responses), (completions, **kwargs) as in TRL, "
+                "or (data_source, solution_str, ground_truth, extra_info) as in verl."
+            )
+        self.required = {each.name for each in named if self.by_keyword and each.default is Parameter.empty}
+        columns = set() if self.is_for_verl else self.required - NOT_COLUMNS
+        self.needs = Needs(columns, "completion_ids" in self.required)
 
     def score(self, batch: Completions) -> Scores | Coroutine[Any, Any, Scores]:
         """The function gets copies, so that nothing it changes reaches the run or another response."""
         prompts = [deepcopy(fill_template(self.template, prompt)) for prompt in batch.prompts]
-        if self.by_keyword:
-            returned = self.function(**self._keywords(batch, prompts))
+        if self.is_for_verl:
+            returned = self._as_verl(batch)
+        elif self.by_keyword:
+            returned = self._call(self._keywords(batch, prompts))
         else:
             returned = self.function(prompts, list(batch.responses))
 
@@ -62,6 +71,21 @@ class Caller:
             return self._checked(await returned, batch.responses)
 
         return later() if inspect.isawaitable(returned) else self._checked(returned, batch.responses)
+
+    def _call(self, keywords: dict[str, Any]) -> Any:
+        return self.function(**{key: value for key, value in keywords.items() if self.takes_any or key in self.names})
+
+    def _as_verl(self, batch: Completions) -> Any:
+        """Call it once for each response or, if it takes `solution_strs`, once for all."""
+        calls = verl.keywords_for_each(batch, self.name, bool({"ground_truth", "ground_truths"} & self.required))
+        if "solution_strs" in self.names:
+            return self._call({f"{name}s": [call[name] for call in calls] for name in verl.KEYWORDS})
+        returned = list(map(self._call, calls))
+
+        async def together() -> list[Any]:
+            return await asyncio.gather(*returned)
+
+        return together() if any(map(inspect.isawaitable, returned)) else returned
 
     def _keywords(self, batch: Completions, prompts: list[Any]) -> dict[str, Any]:
         if batch.ids is None and self.needs.tokens:
@@ -81,7 +105,7 @@ class Caller:
         }
         if "responses" in self.names:
             keywords["responses"] = list(batch.responses)
-        return {key: value for key, value in keywords.items() if self.takes_any or key in self.names}
+        return keywords
 
     def _checked(self, returned: Any, responses: list[str]) -> Scores:
         if not isinstance(returned, Iterable) or isinstance(returned, Mapping | Set | str | bytes):
@@ -94,6 +118,12 @@ class Caller:
         return Scores(list(map(self._number, scores, responses)))
 
     def _number(self, score: Any, response: str) -> float:
+        if self.is_for_verl and isinstance(score, Mapping) and "score" in score:
+            if others := ", ".join(str(key) for key in score if key != "score"):
+                _warn_once(
+                    f"Only the `score` of {self.name} is recorded, not {others}. Each part of a `sum` gets a curve."
+                )
+            score = score["score"]
         if score is None:
             return math.nan
         with suppress(TypeError, ValueError, OverflowError, RuntimeError):

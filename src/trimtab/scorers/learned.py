@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from trimtab.config.locations import ModelSource, Text
 from trimtab.config.scorers import Spec
 from trimtab.errors import InputError
-from trimtab.scorers.base import Scorer, Scores
+from trimtab.scorers.base import Completions, Scorer, Scores
+from trimtab.scorers.context_limit import ContextLimit, token_counts
 from trimtab.store.artifacts import Artifact
 
 if TYPE_CHECKING:
@@ -81,5 +82,12 @@ class SimilaritySpec(Spec):
         embed = partial(
             encoder.encode, batch_size=64, convert_to_tensor=True, normalize_embeddings=True, show_progress_bar=False
         )
-        review = embed([self.review])[0]
-        return lambda batch: Scores((embed(batch.texts(context.template, context.as_chat)) @ review).tolist())
+        review, limit = embed([self.review])[0], ContextLimit("similarity model", encoder.max_seq_length)
+        encoder.tokenizer.truncation_side = "left"  # the response matters most
+
+        def score(batch: Completions) -> Scores:
+            texts = batch.texts(context.template, context.as_chat)
+            lengths = (token_counts(encoder.tokenizer, each) for each in (texts, batch.answers))
+            return limit.scores(batch, (embed(texts) @ review).tolist(), *lengths)
+
+        return score

@@ -18,23 +18,28 @@ from trimtab.models.loading import load_frozen
 from trimtab.models.packing import Branch
 from trimtab.models.reward import EncoderRewardModel, RewardModel, readable_tokens
 from trimtab.scorers.base import Completions, Scorer, Scores
+from trimtab.scorers.context_limit import ContextLimit, token_counts
 
 
 class CausalScorer:
-    """A reward model's raw score. A text past its context loses its start."""
+    """A reward model's raw score."""
 
     def __init__(self, model: RewardModel) -> None:
         self.model = model.freeze().to(best_device())
+        self.limit = ContextLimit("reward model", model.codec.context)
 
     def __call__(self, batch: Completions) -> Scores:
-        codec, branches = self.model.codec, []
+        codec, branches, lengths, own_lengths = self.model.codec, [], [], []
         finished = batch.finished or [True] * len(batch.prompts)
         for prompt, response, is_finished in zip(batch.prompts, batch.responses, finished, strict=True):
-            ids = codec.scored_within_context(prompt, response, is_finished)
-            shared = codec.encode(prompt)
+            ids, shared = codec.scored_ids(prompt, response, is_finished), codec.encode(prompt)
+            lengths.append(len(ids))
+            own_lengths.append(len(ids) - len(shared) + 1)  # a start token may stay
+            if len(ids) > codec.context:
+                ids = codec.scored_within_context(prompt, response, is_finished)
             shared = shared if ids[: len(shared)] == shared else []
             branches.append(Branch(shared, ids[len(shared) :], 1))
-        return Scores(self.model.read(branches).tolist())
+        return self.limit.scores(batch, self.model.read(branches).tolist(), lengths, own_lengths)
 
 
 class EncoderScorer:
@@ -42,10 +47,13 @@ class EncoderScorer:
 
     def __init__(self, model: EncoderRewardModel) -> None:
         self.model = model.freeze().to(best_device())
+        self.limit = ContextLimit("reward model", model.limit)
 
     def __call__(self, batch: Completions) -> Scores:
         texts = list(map(self.model.codec.scored_ids, batch.prompts, batch.responses))
-        return Scores(by_length(lambda rows: self.model.read([Branch([], ids, 1) for ids in rows]), texts).tolist())
+        values = by_length(lambda rows: self.model.read([Branch([], ids, 1) for ids in rows]), texts).tolist()
+        lengths = [len(ids) + len(self.model.closing) for ids in texts]
+        return self.limit.scores(batch, values, lengths, token_counts(self.model.codec.tokenizer, batch.answers))
 
 
 class Classifier:
@@ -57,18 +65,23 @@ class Classifier:
         self.model, self.label, self.template, self.as_chat = model.to(best_device()), label, template, as_chat
         self.tokenizer, context = load_tokenizer(folder)
         self.tokenizer.truncation_side = "left"  # the response matters most
-        self.limit = readable_tokens(model, self.tokenizer, context)
+        self.limit = ContextLimit("classifier", readable_tokens(model, self.tokenizer, context))
         self.bf16 = uses_bf16(precision, model.device)
         if self.bf16:
             cast_frozen_to_bf16(model.requires_grad_(False))
 
     def __call__(self, batch: Completions) -> Scores:
-        ids = self.tokenizer(batch.texts(self.template, self.as_chat), truncation=True, max_length=self.limit)
+        texts = batch.texts(self.template, self.as_chat)
+        lengths, own_lengths = token_counts(self.tokenizer, texts), token_counts(self.tokenizer, batch.answers)
+        return self.limit.scores(batch, self._log_odds(texts).tolist(), lengths, own_lengths)
+
+    def _log_odds(self, texts: list[str]) -> Tensor:
+        ids = self.tokenizer(texts, truncation=True, max_length=self.limit.tokens)
         logits = by_length(self._logits, [row or [self.tokenizer.eos_token_id] for row in ids["input_ids"]])
         if logits.shape[1] == 1 or self.model.config.problem_type == "multi_label_classification":
-            return Scores(logits[:, self.label].tolist())
+            return logits[:, self.label]
         others = logits.index_fill(1, torch.tensor(self.label), -torch.inf)
-        return Scores((logits[:, self.label] - others.logsumexp(1)).tolist())
+        return logits[:, self.label] - others.logsumexp(1)
 
     @torch.no_grad()
     def _logits(self, rows: list[list[int]]) -> Tensor:

@@ -73,6 +73,12 @@ class RemoteSpec(Spec):
             return None
 
 
+class AllRefused(InputError):
+    """A server has refused every request so far, so the fault lies with the settings and not with the texts."""
+
+    said: str = ""
+
+
 @dataclass
 class Server:
     url: str
@@ -92,7 +98,9 @@ class Server:
             raise self._error_for(replies[0])
         self.has_accepted |= any(reply.status < 300 for reply in replies)
         if replies and not self.has_accepted:
-            raise InputError(f"{self._account_of(replies[0])} It refused every request. Check the scorer's settings.")
+            error = AllRefused(f"{self._account_of(replies[0])} It refused every request. Check the scorer's settings.")
+            error.said = replies[0].text
+            raise error
         return replies
 
     def count_unread(self, reply: Reply, shown: object = None) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple, Self
@@ -9,7 +10,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from trimtab.data.content import as_text
+from trimtab.data.content import Content, as_text
 from trimtab.distributed import ranks
 from trimtab.errors import InputError
 from trimtab.sampling.sampler import Samples
@@ -30,13 +31,23 @@ def score_columns(scorer: Scorer, samples: Samples) -> dict[str, Tensor]:
 
     Each is [rows], in float64 on the CPU, with NaN where there is no score. Each rank scores its share of the rows.
     """
-    count = len(samples.texts)
-    own = [_scored(scorer, samples.take(part.rows)) for part in ranks.micro_batches([1] * count, count) if part.is_real]
-    parts = [part for share in ranks.all_gather(own) for part in share]
-    columns = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    count, shares = len(samples.texts), shares_of([each.content for each in samples.prompts], ranks.world_size)
+    own = shares[ranks.rank]
+    parts = [part for part in ranks.all_gather(_scored(scorer, samples.take(own)) if own else {}) if part]
+    order = torch.tensor([row for share in shares for row in share]).argsort()
+    columns = {name: torch.cat([part[name] for part in parts])[order] for name in parts[0]}
     if columns["reward"].isnan().all():
         log.warning("The scorer gave no score for any of %d responses.", count)
     return {name: values for name, values in columns.items() if name == "reward" or not values.isnan().all()}
+
+
+def shares_of(prompts: Sequence[Content], count: int) -> list[list[int]]:
+    """Share out the rows. A prompt's responses stay together, since a reward function may rank them."""
+    shares: list[list[int]] = [[] for _ in range(count)]
+    owners: dict[str, int] = {}
+    for row, prompt in enumerate(prompts):
+        shares[owners.setdefault(repr(prompt), row * count // len(prompts))].append(row)
+    return shares
 
 
 def with_stand_ins(scores: Tensor, samples: Samples) -> Tensor:
@@ -125,6 +136,21 @@ def examples(samples: Samples) -> str:
     """Return three of the responses with their prompts, for a message."""
     shown = list(zip(samples.prompts, samples.texts, strict=True))[:: max(1, len(samples.texts) // 3)][:3]
     return "; ".join(f"{as_text(prompt.content, '')[-100:].strip()!r} -> {text[:200]!r}" for prompt, text in shown)
+
+
+def warn_of_constant_parts(columns: Mapping[str, Tensor], names: Sequence[str], samples: Samples) -> None:
+    """The other parts of a sum would hide one that never varies."""
+    for name in names:
+        values = columns.get(f"reward/{name}", torch.empty(0))
+        if len(distinct := values[~values.isnan()].unique()) < 2:
+            log.warning(
+                "The part `%s` of the reward %s on %d samples of the base model, and a constant teaches nothing. "
+                "Check its scorer. Some of them: %s",
+                name,
+                f"was always {distinct.item():g}" if len(distinct) else "gave no score",
+                len(samples.texts),
+                examples(samples),
+            )
 
 
 def fit_normalization(

@@ -5,7 +5,7 @@ from trimtab.evaluation.diagnostics import correlation
 from trimtab.rollouts.source import draw_prompts, sample_table
 from trimtab.sampling.sampler import sample, warn_if_cut_off
 from trimtab.scorers.loading import NORMALIZATION
-from trimtab.scorers.scoring import fit_normalization, score
+from trimtab.scorers.scoring import fit_normalization, score_columns, warn_of_constant_parts, with_stand_ins
 from trimtab.stages.job import Job, Results
 from trimtab.store.hashing import digest
 from trimtab.tracking.events import FreshSamples
@@ -22,7 +22,9 @@ def run(job: Job) -> Results:
         scorer, identity = job.scorers.load(spec), digest(dump(spec, job.sources.digest, for_key=True))
     else:
         scorer, identity = job.scorers.trained(job.inputs["train-reward"]), job.inputs["train-reward"].digest
-    raw = score(scorer, samples)
+    columns = score_columns(scorer, samples)
+    warn_of_constant_parts(columns, spec.part_names() if spec else [], samples)
+    raw = with_stand_ins(columns["reward"], samples).to(samples.tokens.device)
     gain, bias = fit_normalization(raw, samples, config.normalize.mean, config.normalize.std, config.normalize.enabled)
 
     fitted = {"gain": gain, "bias": bias, "samples": len(raw)}
