@@ -14,35 +14,44 @@ _VERDICT = r"(?:in)?correct|right|wrong|consistent|reasonable|valid|helpful|clea
 _LABELS = (
     # GSM8K's mark. Followed by words and then more lines, it is a Markdown heading.
     re.compile(r"#### *([-$]*\d[\d,./]*(?= *$)|(?![ #]|(?:final )?answer)[^\n]+\Z)", re.I | re.M),
-    re.compile(rf"\banswer(?:(?: is)?\**:| is\b(?! (?:{_VERDICT})\b)|\**$)\s*(?=([^\n]{{0,2000}}))", re.I | re.M),
+    # "Answer:", "answer is", or the heading "Final Answer".
+    re.compile(
+        rf"(?:\banswer(?:(?: is)?\**:(?:\*\*)?| is\b(?! (?:{_VERDICT})\b))|^[#* ]*(?:final )?answer\**$)"
+        r"\s*(?=([^\n]{0,2000}))",
+        re.I | re.M,
+    ),
     re.compile(r"^A: *([^\n]*)\Z", re.M),
 )
 
 _DISPLAYED = re.compile(r"\$\$.{1,1000}?\$\$|\\\[.{1,1000}?\\\]", re.S)
+# LaTeX between its delimiters. The signs in "$5 for tea and $13" are none.
 _DELIMITED = rf"{_DISPLAYED.pattern}|\\\(.{{1,1000}}?\\\)|(?<![\\\d])\$(?!\d[\d,.]* [a-z]{{2}})(?:\\\$|[^$\n])+\$(?!\d)"
 _EXPRESSION = re.compile(
     rf"""(?x: (?: (?-x:{_DELIMITED})
     | \\[a-z]+\{{[A-Za-z .]*\}} | \\[A-Za-z]+ | \\[^\n]  # LaTeX, as it is often written: with no delimiters
     | (?<![A-Za-z])(?:sqrt|pi|sin|cos|tan|log|ln)(?![A-Za-z])
     | (?<=\d)[A-Za-z]{{1,2}}(?![A-Za-z])  # 2ab
+    # A lone letter is a variable, unless it is a word or a unit.
     | (?<![^\W\d])(?<!['\u2019])(?![aAI]\ \w|[ap]\.m\b|(?<=\d\ )[mgshL](?!\ ?[-+^=]))[A-Za-z](?![A-Za-z'\u2019])
-    | \d | (?<!\.)\.(?=\d) | (?<=\d)(?::(?=\d)|!(?=\ ?[-+*/=]))
+    | \d | (?<!\.)\.(?=\d) | (?<=\d)(?::(?=\d)|!(?=\ ?[-+*/=]))  # digits, and punctuation within a sum
     | [-+*/^_=<>(){{}}\[\]|,%$\ ] | [°±×÷·−–≤≥≈√π∞²³¼½¾]
     )+ )"""  # noqa: RUF001
 )
-_NEXT_WORD = re.compile(r"(?:square |cubic )?(?:[ap]\.m\.|[A-Za-z]+)")
+_NEXT_WORD = re.compile(r"(?:square |cubic )?(?:[ap]\.m\.|and a half|or (?:more|less|fewer)|[A-Za-z]+)")
 _NOISE = re.compile(
-    r"<<[^<>]*>>"  # GSM8K's calculator notes
+    r"<<[^<>]*>>|</?[a-z_]+>"  # GSM8K's calculator notes, and tags
     r"|(?<=\s)\((?=[^()]*(?<![\\a-z{])(?!sqrt|sin|cos|tan|log)[a-z]{3})[^()]*\)"  # a remark in brackets
     r"|(?<=\d) \([-+*/\d ]+\)(?! ?[-+*/=])"  # the working in "72 (48 + 24)"
-    r"|^ *[-*] |(?<![\w)])\*\*|\*\*(?![\w(])|`",  # Markdown, which 2**3 is not
+    r"|^ *[-*] |^1\. (?=\D)|(?<![\w)])\*\*|\*\*(?![\w(])|`",  # Markdown, which 2**3 is not
     re.M,
 )
 _SENTENCE_END = re.compile(r"(?<=[.!;])(?<!\\[!;])(?<![ap]\.m\.)\s")
 _REASON = re.compile(r"\b(?:since|because|as|which)\b|, not\b")
+# These match the words before an expression.
 _RESULT = re.compile(r"(?:\b(?:is|are|makes?|equals?|gives?)|=) $")
 _ASIDE = re.compile(r"\b(?:in|for|after|over|on|per|during|from)(?: the| all)? $")
-_DENIAL = re.compile(r"(?:\bnot|n['\u2019]t)(?: be| equal(?: to)?)? $")
+_JOINT = re.compile(r"(?:and|to) |(?:hours?|feet) (?:and )?|[^.\n]{0,20}\b(?:or|maybe|perhaps)\b[^.\n]{0,20}")
+_DENIAL = re.compile(r"(?:(?:\bnot|n['\u2019]t)(?: be| equal(?: to)?)?|\b(?:more|less|greater|fewer) than|root of) $")
 
 
 class FinalAnswer(NamedTuple):
@@ -72,7 +81,7 @@ def marked_answer(response: str) -> FinalAnswer | None:
     if boxed := _last_boxes(text):
         return FinalAnswer(", ".join(boxed), ", ".join(boxed))
     for label in _LABELS:
-        if found := label.findall(re.sub(r":\*\*\s*\n", ":", text)):
+        if found := label.findall(text):
             return _stated(found[-1])
     return _stated(text) if tagged else None
 
@@ -90,7 +99,9 @@ def _last_boxes(text: str) -> list[str]:
         if contents and not _BETWEEN_BOXES.fullmatch(rest[len(content) :]):
             break
         contents, following = [content, *contents], box.start()
-    return list(dict.fromkeys(filter(None, contents))) if contents and contents[-1] else contents[-1:]
+    if contents[-1:] == [""]:  # an earlier box does not stand in for one that was cut off
+        return [""]
+    return list(dict.fromkeys(filter(None, contents)))
 
 
 def _until_closing_brace(text: str) -> str:
@@ -105,7 +116,7 @@ def _until_closing_brace(text: str) -> str:
 
 def _stated(text: str) -> FinalAnswer:
     """Read the words after a mark, which may hold other numbers beside the answer."""
-    spans = _spans(_REASON.split(_SENTENCE_END.split(text)[0])[0])
+    spans = _spans(_REASON.split(_SENTENCE_END.split(_NOISE.sub("", text))[0])[0])
     if spans and not spans[0].before.strip():  # "72 clips in 2 months", or "3 crates of 24 make 72"
         places = [place for place, span in enumerate(spans) if "=" in span.expression or _RESULT.search(span.before)]
     else:  # "She sold 72 clips in 2 months"
@@ -116,15 +127,14 @@ def _stated(text: str) -> FinalAnswer:
 
 def _spans(text: str) -> list[_Span]:
     """Split prose into its expressions. A lone letter or mark is none, unless LaTeX's delimiters say so."""
-    text, spans, end = _NOISE.sub("", text), [], 0
+    text = re.sub(r"(?<![\d)] )\b(?:negative|minus) (?=\d)", "-", _NOISE.sub("", text))
+    spans, end = [], 0
     for found in _EXPRESSION.finditer(text):
         if re.search(r"[\d¼½¾π∞]|\\[A-Za-z(\[]|\$.+\$|\w ?[-+*/^=] ?\w", found[0]):
+            if found[0].startswith("-") and text[found.start() - 1 : found.start()].isalpha():
+                continue  # a hyphen, as in COVID-19
             word = _NEXT_WORD.match(text, found.end())
             before = text[end : found.start()].rstrip(" ") + (" = " if found[0].lstrip().startswith("=") else " ")
-            if (
-                found[0].startswith("-") and text[found.start() - 1 : found.start()].isalpha()
-            ):  # a hyphen, as in COVID-19
-                continue
             unit = word[0] if word and not re.search(r"(?:,|\d[a-z]+) *$", found[0]) else ""
             spans.append(_Span(before, _bare(found[0]), unit))
             end = found.end()
@@ -140,15 +150,11 @@ def _bare(expression: str) -> str:
 
 
 def _with_rivals(spans: list[_Span], place: int) -> str:
-    """Return an expression, in one list with those that "or" or "and" joins to it. One that is denied is no answer."""
-
-    def is_joined(span: _Span) -> bool:
-        return bool(re.fullmatch(r" ?and |[^.\n]{0,20}\b(?:or|maybe|perhaps)\b[^.\n]{0,20}", span.before))
-
+    """Return an expression, in one list with any joined to it, as in "7 or 8". "Not 7" is no answer."""
     first = last = place
-    while first > 0 and is_joined(spans[first]):
+    while first > 0 and _JOINT.fullmatch(spans[first].before):
         first -= 1
-    while last + 1 < len(spans) and is_joined(spans[last + 1]):
+    while last + 1 < len(spans) and _JOINT.fullmatch(spans[last + 1].before):
         last += 1
     if _DENIAL.search(spans[first].before):
         return ""

@@ -49,18 +49,22 @@ _SPELLINGS = (
 )
 _DECIMAL = re.compile(r"[-+]?(?:(?:[1-9]\d{0,2}(?:[, ]\d{3})+|\d+)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,3})?")
 _FRACTION = re.compile(r"(-?) ?(?:(\d*) ?\\frac\{(-?\d+)\}\{(\d+)\}|(\d+) ?/ ?(\d+))")
+# A closing \text{ cm}^2, 5cm or "5 apples".
 _UNIT = re.compile(
     r"(?<=[^\s,=+-]) ?(?:\\text\{((?: [A-Za-z]|[A-Za-z]{2}|[mgsL]\})[A-Za-z ./]*)(?:\}|(?<=\}))"
     r"|(?<=\d)([cmk]m|[mk]g|m[lL]|ft|lb|oz|hr|st|nd|rd|th)|(?<=\d) ((?:[a-z]{3,} ?)+))(?:\^\{?[23]\}?)?$"
 )
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-_NOT_UNITS = re.compile(r"(?:squared|cubed|factorial|halves|thirds?|fourths?|fifths?|tenths?|or (?:more|less|fewer))\b")
+_NOT_UNITS = re.compile(r"\b(?:squared|cubed|factorial|halves|thirds?|fourths?|fifths?|tenths?|half|or .+)\b")
 _ARITHMETIC = re.compile(r"[\d})] ?(?:[-+*(×÷·]|\\times|\\cdot|\\div)")  # noqa: RUF001
+# A right answer with a word in it is text. To math-verify, "listen" is a product that equals "silent".
 _WORD = re.compile(r"(?<![\\A-Za-z])(?!sqrt|[pbv]?matrix|array|cases|and)[A-Za-z]{3}")
 _BASE = re.compile(r"(?<=\d)_\{?(\d+)")
 
 
 class Quantity(NamedTuple):
+    """An expression in the usual spelling, apart from its unit."""
+
     value: str
     unit: str
 
@@ -79,7 +83,7 @@ class Quantity(NamedTuple):
 
 def matches(given: FinalAnswer, right: FinalAnswer, prompt: str, as_math: bool) -> bool:
     """Without `as_math`, only numbers can be equal in different forms."""
-    first_sentence = re.split(r"(?<=\D[.!])\s", given.text)[0] if given.is_marked else given.text
+    first_sentence = re.split(r"(?:(?<=\D[.!])|(?<=^\([A-J]\)))\s", given.text)[0] if given.is_marked else given.text
     if is_same_text(given.text, right.text) or is_same_text(first_sentence, right.text):
         return True
     ours, theirs = Quantity.of(given.expression), Quantity.of(right.expression)
@@ -138,6 +142,7 @@ def _squeezed(expression: str) -> str:
 
 
 def _scale(quantity: Quantity, other: Quantity) -> Fraction:
+    """Beside a plain number, 25% is also 0.25."""
     return Fraction(1, 100 if quantity.unit == "%" != other.unit else 1)
 
 
