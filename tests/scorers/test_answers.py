@@ -16,6 +16,7 @@ RIGHT = [
     ("### Final Answer\n41 pears, in 2 bags", 41),
     ("#### Final answer: 41", 41),
     ("Answer: 41.", 41),
+    ("Answer: 4.1", "\uff14\uff0e\uff11"),
     ("<solution>41</solution>", 41),
     ("Step 2: find the answer\nAdd 40 and 1.\nSo 41", 41),
     ("The answer is negative 3.", -3),

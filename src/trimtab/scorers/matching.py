@@ -19,6 +19,7 @@ SECONDS_AN_ANSWER = 10  # for math-verify
 
 # Other spellings, each with the one that is compared. math-verify misreads these, or cannot read them.
 _SPELLINGS = (
+    ("[\uff01-\uff5e]", lambda fullwidth: unicodedata.normalize("NFKC", fullwidth[0])),
     (r"\\?\$|[€£¥₹]|\^ ?\{? ?\\circ(?: ?\})?|°|\\degree", ""),
     (r"\\! ?|\\[()]|\\(?:left|right|displaystyle)(?![a-z])", ""),
     (r"(?<!\\)\\[,;: ]|\\q?quad|~", " "),
