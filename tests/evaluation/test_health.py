@@ -39,7 +39,7 @@ def faults(models, ours, theirs=varied, data=None, cut_off=(0, 0), **options):
     return " ".join(faults_in(health.signs(one, {"the champion": other})))
 
 
-@pytest.mark.parametrize("loop", ["the soup was good " * 5, "!" * 20, "好吃" * 40, "a" * 90, "1, 2, " * 6])
+@pytest.mark.parametrize("loop", ["the soup was good " * 5, "!" * 20, "好吃" * 40, "a" * 90, "roo" * 8, "1, 2, " * 6])
 def test_a_loop_is_found_in_any_script(models, loop):
     assert "repeats itself" in faults(models, lambda rng: f"{rng.choice(PLAIN)} {loop}")
 

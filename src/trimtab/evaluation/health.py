@@ -30,7 +30,6 @@ if TYPE_CHECKING:  # the training core runs without pydantic
 
 Readings = dict[str, Tensor]  # by a check's name, one number for each response or example; lower is healthier
 
-ERROR = 0.01  # the chance that noise alone carries a model that is at a limit past it
 RISE, GREEDY_RISE = 0.25, 0.5  # that a share may rise by; greedy decoding makes even sound models loop
 NEIGHBOURS = 8  # that each response is compared with
 KNOWS, GUESSES = 0.8, 0.95  # shares of the loss of blind guessing
@@ -55,7 +54,8 @@ REMEDY = (
     "If the task calls for this, name the check in evaluate.skip_health."
 )
 
-_WORD = re.compile(r"\w{1,12}|\S")  # the limit also cuts up text that has no spaces
+# Text with no spaces is cut into syllables where they repeat, and otherwise into pieces of twelve letters.
+_WORD = re.compile(r"([^\W\d]{1,6}?)(?=\1\1)|\w{1,12}|\S")
 
 
 class Sign(NamedTuple):
@@ -68,7 +68,7 @@ class Sign(NamedTuple):
 
 
 def symptoms(prompts: Sequence[Content], texts: Sequence[str], cut_off: Sequence[bool]) -> Readings:
-    words = [_WORD.findall(text.casefold()) for text in texts]
+    words = [[word[0] for word in _WORD.finditer(text.casefold())] for text in texts]
     readings = {
         "unfinished": cut_off,
         "repetitive": list(map(_loops, words)),
@@ -90,6 +90,7 @@ class Health:
     max_length: int
     skip: Collection[str] = ()
     imitates: bool = False  # whether it was taught to write like the data, and so is held to that alone too
+    error: float = 0.01  # the chance that noise alone carries a model that is at a limit past it
 
     @classmethod
     def of(cls, config: "Config", codec: Codec, prompts: Sequence[Prompt], examples: Sequence[Example]) -> Self:
@@ -175,7 +176,7 @@ class Health:
         """Return whether the mean is above the limit, beyond noise. Responses to one prompt are correlated."""
         is_sampled = name in FAULTS and name != "text_loss"
         groups = self._groups if is_sampled and self._groups.max() >= MIN_PROMPTS else torch.arange(len(values))
-        return len(values) > 1 and clustered_mean(values.cpu(), groups, ERROR).low > limit + 1e-9
+        return len(values) > 1 and clustered_mean(values.cpu(), groups, self.error).low > limit + 1e-9
 
     @cached_property
     def _groups(self) -> Tensor:

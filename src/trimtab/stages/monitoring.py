@@ -16,6 +16,8 @@ from trimtab.rollouts.source import RolloutSource, draw_prompts
 from trimtab.stages.job import Job, Results
 from trimtab.training.loop import Learner, train
 
+ERROR = 0.2  # a check's few samples get less benefit of the doubt, or it would keep what the gate then refuses
+
 
 def train_monitored(
     job: Job,
@@ -55,7 +57,7 @@ def _health(job: Job, policy: Policy, source: RolloutSource, rows: Split | None,
     drawn = draw_prompts(prompts, config.monitor.samples_for(bool(source.scorers)), config.seed)
     # A model may learn its training rows by heart, which says nothing of its health.
     unseen = examples if rows and rows.check else []
-    return Health(drawn, unseen, codec, source.generation, max_length, config.evaluate.skip_health)
+    return Health(drawn, unseen, codec, source.generation, max_length, config.evaluate.skip_health, error=ERROR)
 
 
 def _held_out_results(learner: Learner[Any], rows: Split) -> Results:
