@@ -6,9 +6,11 @@ import mlflow
 import pytest
 
 from tests.stand_ins import Nights, interrupt
+from trimtab.config.reading import read_config
 from trimtab.errors import Stopped
 from trimtab.registry.champion_log import ChampionLog
 from trimtab.registry.client import Registry
+from trimtab.runtime.execution import Execution, executions
 
 WEAK, STRONG = 2, 3
 
@@ -70,6 +72,17 @@ def test_a_promotion_is_reported_exactly_once_wherever_its_run_is_stopped(nights
     stopped = nights.project("run", *nights.flags(STRONG), "--json")
     assert stopped.status == 143 and not json.loads(stopped.out)["champion_changed"]
     assert [nights.run(STRONG)["champion_changed"] for _ in range(2)] == [True, False]
+
+
+@pytest.mark.parametrize("nights", ["folder"], indirect=True)
+def test_a_promotion_is_reported_once_if_its_run_is_killed_after_the_gate(nights, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("trimtab.backends.local.finish_step", lambda *_: None)
+        assert nights.project("run", *nights.flags(STRONG), "--json").out.strip() in ("", "{}") and nights.champion == 1
+    monkeypatch.setattr(Execution, "was_killed", lambda _: True)
+    assert [nights.run(STRONG)["champion_changed"] for _ in range(2)] == [True, False]
+    stored = executions(read_config(nights.project.file))
+    assert [each.read("outcome")["champion_changed"] for each in stored] == [False, True, False]
 
 
 @pytest.mark.parametrize("nights", ["folder"], indirect=True)

@@ -88,6 +88,12 @@ class ChampionLog:
                 is_claimed |= self.storage.read(told) == run_id.encode()
         return is_claimed
 
+    def release_news(self, run_id: str) -> None:
+        """Let another run report what this one had claimed."""
+        for uri in self.storage.files(self.folder):
+            if uri.endswith(".told") and self.storage.read(uri) == run_id.encode():
+                self.storage.delete(uri)
+
     @contextmanager
     def holding(self, number: int) -> Iterator[None]:
         """Keep cleaning from a version. Check its files inside, since cleaning may have come first."""

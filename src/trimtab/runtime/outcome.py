@@ -54,6 +54,8 @@ def read_outcome(execution: Execution, abandoned: bool = False) -> Record:
     """Work out the outcome from the execution's records. `abandoned` is for another run that has no exit handler."""
     stages, results, recorded = execution.read("plan").get("stages"), execution.results(), execution.read("failure")
     failure = Failure(**recorded) if recorded else None
+    if abandoned and "promote" in results:  # nobody heard this run, so another one reports its promotion
+        results["promote"]["metrics"]["champion_changed"] = False
     if failure or not (stages and results.keys() >= stages.keys()):
         step = failure.step if failure else next((stage for stage in stages or () if stage not in results), "start")
         if abandoned:

@@ -6,6 +6,7 @@ That of `promote` knows only who the champion was, so the registry is asked who 
 import logging
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 
 from trimtab.config.schema import Config
 from trimtab.errors import InputError, TransientError, TrimtabError
@@ -93,6 +94,15 @@ def current_result(execution: Execution, promote: Artifact, cached: bool) -> Rec
         return {"metrics": metrics | unsure, "reasons": [UNKNOWN, *made.reasons], "state": "unknown"}
     assert version
     return standing(version, version.verdicts_of(made.key)[-1], champion, has_news)._asdict()
+
+
+def release_unheard_news(execution: Execution) -> None:
+    """A run that died between its gate and its end has told nobody of its promotion, so a later run must."""
+    for other in execution.others_open():
+        with suppress(TrimtabError):  # `finish` deals with broken records
+            is_dead = other.read("begun") and (other.was_killed() or execution.displaced(other))
+            if is_dead and not other.read("outcome") and (run_id := other.read("mlflow").get("run_id")):
+                ChampionLog(_registry(other), execution.store).release_news(run_id)
 
 
 def look_up_champion(execution: Execution) -> Record:

@@ -12,7 +12,7 @@ from trimtab.preflight.plan import Facts, Plan, in_lines, make_plan
 from trimtab.preflight.validation import facts_of
 from trimtab.runtime.execution import Execution, Record
 from trimtab.runtime.mirror import announce
-from trimtab.runtime.reuse import accuracy_fault, record_result, reusable
+from trimtab.runtime.reuse import accuracy_fault, record_result, release_unheard_news, reusable
 from trimtab.runtime.warnings import collecting_warnings, without_warnings
 from trimtab.scorers.remote import require_keys
 from trimtab.stages.catalog import STAGES, stages_of
@@ -34,6 +34,7 @@ def start(execution: Execution, until: str) -> bool:
             raise  # here, before training a model that could not be registered
         log.warning("The run goes on without MLflow, which will be told later. %s", fault)
     else:
+        release_unheard_news(execution)
         if config.promote and not execution.is_local:
             run.require_shared_artifacts()  # here, before any training
 
