@@ -175,7 +175,7 @@ def test_a_ranking_becomes_nested_comparisons_and_ties_share_first_place(tokenis
         ("a.jsonl", lines([{"responses": ["x", "y"], "ranking": [1, 2]}]), "call the column ranks"),
         ("a.jsonl", lines([{"responses": ["x", "y"], "ratings": [1, "high"]}]), "'high' is not a number"),
         ("a.jsonl", lines([{"text_a": "x", "text_b": "y", "winner": 1}]), "could be either response"),
-        ("a.jsonl", lines([{"chosen": USER + YES, "rejected": NO + NO}]), "differ only there"),
+        ("a.jsonl", lines([{"chosen": USER + YES, "rejected": NO + NO}]), "start with the same prompt"),
         ("a.jsonl", '{"chosen": ' + "[" * 100_000, "nested"),
         ("a.jsonl", lines([ROWS[0] | {"chosen": "x" * 5_000_000}]), "line 1 is past the limit"),
         ("a.csv", "prompt,chosen,rejected\np,x, y,z\n", "line 2 has 4 cells"),

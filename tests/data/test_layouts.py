@@ -146,13 +146,29 @@ def test_a_response_without_a_rating_is_dropped_and_counted(prepare, blank):
         assert report["dropped"] == {"being a response without a rating": 1}
 
 
-def test_dialogues_that_part_before_their_last_turn_are_dropped_and_counted(prepare, chat_codec):
-    def vote(*answers):
-        sides = ([turn for text in side for turn in (user("we"), assistant(text))] for side in answers)
-        return dict(zip(("conversation_a", "conversation_b"), sides, strict=True)) | {"winner": "model_a"}
+def test_dialogues_are_compared_from_their_first_difference_unless_that_is_a_question(prepare, chat_codec):
+    def vote(*sides):
+        turns = ([say(text) for say, text in zip((user, assistant) * 2, side, strict=False)] for side in sides)
+        return dict(zip(("conversation_a", "conversation_b"), turns, strict=True)) | {"winner": "model_a"}
 
-    report = prepare("preferences", [vote("a", "b"), vote("ac", "ad"), vote("ac", "bd")], codec=chat_codec)
-    assert (report["rows"], report["dropped"]) == (2, {"dialogues that differ before their last turn": 1})
+    rows = [vote("qa", "qb"), vote("qaqc", "qaqd"), vote("qaqc", "qbqd"), vote("qaqc", "qard")]
+    report = prepare("preferences", rows, codec=chat_codec)
+    assert (report["rows"], report["dropped"]) == (3, {"dialogues that first differ in a user's or system turn": 1})
+
+
+@pytest.mark.parametrize(
+    ("best", "grades"),
+    [([0, 1], [0, 1]), ([True, False], [1, 0]), ([0, 0, 1], [0, 0, 1]), ("[0, 1, 1]", [0, 1, 1]), ([0, 2], None)],
+)
+def test_best_may_be_one_hot(tmp_path, best, grades):
+    grades = grades or [1, 0, 1]  # fewer numbers than responses are indexes
+    row = {"prompt": "p", "responses": list("xyz"[: len(grades)]), "best": best}
+    assert comparisons(tmp_path, [row])[0][2] == grades
+
+
+def test_the_label_stage_lists_the_indexes_of_a_tie(tmp_path):
+    row = {"prompt": "p", "responses": ["x", "y"], "best": [0, 1], "labelled_by": "model"}
+    assert comparisons(tmp_path, [row])[0][2] == [1, 1]
 
 
 def test_a_side_may_list_several_responses(tmp_path):

@@ -10,7 +10,8 @@ from trimtab.data.codec import Codec
 from trimtab.data.content import without_reasoning
 from trimtab.data.records import Reader
 from trimtab.data.rows import Row
-from trimtab.data.turns import encode_dialogue, end_of_turn, is_partly_unrendered, marked
+from trimtab.data.turns import encode_dialogue, end_of_turn, marked
+from trimtab.data.unrendered import unrendered_fields
 from trimtab.errors import InputError
 
 CHATML = "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
@@ -129,8 +130,9 @@ def test_tools_and_their_calls_reach_the_template_or_are_reported(codec_with, ce
         "[weather]<|start|>user\nwe<|end|><|start|>assistant\n⟦weather(Oslo)<|end|>⟧"
         "<|start|>tool\nbad<|end|><|start|>assistant\n⟦poor<|end|>⟧"
     )
-    assert not is_partly_unrendered(codec, prompt, [response])
-    assert is_partly_unrendered(codec_with(CHATML + OPEN), prompt, [response])
+    assert not unrendered_fields(codec.chat, prompt, [response])
+    lost = unrendered_fields(codec_with(CHATML + OPEN).chat, prompt, [response])
+    assert lost == {"tools", "tool_calls", "tool_calls.arguments"}
 
 
 SYSTEM = {"role": "system", "content": "be"}
@@ -141,7 +143,7 @@ SYSTEM = {"role": "system", "content": "be"}
     [
         {"messages": [SYSTEM, user("a"), assistant("b"), user("c\nd"), assistant("e")]},
         {"Messages": [SYSTEM, user("a"), assistant("b"), user("c\nd"), assistant("e"), user("unanswered")]},
-        {"prompt": [SYSTEM, user("a"), assistant("b"), user("c\nd")], "completion": [assistant("e")]},
+        {"prompt": [SYSTEM, user("a")], "completion": [assistant("b"), user("c\nd"), assistant("e")]},
         {"prompt": "a", "messages": [SYSTEM, user("a"), assistant("b"), user("c\nd"), assistant("e")]},
         {
             "response": "e",

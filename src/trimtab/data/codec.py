@@ -8,7 +8,6 @@ from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
-from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from trimtab.data.content import (
@@ -19,15 +18,18 @@ from trimtab.data.content import (
     Messages,
     Prompt,
     Response,
-    as_message,
+    as_context,
     as_text,
     fill_template,
     prefill_of,
     set_apart,
+    standard,
+    turns_of,
     without_reasoning,
 )
 from trimtab.data.messages import as_turns
 from trimtab.data.shortening import shortened
+from trimtab.data.templates import ChatTemplate, open_tag
 from trimtab.data.tokenizer import load_tokenizer
 from trimtab.errors import InputError
 
@@ -79,7 +81,7 @@ class Codec:
         """`as_read`, with responses. The space that joined one to a plain prompt is no part of a turn."""
         if (turns := self.as_read(prompt)) is prompt:
             return prompt, responses
-        return turns, [cast(R, each.lstrip(" ")) if isinstance(each, str) else each for each in responses]
+        return as_context(turns), [cast(R, each.lstrip(" ")) if isinstance(each, str) else each for each in responses]
 
     def is_rendered(self, prompt: str) -> bool:
         """Return whether a plain prompt is already written out in the chat template. A mere quote is not."""
@@ -115,7 +117,7 @@ class Codec:
     def encode(self, prompt: Content, response: Response | None = None) -> list[int]:
         """Encode a prompt, or a prompt and its response, as the one text that plain transformers would be given."""
         prompt, responses = self.exchange_as_read(prompt, [] if response is None else [response])
-        answer = list(map(as_message, responses))
+        answer = [turn for each in responses for turn in turns_of(each)]
         text: str = answer[0]["content"] if answer else ""
         if isinstance(prompt, str):
             if self.as_chat and not self.tokenizer.chat_template:  # a reward model for a chat model's answers
@@ -123,35 +125,27 @@ class Codec:
             ids = self.ids(f"{fill_template(self.template, prompt)}{text}")
             return ids if ids[: len(self._opening)] == self._opening else self._opening + ids
         if self.appends_tokens and not self.tokenizer.chat_template:  # an encoder, which reads dialogues as text
-            return self._opening + self.ids(as_text(prompt, text))
+            return self._opening + self.ids(as_text(prompt + answer[:-1], answer[-1]["content"] if answer else ""))
         if not answer:
             return self.ids(self.opened(prompt))
         if (prefill := prefill_of(prompt)) is not None:
-            prompt, answer = prompt[:-1], [answer[0] | {"content": prefill + text}]
+            prompt, answer = prompt[:-1], [answer[0] | {"content": prefill + text}, *answer[1:]]
         return self.ids(self.render(prompt + answer, add_generation_prompt=False))
 
     def opened(self, prompt: Messages) -> str:
         """Return the text up to where the model starts to write, which is after any prefill."""
         if (prefill := prefill_of(prompt)) is None:
             return self.render(prompt, True)
-        if self.opens_reasoning and prefill.startswith(THINK):
+        if self.chat.opened_reasoning and prefill.startswith(THINK):
             prefill = prefill.removeprefix(THINK).lstrip()
         return self.render(prompt[:-1], True) + prefill
 
+    @cached_property
+    def chat(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer)
+
     def render(self, messages: Messages, add_generation_prompt: bool) -> str:
-        """Apply the chat template, which writes its own special tokens."""
-        if not self.tokenizer.chat_template:
-            raise InputError(
-                "the prompt is a list of chat messages, but the model has no chat template. "
-                "Set data.chat_template, or use an instruction-tuned model or plain-text prompts."
-            )
-        turns = [{key: value for key, value in message.items() if key != "tools"} for message in messages]
-        try:
-            return self.tokenizer.apply_chat_template(
-                turns, messages[0].get("tools"), tokenize=False, add_generation_prompt=add_generation_prompt
-            )
-        except (TemplateError, TypeError) as error:
-            raise InputError(f"the model's chat template refuses these messages: {error}") from error
+        return self.chat.render(messages, add_generation_prompt)
 
     def scored_ids(self, prompt: Content, response: Response, is_finished: bool = True) -> list[int]:
         """Return the tokens that a reward model reads, which leave the reasoning out. The last one is scored.
@@ -159,14 +153,17 @@ class Codec:
         A chat answer that was cut off does not get the tokens that end a turn.
         """
         prompt, [response] = self.exchange_as_read(prompt, [response])
-        answer = {key: value for key, value in as_message(response).items() if key != "reasoning_content"}
+        turns = standard(turns_of(response))
         if (prefill := prefill_of(prompt)) is not None:
-            prompt, answer["content"] = prompt[:-1], prefill + answer["content"]
-        answer["content"] = without_reasoning(answer["content"])
+            prompt, turns[0]["content"] = prompt[:-1], prefill + turns[0]["content"]
+        for turn in filter(lambda turn: turn["role"] == "assistant", turns):
+            turn.pop("reasoning_content", None)
+            turn["content"] = without_reasoning(turn["content"])
+        *steps, answer = turns
         if is_finished or isinstance(prompt, str) or not self.tokenizer.chat_template:
-            ids = self.encode(prompt, answer) or [self.start]
+            ids = self.encode(prompt, answer | {"steps": steps}) or [self.start]
         else:
-            whole = self.render([*prompt, answer | {"content": answer["content"] + _CUT}], False)
+            whole = self.render([*prompt, *steps, answer | {"content": answer["content"] + _CUT}], False)
             ids = self.ids(whole.rpartition(_CUT)[0] or whole)
         # transformers reads the last token that is not the padding token, even where a text really ends in it.
         while len(ids) > 1 and ids[-1] == self.padding:
@@ -201,14 +198,11 @@ class Codec:
         continues = fill_template(self.template, prompt) if isinstance(prompt, str) else prefill
         anchor, width = self._anchor if continues else ([], 0)
         text = self._text(anchor + response)[width:]
-        # Without the tag that the prompt holds, reasoning that was cut off would pass for an answer.
-        is_unfinished = not isinstance(prompt, str) and self.opens_reasoning and END_THINK not in prefill + text
-        return THINK + text if is_unfinished else text
-
-    @cached_property
-    def opens_reasoning(self) -> bool:
-        """Whether the chat template's generation prompt ends in `<think>`."""
-        return THINK in str(self.tokenizer.chat_template) and self.render(PROBE, True).rstrip().endswith(THINK)
+        if isinstance(prompt, str):
+            opened = open_tag(str(continues))
+            return opened + text if opened and self.is_rendered(prompt) else text
+        # A format check looks for the tag that the prompt holds, and without it cut reasoning would pass for an answer.
+        return text if prefill and END_THINK in prefill + text else self.chat.opened_reasoning + text
 
     def keep_end(self, ids: list[int], limit: int) -> list[int]:
         """The last `limit` tokens. A start token stays, since models that have one rely on it."""
@@ -233,7 +227,8 @@ class Codec:
         tokenizer = self.tokenizer
         special = {id_: token.content for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
         named = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id}
-        template = str(tokenizer.chat_template)
+        # A template may put a role's tag together, so that only its output holds it.
+        template = "".join([str(tokenizer.chat_template), *self.chat.after_answer.values()])
 
         def frames(text: str) -> bool:
             return bool(_FRAME.fullmatch(text.strip("<|\uff5c>[/]"))) or (text in template and not _TAG.fullmatch(text))

@@ -14,6 +14,7 @@ from trimtab.data.messages import is_message
 from trimtab.data.rows import MAX_COLUMNS, Row, plain_name
 from trimtab.data.tables import read_rows
 from trimtab.data.tally import Tally
+from trimtab.data.trees import with_trees_unfolded
 
 if TYPE_CHECKING:
     from trimtab.data.sources import DataFile
@@ -80,9 +81,13 @@ class Columns:
         self.text_columns = {name for role in _TEXT_ROLES for name in (*COLUMN_NAMES[role], self.renamed.get(role))}
         self._match = lru_cache(256)(self._best_layout)
 
-    def rows(self, files: Iterable["DataFile"], tally: Tally | None = None) -> Iterator[Row]:
-        """Yield the rows that hold data. A sheet's totals and units do not, and the tally counts them."""
-        for row in read_rows(files, self.known):
+    def rows(self, files: Iterable["DataFile"], tally: Tally | None = None, trees: bool = True) -> Iterator[Row]:
+        """Yield the rows that hold data. A sheet's totals and units do not, and the tally counts them.
+
+        With `trees`, Open Assistant's messages become dialogues, unless the config gives their `text` a role.
+        """
+        rows = read_rows(files, self.known)
+        for row in with_trees_unfolded(rows, tally) if trees and "text" not in self.renamed.values() else rows:
             if not (reason := self.not_data(row)):
                 yield row
             elif tally:
@@ -98,7 +103,7 @@ class Columns:
         lacks_response = own.form in ("dialogue", "text") and any(isinstance(cell, str) for cell in asked)
         if all(filled[role] for role in FORMS[own.form]) and not (lacks_prompt or lacks_response):
             layout, names = own, filled
-        row.layout = layout.name
+        row.layout = row.tree or layout.name
         if row.has_twins:
             _check_distinct(row, names)
         return Fields(row, layout, names, self.renamed)

@@ -1,11 +1,19 @@
-"""Prompts and responses as the user wrote them: plain text, or chat messages."""
+"""Prompts and responses: plain text, or chat messages. Every layout is read into the same messages.
+
+role, content       always there, as text
+reasoning_content   what the assistant thought first
+tool_calls          [{"type": "function", "function": {"name": ..., "arguments": {...}}}], each maybe with an `id`
+tool_call_id, name  which call a tool's turn answers, and who speaks
+weight              0 for an answer that is context only, and else absent
+tools               the row's tools, in its first message
+steps               in a response's last message, its earlier turns: calls, their results and so on
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
-# A message has `role` and `content`, and maybe `tool_calls` or `reasoning_content`. The first one holds any `tools`.
 Message = dict[str, Any]
 Messages = list[Message]
 Content = str | Messages
@@ -13,6 +21,13 @@ Response = str | Message  # a message where it has more than text
 
 THINK, END_THINK = "<think>", "</think>"
 PROBE: Messages = [{"role": "user", "content": "Question"}]  # rendered to find out how a chat template behaves
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought")
+# A message keeps these roles as they were written, since the ids of prompts that stored models hold were made of them.
+OTHER_ROLES = {
+    **dict.fromkeys(("model", "bot", "ai", "chatgpt", "bard", "bing", "tool_call"), "assistant"),
+    **dict.fromkeys(("function", "function_response", "tool_response", "tool_result", "ipython"), "tool"),
+    "prompter": "user",
+}
 
 
 @dataclass(frozen=True)
@@ -43,11 +58,63 @@ def as_message(response: Response) -> Message:
     return {"role": "assistant", "content": response} if isinstance(response, str) else response
 
 
+def as_response(turns: Messages) -> Response:
+    *steps, last = turns
+    if steps:
+        return last | {"steps": steps}
+    return last if last.keys() - {"role", "content"} else last["content"]
+
+
+def turns_of(response: Response) -> Messages:
+    last = dict(as_message(response))
+    return [*last.pop("steps", ()), last]
+
+
+def is_empty(response: Response) -> bool:
+    return not any(t["content"].strip() or t.keys() & {"tool_calls", "reasoning_content"} for t in turns_of(response))
+
+
+def role_of(turn: Message) -> str:
+    return OTHER_ROLES.get(turn["role"], turn["role"])
+
+
+def standard(messages: Messages) -> Messages:
+    """Return messages with the roles that templates know. ms-swift's `tool_call` turns join the answer before them."""
+    turns: Messages = []
+    for message in messages:
+        turn = message | {"role": role_of(message)}
+        if message["role"] == "tool_call":
+            before = turns.pop() if turns and turns[-1]["role"] == "assistant" else as_message("")
+            turn |= before | {"tool_calls": before.get("tool_calls", []) + turn.get("tool_calls", [])}
+        turns.append(turn)
+    return turns
+
+
+def is_learned(turn: Message) -> bool:
+    return role_of(turn) == "assistant" and turn.get("weight") != 0
+
+
+def as_context(prompt: Content) -> Content:
+    """Return a prompt none of whose answers is learned."""
+    return (
+        prompt if isinstance(prompt, str) else [each | {"weight": 0} if is_learned(each) else each for each in prompt]
+    )
+
+
 def prefill_of(prompt: Content) -> str | None:
     """Return the start of the answer, if the prompt closes with an assistant turn for the model to continue."""
-    if isinstance(prompt, str) or len(prompt) < 2 or prompt[-1]["role"] != "assistant" or "tool_calls" in prompt[-1]:
+    if isinstance(prompt, str) or len(prompt) < 2 or role_of(prompt[-1]) != "assistant" or "tool_calls" in prompt[-1]:
         return None
     return prompt[-1]["content"]
+
+
+def thought(text: str) -> str:
+    """Return the reasoning that a text holds before its `</think>`."""
+    return text.rpartition(END_THINK)[0].strip().removeprefix(THINK).strip()
+
+
+def reasoning_of(message: Message) -> str:
+    return message.get("reasoning_content", "").strip() or thought(message["content"])
 
 
 def without_reasoning(response: str) -> str:

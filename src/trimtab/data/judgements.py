@@ -75,6 +75,10 @@ def _by_numbers(fields: Fields, responses: int) -> list[float | None]:
     if not responses or (not isinstance(cell, list) and is_missing(cell)):
         return [None] * responses
     values = [None if is_missing(v) else number(row, column, v) for v in (cell if isinstance(cell, list) else [cell])]
+    # As indexes, [0, 1] would be a tie of two responses. Only the `label` stage means that.
+    is_one_hot = isinstance(cell, list) and len(values) == responses and set(values) <= {0, 1}
+    if form == "best" and is_one_hot and row.plain.get("labelled_by") != "model":
+        return values
     if form == "best" and values and set(values) <= set(indexes):
         return [float(index in values) for index in indexes]
     if form == "ranking" and len(values) == responses and set(values) == set(indexes):
@@ -82,7 +86,7 @@ def _by_numbers(fields: Fields, responses: int) -> list[float | None]:
     if form in ("ratings", "ranks") and len(values) == responses:
         return values if form == "ratings" else [rank and -rank for rank in values]
     wanted = {
-        "best": f"be a response's index, from 0 to {indexes[-1]}",
+        "best": f"be a response's index, from 0 to {indexes[-1]}, or list a 1 or a 0 for each response",
         "ranking": f"list the indexes 0 to {indexes[-1]}, best first. For each response's place, call the column ranks",
     }
     raise row.error(f"{column} is {shown(cell)}. It must {wanted.get(form, 'have one number a response')}.")

@@ -46,7 +46,7 @@ def earlier_turns(fields: Fields, prompt: Content) -> Messages | None:
     """Return the system message and the history that the prompt lacks, or None if the row has no such columns."""
     row, found = fields.row, None
     own = [] if isinstance(prompt, str) else prompt
-    if fields.has("system") and (system := _passage(fields.peek("system"))) is not None:
+    if fields.has("system") and (system := _system(row, fields.peek("system"))) is not None:
         found = []
         if not any(turn["role"] == "system" for turn in own):
             fields.get("system")
@@ -59,13 +59,20 @@ def earlier_turns(fields: Fields, prompt: Content) -> Messages | None:
     return found
 
 
+def _system(row: Row, cell: Any) -> str | None:
+    """Anthropic writes the system message as text blocks."""
+    if isinstance(cell, list) and cell and all(isinstance(each, dict) and each.get("type") == "text" for each in cell):
+        return read_messages(row, [{"role": "system", "content": cell}], "system")[0]["content"]
+    return _passage(cell)
+
+
 def _history(row: Row, cell: Any) -> Messages | None:
     """Return earlier turns from messages, or from pairs of question and answer. Anything else is no history."""
     entries = [] if _passage(cell) == "" else structured(row, cell)
     if not isinstance(entries, list):
         return None
     if all(isinstance(entry, dict) for entry in entries):
-        return read_messages(row, entries)
+        return read_messages(row, entries, "history")
     if not all(isinstance(pair, list | tuple) and [type(text) for text in pair] == [str, str] for pair in entries):
         return None
     turns = (zip(("user", "assistant"), pair, strict=True) for pair in within_limit(row, entries))

@@ -11,11 +11,19 @@ from trimtab.data import layouts
 from trimtab.data.cells import checked_text, shown, structured
 from trimtab.data.codec import Codec
 from trimtab.data.columns import Columns, Fields
-from trimtab.data.content import Content, Messages, Response, as_message, fill_template, prefill_of, shared_length
+from trimtab.data.content import (
+    Content,
+    Response,
+    as_context,
+    as_response,
+    fill_template,
+    prefill_of,
+    role_of,
+    turns_of,
+)
 from trimtab.data.judgements import graded, too_many_responses
 from trimtab.data.messages import (
     ANSWER_MARK,
-    as_response,
     as_turns,
     is_transcript,
     read_messages,
@@ -27,12 +35,13 @@ from trimtab.data.prompt_parts import earlier_turns, looks_like_prefill, with_co
 from trimtab.data.repeats import Groups
 from trimtab.data.rows import MAX_RESPONSES, Row, plain_name
 from trimtab.data.tally import Survey, Tally
+from trimtab.data.trajectories import split_dialogues
 
 if TYPE_CHECKING:
     from trimtab.data.sources import DataFile
 
 GOOD_LABELS, BAD_LABELS = ("true", "1", "yes", "good", "up"), ("false", "0", "-1", "no", "bad", "down")
-DIVERGING = "dialogues that differ before their last turn"
+SEVERAL_TURNS = "several turns, which need a model with a chat template"
 
 
 class Preference(NamedTuple):
@@ -94,7 +103,7 @@ class Reader(Columns):
         prompt = self._given_prompt(fields) or ""
         if _lacks_prompt(fields, prompt):
             row.remarks.append("no_prompt")
-        if not isinstance(prompt, str) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
+        if not isinstance(prompt, str) and len(prompt) > 1 and role_of(prompt[-1]) == "assistant":
             is_prefill, start = self.data.prefill, prefill_of(prompt)
             if start is None or is_prefill is None:
                 is_prefill = looks_like_prefill(fields.column("prompt"), start or "")
@@ -110,15 +119,18 @@ class Reader(Columns):
 
     def exchange(self, row: Row) -> tuple[Content, str]:
         """Return a prompt and the text of its response. A bare text is a response to the empty prompt."""
-        prompt, response = self._turn(self.fields(row, layouts.EXCHANGES))
-        return prompt, as_message(response)["content"]
+        prompt, response = _last_turn(*self._turn(self.fields(row, layouts.EXCHANGES)))
+        return prompt, turns_of(response)[0]["content"]
 
     def demonstration(self, row: Row) -> tuple[Content, Response]:
-        """Return all that comes before the last assistant turn, and that turn."""
+        """Return all that comes before the last assistant turn, and that turn.
+
+        Every answer of a dialogue is learned, but beside a completion those in the prompt are only context.
+        """
         fields = self.fields(row, layouts.DEMONSTRATIONS)
         if fields.layout.form == "text" and isinstance(fields.peek("prompt"), str) and "text" not in self.renamed:
             fields.need("response")  # a `text` column beside a prompt could be its answer, or repeat it
-        prompt, response = self._turn(fields, may_trail=True)
+        prompt, response = _last_turn(*self._turn(fields, is_demonstration=True))
         if not prompt and fields.layout.form != "text":
             row.remarks.append("no_prompt")
         return prompt, response
@@ -142,6 +154,8 @@ class Reader(Columns):
                 tally.leave_out(row, "being a response without a rating")
         prompt, grades = self._given_prompt(fields), [each.grade for each in every if each.grade is not None]
         answers = [self._content(fields, each.column, each.cell) for each in every if each.grade is not None]
+        if fields.layout.lists_turns:
+            answers = [self._listed_turns(fields, each.column, each.cell) for each in every if each.grade is not None]
         # In a pair, a blank cell is more likely a gap in the data than an answer.
         if form in ("pair", "winner", "two ratings") and any(not str(answer).strip() for answer in answers):
             row.flaw = "empty response"
@@ -149,26 +163,29 @@ class Reader(Columns):
         if prompt is None and form != "rated" and all(isinstance(answer, str) for answer in answers):
             prompt, responses = _split_texts(row, [str(answer) for answer in answers])
         else:
-            prompt, responses = _split_dialogues(row, prompt, answers)
+            prompt, responses = split_dialogues(row, prompt, answers)
         if _lacks_prompt(fields, prompt):
             row.remarks.append("no_prompt")
         return Preference(*self._completed(fields, prompt, responses), grades)
 
-    def _turn(self, fields: Fields, may_trail: bool = False) -> tuple[Content, Response]:
-        """With `may_trail`, a dialogue may go on after its last answer."""
+    def _turn(self, fields: Fields, is_demonstration: bool = False) -> tuple[Content, Response]:
+        """A demonstration may go on after its last answer."""
         row, form = fields.row, fields.layout.form
         prompt = "" if form == "text" and "prompt" not in self.renamed else self._given_prompt(fields)
         turns = prompt if form == "dialogue" and isinstance(prompt, list) else []
         answer: Content
-        if turns and (turns[-1]["role"] == "assistant" or not fields.has("response")):
-            last = max((n for n, turn in enumerate(turns) if turn["role"] == "assistant"), default=0)
-            if may_trail and not last:
+        if turns and (role_of(turns[-1]) == "assistant" or not fields.has("response")):
+            last = max((n for n, turn in enumerate(turns) if role_of(turn) == "assistant"), default=0)
+            if is_demonstration and not last:
                 return turns, ""  # it is dropped, and counted
-            prompt, answer = None, turns[: last + 1] if may_trail else turns
+            if is_demonstration and turns[last + 1 :]:
+                row.remarks.append("trailing")
+            prompt, answer = None, turns[: last + 1] if is_demonstration else turns
         else:
             role = "text" if form == "text" or not (fields.has("prompt") or fields.has("response")) else "response"
             answer = self._content(fields, fields.column(role), fields.need(role))
-        prompt, [response] = self._completed(fields, *_split_dialogues(row, prompt, [answer]))
+        is_context = is_demonstration and prompt is not None
+        prompt, [response] = self._completed(fields, *split_dialogues(row, prompt, [answer]), is_context)
         is_plain = isinstance(prompt, str) and isinstance(response, str) and not self._is_rendered(prompt)
         return prompt, f"\n{response}" if is_plain and fields.layout.is_instruction else response
 
@@ -182,9 +199,12 @@ class Reader(Columns):
         return with_context(fields, self._content(fields, fields.column("prompt"), cell))
 
     def _completed(
-        self, fields: Fields, prompt: Content, responses: Sequence[Response]
+        self, fields: Fields, prompt: Content, responses: Sequence[Response], is_context: bool = False
     ) -> tuple[Content, Sequence[Response]]:
-        """Add the row's system message, history and tools. Plain text becomes turns if the row or the config asks."""
+        """Add the row's system message, history and tools. Plain text becomes turns if the row or the config asks.
+
+        With `is_context`, the prompt's own answers are marked as not learned.
+        """
         row, earlier, as_chat = fields.row, earlier_turns(fields, prompt) if prompt else None, self.data.as_chat
         if isinstance(prompt, str):
             if not isinstance(as_chat, bool):
@@ -194,13 +214,27 @@ class Reader(Columns):
                 return "\n\n".join([*(turn["content"] for turn in earlier or ()), prompt]), responses
             prompt = as_turns(str(fill_template(self.data.prompt_template, prompt)))
             responses = [each.lstrip(" ") if isinstance(each, str) else each for each in responses]
-        place = prompt[0]["role"] == "system"
-        return with_tools(row, within_limit(row, [*prompt[:place], *(earlier or ()), *prompt[place:]])), responses
+        tools, own = prompt[0].get("tools"), list(as_context(prompt) if is_context else prompt)
+        turns: list[Any] = own[: prompt[0]["role"] == "system"]
+        turns = within_limit(row, [*turns, *(earlier or ()), *own[len(turns) :]])
+        return with_tools(row, [turns[0] | {"tools": tools}, *turns[1:]] if tools else turns), responses
+
+    def _listed_turns(self, fields: Fields, column: str, cell: Any) -> Content:
+        """Return an answer whose cell lists a text for each of the prompt's, as the turns after the first question."""
+        row = fields.row
+        questions, texts = structured(row, fields.peek("prompt")), structured(row, cell)
+        if not (isinstance(questions, list) and isinstance(texts, list) and texts[1:]):
+            return self._content(fields, column, cell)
+        if len(questions) != len(texts) or not all(isinstance(text, str) for text in questions + texts):
+            return ""
+        if self.codec and not self.codec.tokenizer.chat_template:
+            row.flaw = SEVERAL_TURNS
+        turns = (zip(("user", "assistant"), pair, strict=True) for pair in zip(questions, texts, strict=True))
+        return read_messages(row, [{"role": role, "content": text} for pair in turns for role, text in pair], column)
 
     def _content(self, fields: Fields, column: str, cell: Any) -> Content:
         row, cell = fields.row, unspelled(fields.row, column, cell)
         if fields.layout.lists_turns and isinstance(texts := structured(row, cell), list):
-            row.flaw = DIVERGING if texts[1:] else row.flaw
             cell = texts[0] if texts else None
         if isinstance(cell, str):
             return checked_text(row, cell)
@@ -211,7 +245,8 @@ class Reader(Columns):
         turns = cell.get("messages", [cell]) if isinstance(cell, dict) else cell
         if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
             raise row.error(f"in {column}, {shown(cell)} is neither text nor chat messages. Write text in quotes.")
-        return read_messages(row, turns) or ""
+        template = str(self.codec.tokenizer.chat_template) if self.codec else ""
+        return read_messages(row, turns, column, template) or ""
 
     def _decoded(self, row: Row, column: str, ids: list[int]) -> str:
         """Ids outside the vocabulary are padding, which lies only at the ends."""
@@ -236,6 +271,12 @@ def _lacks_prompt(fields: Fields, prompt: Content) -> bool:
     return is_gap and isinstance(prompt, str)
 
 
+def _last_turn(prompt: Content, response: Response) -> tuple[Content, Response]:
+    """Move a response's earlier turns to its prompt."""
+    *steps, last = turns_of(response)
+    return prompt if isinstance(prompt, str) else prompt + steps, as_response([last])
+
+
 def _thumb(row: Row, label: Any) -> float:
     word = str(label).strip().lower().removesuffix(".0")
     if word not in (*GOOD_LABELS, *BAD_LABELS):
@@ -251,27 +292,6 @@ def _split_texts(row: Row, texts: list[str]) -> tuple[str, list[str]]:
     else:
         prompt = shared.rstrip(string.ascii_letters + string.digits).rstrip()
     return prompt, [text[len(prompt) :] for text in texts]
-
-
-def _split_dialogues(row: Row, prompt: Content | None, answers: Sequence[Content]) -> tuple[Content, list[Response]]:
-    """Answers may be texts, single messages, or dialogues that repeat the prompt or stand in for it."""
-    responses = [answer if isinstance(answer, str) else as_response(answer[-1]) for answer in answers]
-    if isinstance(prompt, list) and prompt[-1]["role"] == "assistant" and as_response(prompt[-1]) in responses:
-        prompt = prompt[:-1]  # the column holds a whole dialogue, with one of the answers
-    dialogues = [answer for answer in answers if not isinstance(answer, str)]
-    if not dialogues:
-        return prompt or "", responses
-    leads = [turns[:-1] for turns in dialogues if turns[1:]] or [[]]
-    lead: Messages = leads[0][: shared_length(leads)]
-    if any(turns[-1]["role"] != "assistant" for turns in dialogues) or (not lead and any(leads)):
-        raise row.error("the dialogues must end with the assistant's message, and differ only there.")
-    if any(each != lead for each in leads):
-        row.flaw = DIVERGING
-    if isinstance(prompt, list) and lead[: len(prompt)] != prompt:
-        lead = prompt + lead
-    if not lead and not prompt:
-        raise row.error("the assistant's messages answer nothing. Add a prompt column.")
-    return lead or [{"role": "user", "content": str(prompt)}], responses
 
 
 def clean_spacing(text: str) -> str:

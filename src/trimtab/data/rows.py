@@ -26,6 +26,7 @@ class Row:
     cells: dict[str, Any]
     separator: str | None = None  # of a CSV file's cells; empty for a workbook, and None for any other format
     is_first: bool = False  # below a header
+    tree: str = ""  # the layout of the tree of messages that it was made from, if any
 
     def __post_init__(self) -> None:
         if not isinstance(self.cells, dict):
@@ -35,6 +36,9 @@ class Row:
         self.layout = ""
         self.uses: dict[str, str] = {}  # the role that each column played, by its plain name
         self.remarks: list[str] = []
+        self.unread: set[str] = set()  # the fields of its messages that nothing reads
+        self.unrendered: set[str] = set()  # those that the chat template leaves out
+        self.field_names: dict[str, str] = {}  # what the file calls a field of a message
         self.flaw: str | None = None  # why it cannot be learned from
 
     def error(self, message: str) -> InputError:

@@ -1,9 +1,10 @@
 """Shorten a dialogue so that it is still one: the system turn stays, and every turn keeps its role."""
 
 from bisect import bisect_left
+from itertools import accumulate
 from typing import Protocol
 
-from trimtab.data.content import Message, Messages
+from trimtab.data.content import Message, Messages, role_of, without_reasoning
 
 SYSTEM_ROLES = ("system", "developer")
 
@@ -25,9 +26,9 @@ def shortened(codec: Spelling, prompt: Messages, limit: int) -> Messages:
 
     if excess(prompt) <= 0:
         return prompt
-    starts = [place for place, turn in enumerate(prompt) if turn["role"] == "user"] or [0]
-    first = bisect_left(starts, True, hi=len(starts) - 1, key=lambda start: excess(_from(prompt, start)) <= 0)
-    kept = _from(prompt, starts[first])
+    starts = [place for place, turn in enumerate(prompt) if role_of(turn) == "user"] or [0]
+    first = bisect_left(starts, True, hi=len(starts) - 1, key=lambda start: excess(since(prompt, start)) <= 0)
+    kept = since(prompt, starts[first])
     texts = [codec.ids(turn["content"]) for turn in kept]
     cap, cut = max(map(len, texts)), kept
     while cap > 1 and (tokens := excess(cut)) > 0:
@@ -36,7 +37,14 @@ def shortened(codec: Spelling, prompt: Messages, limit: int) -> Messages:
     return cut
 
 
-def _from(prompt: Messages, start: int) -> Messages:
+def reaches(codec: Spelling, turns: Messages, limit: int) -> list[int]:
+    """Return for each turn the start of an exchange so far back that nothing before it fits in `limit` tokens."""
+    lengths = [0, *accumulate(len(codec.ids(without_reasoning(turn["content"]))) + 1 for turn in turns)]
+    starts = [0, *(place for place, turn in enumerate(turns) if role_of(turn) == "user")]
+    return [starts[max(0, bisect_left(starts, end - limit, key=lengths.__getitem__) - 1)] for end in lengths[:-1]]
+
+
+def since(prompt: Messages, start: int) -> Messages:
     """Return the turns from `start` on, after the system turns and with the tools."""
     first, *rest = [turn for turn in prompt[:start] if turn["role"] in SYSTEM_ROLES] + prompt[start:]
     return [first | {"tools": prompt[0]["tools"]} if "tools" in prompt[0] else first, *rest]

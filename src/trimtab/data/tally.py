@@ -21,7 +21,9 @@ PLACES = 10
 REMARKS = {
     "truncated": "were cut to fit data.max_length, or to leave the model room for a response",
     "no_prompt": "have no prompt; if it is in a column of another name, set data.columns: {prompt: NAME}",
-    "unrendered": "hold tools, reasoning or a system turn that the chat template leaves out; see data.chat_template",
+    "unread": "have messages with fields that trimtab does not read: {fields}",
+    "unrendered": "have messages with fields that the chat template leaves out: {fields}; see data.chat_template",
+    "trailing": "go on after their last answer; those turns are not used",
     "odd_role": "have a message whose role is not system, user, assistant or tool; it reaches the template as it is",
     "odd_spaces": "part most words with non-breaking spaces, which give other tokens than spaces do; they are kept",
     "reasoning": "hold reasoning, which is removed before a reward model reads them",
@@ -30,6 +32,8 @@ REMARKS = {
     "duplicates": "repeat an earlier comparison, and count twice",
     "contradictions": "contradict an earlier comparison of the same responses; both are kept",
 }
+# Few templates write these, since a result follows its call. So they are counted, but draw no warning.
+LINKS = {"tool_calls.id", "tool_call_id", "tool name"}
 
 _PROMPT_WORDS = re.compile(
     r"(?<![a-z])(system|context|history|instruction|input|prompt|question|query|problem|passage|paragraph|document"
@@ -93,6 +97,7 @@ class Tally:
     dropped: Counter[str] = field(default_factory=Counter)
     left_out: Counter[str] = field(default_factory=Counter)  # what is dropped, but is no row of data
     remarked: Counter[str] = field(default_factory=Counter)
+    fields: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))  # lost ones, by remark
     places: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
     def keep(self, row: Row, parsed: Any, length: int, *remarks: str | bool | None) -> None:
@@ -102,13 +107,18 @@ class Tally:
         if self.survey:
             self.survey.note(row)
             remarks = (*remarks, _has_odd_spaces(parsed) and "odd_spaces")
+        for remark, names in (("unread", row.unread if self.survey else ()), ("unrendered", row.unrendered)):
+            if names and len(self.fields[remark]) < MAX_COLUMNS:
+                self.fields[remark].update(row.field_names.get(name, name) for name in sorted(names))
+            remarks = (*remarks, not LINKS.issuperset(names) and remark)
         for remark in filter(None, dict.fromkeys([*remarks, *(row.remarks if self.survey else ())])):
             self._count(self.remarked, str(remark), row)
 
     def drop(self, row: Row, reason: str) -> None:
         if self.survey:
             self.survey.note(row)
-        self._count(self.dropped, reason, row)
+        # Many of a tree's questions have one reply or none, which is no fault of the file.
+        self._count(self.left_out if row.tree else self.dropped, reason, row)
 
     def leave_out(self, row: Row, reason: str) -> None:
         self._count(self.left_out, reason, row)
@@ -128,12 +138,16 @@ class Tally:
         if reasons:
             log.warning("%s: of %d rows, dropped %s.", self.name, total, reasons)
         for remark, count in self.remarked.items():
-            first = self.places[remark][0]
-            log.warning("%s: %d of %d rows %s (first at %s).", self.name, count, rows, REMARKS[remark], first)
+            first, what = (
+                self.places[remark][0],
+                REMARKS[remark].replace("{fields}", _listed(self.fields.get(remark, {}))),
+            )
+            log.warning("%s: %d of %d rows %s (first at %s).", self.name, count, rows, what, first)
         return {
             "rows": rows,
             "dropped": dict(dropped),
             **{remark: self.remarked[remark] for remark in (*self.remarks, *self.remarked)},
+            **{f"{remark}_fields": dict(names) for remark, names in self.fields.items()},
             "places": dict(self.places),
             "tokens": {f"p{share}": self._percentile(share) for share in (50, 90, 99, 100)},
             "example": self.example,
@@ -151,6 +165,10 @@ class Tally:
         lengths, wanted = sorted(self.lengths), share * self.lengths.total() / 100
         reached = accumulate(self.lengths[length] for length in lengths)
         return next(length for length, count in zip(lengths, reached, strict=True) if count >= wanted)
+
+
+def _listed(fields: dict[str, int]) -> str:
+    return ", ".join(f"{name} in {count}" for name, count in islice(fields.items(), 20)) + ", ..." * (len(fields) > 20)
 
 
 def _has_odd_spaces(parsed: Any) -> bool:
@@ -172,6 +190,9 @@ def reading_lines(report: dict[str, Any]) -> Iterator[str]:
         for column, fate in report["columns"].items():
             by_fate.setdefault(fate, []).append(column)
         yield "columns: " + "; ".join(f"{', '.join(columns)} -> {fate}" for fate, columns in by_fate.items())
+    for remark, fate in (("unread", "trimtab does not read"), ("unrendered", "the chat template leaves out")):
+        if fields := report.get(f"{remark}_fields"):
+            yield f"fields of messages that {fate}, with their rows: {_listed(fields)}"
     if removed := report.get("removed"):
         yield f"reasoning that the model does not read, for example: {removed[:300]!r}"
 
