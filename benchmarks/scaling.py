@@ -1,13 +1,22 @@
-"""The time and peak memory of `tokenize` and `cache-rewards` on some rows, and on ten times as many."""
+"""The time and peak memory of `tokenize` and `cache-rewards` on some rows, and on ten times as many.
+
+Also the processor time to tokenise one dialogue, and one with ten times the turns.
+"""
 
 import json
 import tempfile
+import timeit
 from pathlib import Path
+from time import process_time
 
 from benchmarks.timing import peak_bytes
 from benchmarks.training_memory import alone
+from tests.data.chat_families import FAMILIES, codec_of
 from tests.project import Project, pairs, texts
 from tests.tiny import save_model
+from trimtab.config.data import Data
+from trimtab.data.demonstrations import write_demonstrations
+from trimtab.data.sources import Sources
 
 
 def measure(stage: str, rows: int, model: Path) -> tuple[float, float]:
@@ -30,7 +39,27 @@ def run_until(project: Project, stage: str) -> tuple[float, float]:
     return project.stages("--until", stage)[stage]["seconds"], peak_bytes() / 2**20
 
 
+def dialogue_seconds(family: str, turns: int, max_length: int) -> float:
+    """The least processor time of five, from the file to the table of tokens."""
+    roles = ("user", "assistant") * (turns // 2)
+    messages = [{"role": role, "content": f"This is turn {n}, of a few words."} for n, role in enumerate(roles)]
+    with tempfile.TemporaryDirectory() as name:
+        folder, codec = Path(name), codec_of(FAMILIES[family])
+        (folder / "rows.jsonl").write_text(json.dumps({"messages": messages}))
+        data = Data(demonstrations=str(folder / "rows.jsonl"), max_length=max_length, validation_share=0.1)
+        timer = timeit.Timer(lambda: write_demonstrations(data, Sources(folder, ""), codec, folder), timer=process_time)
+        return min(timer.repeat(5, 1))
+
+
+def dialogues() -> None:
+    # Qwen3's template makes a row of each answer, so only a limit on their length keeps the tokens linear.
+    for family, max_length in (("Qwen2.5", 100_000), ("GLM-4.5", 100_000), ("Qwen3", 256)):
+        short, long = (dialogue_seconds(family, turns, max_length) for turns in (40, 400))
+        print(f"{family}: 40 turns take {short:.3f} s. Ten times as many take {long / short:.1f} times the time.")
+
+
 def main() -> None:
+    dialogues()
     with tempfile.TemporaryDirectory() as folder:
         model = save_model(Path(folder))
         for stage, rows in (("cache-rewards", 20_000), ("tokenize", 100_000)):

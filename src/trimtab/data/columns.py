@@ -77,7 +77,7 @@ class Columns:
         given = set(filter(None, self.renamed.values()))
         self.containers = {name.partition(".")[0] for name in names | given if "." in name}
         self.inner_names = sorted(name for name in names | given if "." in name)
-        self.known = (names | self.containers) - _COMMON_WORDS | given
+        self.known = (names | self.containers | {"thread"}) - _COMMON_WORDS | given
         self.text_columns = {name for role in _TEXT_ROLES for name in (*COLUMN_NAMES[role], self.renamed.get(role))}
         self._match = lru_cache(256)(self._best_layout)
 

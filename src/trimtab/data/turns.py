@@ -42,13 +42,14 @@ class Demonstration(NamedTuple):
 
 def encode_turn(codec: Codec, prompt: Content, response: Response, is_finished: bool = True) -> Turn:
     """Encode a prompt and its response, which continues any prefill. One that was cut off gets no end token."""
-    ids, trained = encode_response(codec, prompt, response, is_finished)
+    unmarked = response if isinstance(response, str) else response | {"weight": 1}
+    ids, trained = encode_response(codec, prompt, unmarked, is_finished)
     first = [*trained, True].index(True)
     return Turn(ids[:first], ids[first:])
 
 
 def encode_response(codec: Codec, prompt: Content, response: Response, is_finished: bool = True) -> Demonstration:
-    """`encode_turn`, as one row. Of a response with several turns, only the assistant's earn loss."""
+    """`encode_turn`, as one row. Of a response's turns, only the assistant's earn loss, unless they are marked."""
     prompt, [response] = codec.exchange_as_read(prompt, [response])
     if prefill_of(prompt) is not None and isinstance(response, str):
         row = _as_row(Turn(codec.encode(prompt), codec.ids(response) + end_of_turn(codec)[:1]))
@@ -106,7 +107,7 @@ def _rows_from_last(codec: Codec, turns: Messages, limit: int | None) -> Iterato
             needed = oldest()[place] if row.ids else 0
             turn = _chat_turn(codec, since(turns[:place], needed), turns[place], roles[place + 1])
             found, ids = len(turn.prompt), turn.prompt + turn.response
-            if row.ids[: len(ids)] != ids:
+            if needed != first or row.ids[: len(ids)] != ids:
                 if row.ids:
                     yield since(turns[:later], first), row
                 row, first = Demonstration(ids, [False] * len(ids)), needed
