@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trimtab.config.data import Data
 from trimtab.data.codec import Codec
-from trimtab.data.content import Content, Response, as_message, shared_length, without_reasoning
+from trimtab.data.content import Content, Response, as_context, is_empty, shared_length, turns_of, without_reasoning
 from trimtab.data.leaks import aliases
 from trimtab.data.records import Preference, Reader
 from trimtab.data.repeats import Repeats
@@ -19,13 +19,27 @@ from trimtab.data.sources import DataFile, Sources
 from trimtab.data.tally import Report, Tally
 from trimtab.data.token_tables import COMPARISONS, TableWriter
 from trimtab.data.truncation import Fitted, fit, fit_comparison, leaving_room
-from trimtab.data.turns import Demonstration, encode_turn, is_partly_unrendered, marked
+from trimtab.data.turns import NOT_LEARNED, Demonstration, check_thinking, encode_response, marked
+from trimtab.data.unrendered import unrendered_fields
 from trimtab.errors import InputError
 
 log = logging.getLogger(__name__)
 
 COMPARISON_REMARKS = ("truncated", "no_prompt", "duplicates", "contradictions")
 ONLY_REASONING = "responses that differ only in their reasoning, which is removed before a reward model reads them"
+
+
+class Round(NamedTuple):
+    """One comparison, cut to the limit."""
+
+    fitted: Fitted
+    best: list[int]
+    trained: list[list[bool]]  # for each tail
+
+    @classmethod
+    def of(cls, fitted: Fitted, best: list[int], rivals: list[Demonstration]) -> "Round":
+        start, pairs = fitted.lost + len(fitted.shared), zip(rivals, fitted.tails, strict=True)
+        return cls(fitted, best, [rival.trained[start : start + len(tail)] for rival, tail in pairs])
 
 
 @dataclass
@@ -81,55 +95,63 @@ class ComparisonWriter:
             with blaming(row):
                 turns, answers = self.codec.exchange_as_read(prompt, responses)
                 sequences, prompt_length = self._encoded(row, turns, answers)
-                length = max(map(len, sequences))
+                length = max(len(each.ids) for each in sequences)
                 if (shorter := leaving_room(self.codec, turns, length, self.data.max_length)) != turns:
                     sequences, prompt_length = self._encoded(row, shorter, answers)
-                unrendered = is_partly_unrendered(self.codec, turns, answers) and "unrendered"
+                row.unrendered = unrendered_fields(self.codec.chat, as_context(turns), answers)
+            if not all(any(each.trained) for each in sequences):
+                tally.drop(row, NOT_LEARNED)
+                continue
             fitted = self._fitted(Preference(turns, answers, preference.grades), sequences, prompt_length)
             reasoning = "" if self.policy_data else next(filter(None, map(_reasoning, responses)), "")
             tally.removed = tally.removed or reasoning
             if not fitted:
                 is_hidden = reasoning and len(set(grades)) > 1 and any(each != responses[0] for each in responses)
                 tally.drop(row, ONLY_REASONING if is_hidden else "identical or tied responses")
-            elif any(_hides_the_best(*each) for each in fitted):
+            elif any(map(_hides_the_best, fitted)):
                 tally.drop(row, "responses that differ only past max_length")
             else:
-                cut = (shorter != turns or any(each.truncated for each, _ in fitted)) and "truncated"
+                cut = (shorter != turns or any(each.fitted.truncated for each in fitted)) and "truncated"
                 repeat = repeats.note(prompt, list(map(str, responses)), preference.grades)
                 bare = is_feedback and not prompt and "no_prompt"
-                remarks = (cut, bare, unrendered, reasoning and "reasoning", repeat)
+                remarks = (cut, bare, reasoning and "reasoning", repeat)
                 tally.keep(row, preference._asdict(), length, *remarks)
-                tally.rendered = tally.rendered or self._rendered(fitted[0][0], prompt_length)
-                yield exchange, held, [_as_row(*each, prompt_length) for each in fitted]
+                tally.rendered = tally.rendered or self._rendered(fitted[0].fitted, sequences[0])
+                yield exchange, held, [_as_row(each, prompt_length) for each in fitted]
 
-    def _encoded(self, row: Row, prompt: Content, responses: Sequence[Response]) -> tuple[list[list[int]], int]:
+    def _encoded(self, row: Row, prompt: Content, responses: Sequence[Response]) -> tuple[list[Demonstration], int]:
         """Return each response's whole sequence, and the place of the first token that earns loss in the first."""
         ended = zip(responses, _finished(row, len(responses)), strict=True)
         if self.policy_data:
-            turns = [encode_turn(self.codec, prompt, response, is_finished) for response, is_finished in ended]
-            return [turn.prompt + turn.response for turn in turns], len(turns[0].prompt)
+            check_thinking(self.codec, as_context(prompt), responses)
+            rows = [encode_response(self.codec, prompt, response, is_finished) for response, is_finished in ended]
+            return rows, [*rows[0].trained, True].index(True)
         sequences = [self.codec.scored_ids(prompt, response, is_finished) for response, is_finished in ended]
-        return sequences, shared_length([self.codec.encode(prompt), sequences[0][:-1]])
+        rows = [Demonstration(ids, [True] * len(ids)) for ids in sequences]  # a reward model reads every token
+        return rows, shared_length([self.codec.encode(prompt), sequences[0][:-1]])
 
-    def _fitted(
-        self, preference: Preference, sequences: list[list[int]], prompt_length: int
-    ) -> list[tuple[Fitted, list[int]]]:
-        """Return the comparisons that a row makes, cut to the limit, each with the indexes of its best responses."""
+    def _fitted(self, preference: Preference, sequences: list[Demonstration], prompt_length: int) -> list[Round]:
+        """Return the comparisons that a row makes."""
         codec, limit, is_chat = self.codec, self.data.max_length, not isinstance(preference.prompt, str)
         if self.data.feedback:
-            [ids], [grade] = sequences, preference.grades
-            return [(fit(codec, ids[:prompt_length], [ids[prompt_length:]], limit, is_chat), [0] * int(grade))]
-        rounds = _rounds(sequences, preference)
-        return [(fit_comparison(codec, rivals, limit, is_chat), best) for rivals, best in rounds]
+            [(ids, _)], [grade] = sequences, preference.grades
+            fitted = fit(codec, ids[:prompt_length], [ids[prompt_length:]], limit, is_chat)
+            return [Round.of(fitted, [0] * int(grade), sequences)]
+        return [
+            Round.of(fit_comparison(codec, [each.ids for each in rivals], limit, is_chat), best, rivals)
+            for rivals, best in _rounds(sequences, preference)
+        ]
 
-    def _rendered(self, fitted: Fitted, prompt_length: int) -> str:
+    def _rendered(self, fitted: Fitted, whole: Demonstration) -> str:
         """Return the first response after its prompt, as the model reads them once they are cut."""
         ids = fitted.shared + fitted.tails[0]
-        first = prompt_length - fitted.lost if self.policy_data else len(ids)  # a reward model has no loss by token
-        return marked(self.codec, Demonstration(ids, [place >= first for place in range(len(ids))]))
+        trained = whole.trained[fitted.lost :][: len(ids)]
+        # A reward model has no loss by token.
+        return marked(self.codec, Demonstration(ids, trained if self.policy_data else [False] * len(ids)))
 
 
-def _as_row(fitted: Fitted, best: list[int], prompt_length: int) -> dict[str, Any]:
+def _as_row(round_: Round, prompt_length: int) -> dict[str, Any]:
+    fitted, best, trained = round_
     common = len(fitted.shared) - (prompt_length - fitted.lost)
     # At least one token stays the prompt, even if a cut has taken all of the real one.
     return {
@@ -137,12 +159,13 @@ def _as_row(fitted: Fitted, best: list[int], prompt_length: int) -> dict[str, An
         "tails": fitted.tails,
         "best": best,
         "common": max(0, min(common, len(fitted.shared) - 1)),
+        "trained": None if all(map(all, trained)) else trained,
     }
 
 
 def _lack(responses: Sequence[Response], is_feedback: bool) -> str | None:
     if is_feedback:
-        return None if str(responses[0]).strip() else "empty response"
+        return "empty response" if is_empty(responses[0]) else None
     return None if responses[1:] else "having only one response" if responses else "having no response"
 
 
@@ -156,22 +179,26 @@ def _finished(row: Row, count: int) -> list[bool]:
 
 
 def _reasoning(response: Response) -> str:
-    message = as_message(response)
-    return message.get("reasoning_content") or message["content"].removesuffix(without_reasoning(message["content"]))
+    return "".join(
+        turn.get("reasoning_content") or turn["content"].removesuffix(without_reasoning(turn["content"]))
+        for turn in turns_of(response)
+    )
 
 
-def _rounds(sequences: list[list[int]], preference: Preference) -> list[tuple[list[list[int]], list[int]]]:
+def _rounds(sequences: list[Demonstration], preference: Preference) -> list[tuple[list[Demonstration], list[int]]]:
     """Best-of-k comparisons: the best against all, then the next best against the rest (Plackett-Luce)."""
     left, rounds = list(zip(sequences, preference.grades, strict=True)), []
     while left:
         top = max(grade for _, grade in left)
-        winners = [ids for ids, grade in left if grade == top]  # a copy of a winner is as good as it is
-        rivals, left = [ids for ids, _ in left], [(ids, grade) for ids, grade in left if ids not in winners]
+        winners = [each.ids for each, grade in left if grade == top]  # a copy of a winner is as good as it is
+        rivals, left = [each for each, _ in left], [(each, grade) for each, grade in left if each.ids not in winners]
         if left:
-            rounds.append((rivals, [index for index, ids in enumerate(rivals) if ids in winners]))
+            rounds.append((rivals, [index for index, each in enumerate(rivals) if each.ids in winners]))
     return rounds
 
 
-def _hides_the_best(fitted: Fitted, best: list[int]) -> bool:
-    winners = [fitted.tails[index] for index in best]
-    return any(tail in winners for index, tail in enumerate(fitted.tails) if index not in best)
+def _hides_the_best(round_: Round) -> bool:
+    """Return whether the cut has left a loser the same as a winner, or a response with no token that counts."""
+    (_, tails, *_), best, trained = round_
+    winners = [tails[index] for index in best]
+    return any(tail in winners for index, tail in enumerate(tails) if index not in best) or not all(map(any, trained))

@@ -1,13 +1,12 @@
 """Read, check, split and tokenise the demonstrations that `sft` learns from."""
 
 import logging
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from trimtab.config.data import Data
 from trimtab.data.codec import Codec
-from trimtab.data.content import Content
+from trimtab.data.content import Content, is_empty, is_learned, turns_of
 from trimtab.data.records import Reader
 from trimtab.data.roles import Part, Roles
 from trimtab.data.rows import blaming
@@ -15,7 +14,8 @@ from trimtab.data.sources import Sources
 from trimtab.data.tally import Report, Tally
 from trimtab.data.token_tables import DEMONSTRATIONS, Split, TableWriter
 from trimtab.data.truncation import fit, leaving_room
-from trimtab.data.turns import Demonstration, encode_dialogue, is_partly_unrendered, marked
+from trimtab.data.turns import NOT_LEARNED, Demonstration, check_thinking, dialogue_rows, marked
+from trimtab.data.unrendered import unrendered_fields
 
 log = logging.getLogger(__name__)
 
@@ -38,40 +38,38 @@ def _write(roles: Roles, part: Part, codec: Codec, train: TableWriter, validatio
     tally, held_count = Tally(f"data.{part.name}", survey=roles.reader.survey(part.files)), 0
     for exchange, held in roles.sided(part, tally):
         row, prompt, [response], _ = exchange
-        if not str(response).strip():
+        if is_empty(response) and is_learned(turns_of(response)[-1]):
             tally.drop(row, "empty response")
             continue
         with blaming(row):
             turns, [answer] = codec.exchange_as_read(prompt, [response])
-            whole = encode_dialogue(codec, turns, answer)
-            unrendered = is_partly_unrendered(codec, turns, [answer]) and "unrendered"
-            fitted = [_fit(codec, each, turns, roles.data.max_length) for each in whole]
+            check_thinking(codec, turns, [answer])
+            row.unrendered = unrendered_fields(codec.chat, turns, [answer])
+            rows = dialogue_rows(codec, turns, answer, min(roles.data.max_length, codec.context))
+            whole = [each for _, each in rows]
+            fitted = [_fit(codec, each, lead, roles.data.max_length) for lead, each in rows]
+        if not rows:
+            tally.drop(row, NOT_LEARNED)
+            continue
         held_count += held
         for each in fitted:
             (validation if held else train).add(**each._asdict(), prompt_id=roles.key(exchange))
-        remarks = (fitted != whole and "truncated", unrendered)
-        tally.keep(row, {"prompt": prompt, "response": response}, max(len(each.ids) for each in whole), *remarks)
+        cut = fitted != whole and "truncated"
+        tally.keep(row, {"prompt": prompt, "response": response}, max(len(each.ids) for each in whole), cut)
         tally.rendered = tally.rendered or marked(codec, fitted[-1])
     return tally.close(roles.data.max_dropped_share) | {"held_out": held_count}
 
 
-def _fit(codec: Codec, row: Demonstration, prompt: Content, limit: int) -> Demonstration:
-    """Cut a row to the limit. It loses the start of what precedes its first answer, and its own end."""
+def _fit(codec: Codec, row: Demonstration, lead: Content, limit: int) -> Demonstration:
+    """Cut a row to the limit. It loses the start of the `lead` to its first answer, and its own end."""
     if len(row.ids) <= min(limit, codec.context):
         return row
-    first, is_chat = row.trained.index(True), not isinstance(prompt, str)
+    first, is_chat = row.trained.index(True), not isinstance(lead, str)
     before = row.ids[:first]
-    if lead := next((turns for turns in _leads(prompt) if codec.encode(turns) == before), None):
+    if is_chat and codec.encode(lead) == before:
         before = codec.encode(leaving_room(codec, lead, len(row.ids), limit))
     kept, [rest], *_ = fit(codec, before, [row.ids[first:]], limit, is_chat)
     return Demonstration(kept + rest, [False] * len(kept) + row.trained[first : first + len(rest)])
-
-
-def _leads(prompt: Content) -> Iterator[Content]:
-    """Yield what comes before each answer of a dialogue."""
-    if not isinstance(prompt, str):
-        yield from (prompt[:place] for place, turn in enumerate(prompt) if place and turn["role"] == "assistant")
-        yield prompt
 
 
 def read_demonstrations(data: Data, sources: Sources, codec: Codec, for_checks: bool = False) -> Split:

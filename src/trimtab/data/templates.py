@@ -51,14 +51,6 @@ class ChatTemplate:
         next_role = "tool" if next_role == "tool" or (not next_role and "tool_calls" in answer) else "user"
         return before, text.removesuffix(self._dialogue_end) + self._next_tags[next_role]
 
-    def check_thinking(self, answers: Messages) -> None:
-        """Refuse to teach reasoning where the generation prompt has already closed it."""
-        if any(map(reasoning_of, answers)) and (switch := self._thinking_switch):
-            raise InputError(
-                "it holds reasoning, but the chat template has thinking switched off. "
-                f"Set data.chat_template_args: {{{switch}: true}}, or remove the reasoning."
-            )
-
     @cached_property
     def opened_reasoning(self) -> str:
         """The `<think>` that ends the generation prompt, with any line break after it. Empty if there is none."""
@@ -115,7 +107,7 @@ class ChatTemplate:
         return stored.rpartition(PROBE[0]["content"])[2].count(END_THINK) > 1
 
     @cached_property
-    def _thinking_switch(self) -> str | None:
+    def thinking_switch(self) -> str | None:
         """The template's argument that switches thinking on, if it is off."""
         prompt = self.render(PROBE, True)
         switches = [

@@ -15,12 +15,20 @@ from trimtab.data.split import is_for_gate, set_aside
 
 T = TypeVar("T")
 
-IDS = pa.list_(pa.int32())
+IDS, MASK = pa.list_(pa.int32()), pa.list_(pa.bool_())
 KEY = {"prompt_id": pa.int64()}  # the row's `split_key`
 COMPARISONS = pa.schema(
-    {"shared": IDS, "tails": pa.list_(IDS), "best": IDS, "common": pa.int32(), "aliases": pa.list_(pa.int64())} | KEY
+    {
+        "shared": IDS,
+        "tails": pa.list_(IDS),
+        "best": IDS,
+        "common": pa.int32(),
+        "trained": pa.list_(MASK),
+        "aliases": pa.list_(pa.int64()),
+    }
+    | KEY
 )
-DEMONSTRATIONS = pa.schema({"ids": IDS, "trained": pa.list_(pa.bool_())} | KEY)
+DEMONSTRATIONS = pa.schema({"ids": IDS, "trained": MASK} | KEY)
 # The prompt and its columns are JSON.
 PROMPTS = pa.schema({"prompt": pa.string(), "ids": IDS, "held_out": pa.bool_(), "columns": pa.string()} | KEY)
 TEXTS = pa.schema(

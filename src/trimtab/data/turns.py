@@ -19,6 +19,7 @@ from trimtab.data.content import (
     as_message,
     is_learned,
     prefill_of,
+    reasoning_of,
     shared_length,
     standard,
     turns_of,
@@ -26,7 +27,9 @@ from trimtab.data.content import (
 from trimtab.data.shortening import reaches, since
 from trimtab.data.templates import open_tag
 from trimtab.data.unrendered import unrendered_fields
+from trimtab.errors import InputError
 
+NOT_LEARNED = "having no answer that is learned"
 NEARBY = 2  # the earlier answers that are rendered with one, to find its place in a long dialogue
 
 
@@ -75,6 +78,18 @@ def dialogue_rows(
     if isinstance(prompt, str):
         return [(prompt, _as_row(_plain_turn(codec, prompt, as_message(response)["content"])))]
     return list(_rows_from_last(codec, standard([*prompt, *turns_of(response)]), limit))[::-1]
+
+
+def check_thinking(codec: Codec, prompt: Content, responses: Sequence[Response]) -> None:
+    """Refuse to teach reasoning where the generation prompt has already closed it."""
+    if isinstance(prompt, str):
+        return
+    turns = [*prompt, *(turn for each in responses for turn in turns_of(each))]
+    if any(map(reasoning_of, filter(is_learned, turns))) and (switch := codec.chat.thinking_switch):
+        raise InputError(
+            "it holds reasoning, but the chat template has thinking switched off. "
+            f"Set data.chat_template_args: {{{switch}: true}}, or remove the reasoning."
+        )
 
 
 def end_of_turn(codec: Codec) -> list[int]:

@@ -29,6 +29,7 @@ class Comparison(NamedTuple):
     tails: list[list[int]]
     best: list[int]  # several, if they tie for first place
     common: int = 0  # how many of the shared tokens follow the prompt
+    trained: list[list[bool]] | None = None  # which tokens of each tail the policy wrote, if a tool or a user wrote any
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ class Comparisons(Batch):
         """One trajectory a response. Tokens that start all of a row's responses cancel out, and earn no loss."""
         rows = [(row, len(row.shared) - row.common, tail) for row in self.rows for tail in row.tails]
         tokens, mask = pad([row.shared[end:] + tail for row, end, tail in rows], device)
-        differing, _ = pad([[0] * row.common + [1] * len(tail) for row, _, tail in rows], device)
+        marks = [(row, each) for row in self.rows for each in row.trained or ([True] * len(t) for t in row.tails)]
+        differing, _ = pad([[False] * row.common + each for row, each in marks], device)
         prompts = [Prompt("", row.shared[:end]) for row, end, _ in rows]
         return Trajectories(prompts, tokens, mask, sampled=differing.bool())
 
