@@ -249,7 +249,7 @@ def test_validate_accounts_for_every_row(project):
     )
     assert data["validation"]["rows"] == 4
     assert f"1 dropped for empty response: {where} 24" in project("validate").out
-    project("run", "--set", "data.max_dropped_share=0.05").refused("too many of its 25 rows", "line 23")
+    project("run", "--set", "data.max_dropped_share=0.05").refused("too many of its 24 rows", "line 23")
 
 
 def test_clean_spacing():

@@ -11,8 +11,12 @@ from collections import Counter
 import pytest
 import yaml
 
+from tests.data.chat_families import FAMILIES, codec_of
+from tests.data.conversations import LAYOUTS, conversation
 from tests.data.files import FORMATS, json_lines, saved
 from tests.data.samples import assistant, user, written
+from tests.data.test_trajectories import ASKED, BAD, GOOD
+from tests.data.test_trees import EXPORTS
 from tests.data.test_turns import OPENAI, SHAREGPT
 from tests.project import ROOT
 from trimtab.config.reading import read_config
@@ -27,6 +31,9 @@ OTHERS = [
     [{"prompt": [user("we"), assistant("So:")], "reward_model": {"ground_truth": 4}, "completion": "a", "label": 0}],
     [{"instruction": "a", "input": "b", "output": "c", "history": [["d", "e"]], "system": "f"}],
     [{"question": "a", "context": ["b"], "text": "c", "reward": 1}],
+    [{"prompt": ASKED, "chosen": GOOD, "rejected": BAD, "completion": GOOD}],
+    *([layout(conversation(random.Random(2), 2))] for layout in LAYOUTS),
+    *EXPORTS.values(),
 ]
 VALUES = [
     *(None, True, 0, -1, 2, 0.5, 10**400, 1e308, float("nan"), float("inf")),
@@ -134,10 +141,10 @@ def test_damaged_files(tmp_path, name):
 def test_odd_rows_are_tokenised_or_refused(prepare, plain_codec, chat_codec, tmp_path, key):
     rng, outcomes = random.Random(key), Counter()
     for _ in range(60 * SCALE):
-        rows = rng.choice(PAIRS if key == "preferences" or rng.random() < 0.4 else OTHERS)
+        rows = rng.choice(PAIRS if rng.random() < (0.8 if key == "preferences" else 0.3) else OTHERS)
         content = json_lines([with_odd_value(rng, row) for row in rows])
         settings = {
-            "codec": rng.choice([plain_codec, chat_codec, chat_codec]),
+            "codec": rng.choice([plain_codec, chat_codec, codec_of(rng.choice([*FAMILIES.values()]))]),
             "policy_data": rng.choice([None, "preferences"]),
             "as_chat": rng.choice(["template", True, False]),
             "max_length": rng.choice([4, 24, 96]),

@@ -67,7 +67,9 @@ def test_fields_that_trimtab_does_not_read_are_counted_and_named(learned):
 
 def test_a_field_that_the_template_names_reaches_it(learned):
     family = Family(VERBATIM.template.replace("{{ m.content }}", "{{ m.tool_plan }}{{ m.content }}"), "<|end|>")
-    report = learned(corrected({"tool_plan": "Look. ", "role_name": "x"}, {"function": "x"}), family=family)
+    report = learned(
+        corrected({"tool_plan": "Look. ", "role_name": "x", "tool_calls": []}, {"function": "x"}), family=family
+    )
     assert report["answers"] == ["Look. wrong", "right"]
     assert (report["unread_fields"], report["unrendered_fields"]) == ({"role_name": 1}, {"function": 1})
 

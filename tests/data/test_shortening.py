@@ -54,7 +54,8 @@ def test_every_kind_of_data_is_cut_so(prepare, chat_codec, kind, prompt):
     answers = {"chosen": "it was good " * 30, "rejected": "it was bad"}
     cells = {"prompts": {}, "demonstrations": {"response": "good"}, "texts": {"response": "good"}}.get(kind, answers)
     key, policy_data = ("preferences", "preferences") if kind == "policy" else (kind, None)
-    report = prepare(key, [{"prompt": prompt} | cells], codec=chat_codec, policy_data=policy_data, max_length=94)
+    settings = {"policy_data": policy_data, "max_length": 94, "validation_share": 1e-9}
+    report = prepare(key, [{"prompt": prompt} | cells], codec=chat_codec, **settings)
     assert report["truncated"] == report["rows"]
     for row in report["table"]:
         ids = row["shared"] + row["tails"][0] if "shared" in row else row.get("ids") or row["input_ids"]

@@ -7,6 +7,8 @@ tool_call_id, name  which call a tool's turn answers, and who speaks
 weight              0 for an answer that is context only, and else absent
 tools               the row's tools, in its first message
 steps               in a response's last message, its earlier turns: calls, their results and so on
+
+Any other field is one that the chat template names.
 """
 
 from collections.abc import Sequence
@@ -21,6 +23,7 @@ Response = str | Message  # a message where it has more than text
 
 THINK, END_THINK = "<think>", "</think>"
 PROBE: Messages = [{"role": "user", "content": "Question"}]  # rendered to find out how a chat template behaves
+FIELDS = {"role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name", "weight", "tools", "steps"}
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought")
 # A message keeps these roles as they were written, since the ids of prompts that stored models hold were made of them.
 OTHER_ROLES = {
@@ -75,7 +78,7 @@ def is_empty(response: Response) -> bool:
 
 
 def role_of(turn: Message) -> str:
-    return OTHER_ROLES.get(turn["role"], turn["role"])
+    return OTHER_ROLES.get(turn["role"]) or turn["role"]
 
 
 def standard(messages: Messages) -> Messages:

@@ -5,7 +5,17 @@ import re
 from typing import Any
 
 from trimtab.data.cells import checked_text, shown, structured
-from trimtab.data.content import END_THINK, OTHER_ROLES, REASONING_KEYS, Content, Message, Messages, role_of, thought
+from trimtab.data.content import (
+    END_THINK,
+    FIELDS,
+    OTHER_ROLES,
+    REASONING_KEYS,
+    Content,
+    Message,
+    Messages,
+    role_of,
+    thought,
+)
 from trimtab.data.formats.json_text import loads
 from trimtab.data.rows import MAX_COLUMNS, MAX_TURNS, Row, plain_name
 
@@ -23,6 +33,7 @@ _CALL = ("tool_call", "tool_use", "function_call")
 _RESULT = ("tool_result", "tool_response", "function_call_output")
 _CALL_IDS = ("call_id", "tool_call_id", "tool_use_id", "id")
 
+_EMPTY: tuple[object, ...] = ("", [], {})
 _ROLES = ("system", "developer", "user", "assistant", "tool", *SPEAKERS, *OTHER_ROLES)
 _SPELLED = re.compile(r"""\s*(\[\s*)?\{\s*['"]""")
 _SPEAKER = re.compile(rf"""['"](role|from)['"]:\s*['"]({"|".join(_ROLES)})['"]""", re.IGNORECASE)
@@ -130,8 +141,11 @@ class _MessageReader:
                 _extend(messages[-1], part)
         messages = [each for each in messages if each != role] or [role]
         extra = self._loss_mark(turn, role_of(role))
-        for key in [key for key in turn if re.search(rf"""[.'"]{re.escape(key)}\b""", template)]:
-            extra[key] = self._at(f".{key}")._json(turn.pop(key))
+        if turn.get("type") == "message":  # so it is, in OpenAI's Responses API
+            del turn["type"]
+        for key in [key for key in turn if key not in FIELDS and turn[key] not in _EMPTY]:
+            if re.search(rf"""[.'"]{re.escape(key)}\b""", template):
+                extra[key] = self._at(f".{key}")._json(turn.pop(key))
         self._leave(turn)
         return [each | extra if each["role"] == role["role"] else each for each in messages]
 
@@ -280,7 +294,7 @@ class _MessageReader:
 
     def _leave(self, fields: dict[str, Any], prefix: str = "") -> None:
         if len(self.row.unread) < MAX_COLUMNS:
-            self.row.unread |= {prefix + key for key, value in fields.items() if value not in ("", [], {})}
+            self.row.unread |= {prefix + key for key, value in fields.items() if value not in _EMPTY}
 
     def _at(self, step: str) -> "_MessageReader":
         return _MessageReader(self.row, self.path + step)

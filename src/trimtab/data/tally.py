@@ -107,10 +107,10 @@ class Tally:
         if self.survey:
             self.survey.note(row)
             remarks = (*remarks, _has_odd_spaces(parsed) and "odd_spaces")
-        for remark, names in (("unread", row.unread if self.survey else ()), ("unrendered", row.unrendered)):
-            if names and len(self.fields[remark]) < MAX_COLUMNS:
-                self.fields[remark].update(row.field_names.get(name, name) for name in sorted(names))
-            remarks = (*remarks, not LINKS.issuperset(names) and remark)
+        for loss, names in (("unread", row.unread if self.survey else ()), ("unrendered", row.unrendered)):
+            if names and len(self.fields[loss]) < MAX_COLUMNS:
+                self.fields[loss].update(row.field_names.get(name, name) for name in sorted(names))
+            remarks = (*remarks, not LINKS.issuperset(names) and loss)
         for remark in filter(None, dict.fromkeys([*remarks, *(row.remarks if self.survey else ())])):
             self._count(self.remarked, str(remark), row)
 

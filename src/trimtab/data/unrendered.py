@@ -10,6 +10,7 @@ from functools import lru_cache
 
 from trimtab.data.content import (
     END_THINK,
+    FIELDS,
     PROBE,
     THINK,
     Content,
@@ -24,7 +25,6 @@ from trimtab.data.content import (
 )
 from trimtab.data.templates import PROBE_TOOL, ChatTemplate
 
-_KNOWN = {"role", "content", "weight", "tools", "tool_calls", "reasoning_content", "name", "tool_call_id"}
 _MARKER = re.compile(r"Zq\d{7}")  # Mistral's templates want ids of nine letters and digits
 
 
@@ -39,7 +39,7 @@ def unrendered_fields(template: ChatTemplate, prompt: Content, responses: Sequen
         markers = _Markers()
         found = _rendered_markers(template, json.dumps(list(map(markers.put_in, turns))), bool(responses))
         missing |= {name for marker, name in markers.names if marker not in found}
-        for name in {name for turn in turns for name in turn} - _KNOWN:  # the template may check their values
+        for name in {name for turn in turns for name in turn} - FIELDS:  # the template may check their values
             without = [{key: value for key, value in turn.items() if key != name} for turn in turns]
             missing |= {name} if template.render(without, False) == template.render(turns, False) else set()
     return missing
