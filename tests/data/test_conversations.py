@@ -7,9 +7,14 @@ import pytest
 
 from tests.data.chat_families import FAMILIES, VERBATIM, codec_of
 from tests.data.conversations import LAYOUTS, TOOLS, conversation, for_template, hugging_face
+from tests.data.files import FORMATS, saved
+from tests.store.test_hub import NAME, data_set, hub  # noqa: F401
 from trimtab.data.records import Reader
 from trimtab.data.rows import Row
+from trimtab.data.sources import temporary_sources
 from trimtab.data.turns import encode_dialogue
+
+ASKED = {"role": "user", "content": "Well?"}
 
 
 def encoded(codec, cells):
@@ -50,11 +55,17 @@ def test_each_learned_answer_has_the_templates_own_tokens_and_follows_its_genera
         assert all(encoded(codec, layout(turns)) == rows for layout in rng.sample(LAYOUTS, 2))
 
 
-ASKED = {"role": "user", "content": "Well?"}
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_layout_gives_the_same_tokens_and_masks(layout):
-    rng, codec = random.Random(0), codec_of(VERBATIM)
-    for turns in (conversation(rng, rng.randrange(1, 4)) for _ in range(12)):
-        assert encoded(codec, layout(turns)) == encoded(codec, hugging_face(turns))
+def test_every_layout_in_every_container_gives_the_same_tokens_and_masks(tmp_path, data_set, layout):  # noqa: F811
+    rng, codec, reader = random.Random(layout.__name__), codec_of(VERBATIM), Reader({})
+
+    def read(files):
+        return [encode_dialogue(codec, *reader.demonstration(row)) for row in reader.rows(files)]
+
+    every = [conversation(rng, rng.randrange(1, 4)) for _ in range(8)]
+    wanted, rows = [encoded(codec, hugging_face(turns)) for turns in every], list(map(layout, every))
+    for name in ("lines.jsonl", "json-cells.csv", "table.parquet", "saved.arrow"):
+        assert read(saved(tmp_path, name, FORMATS[name](rows))) == wanted, name
+    data_set({"data/train.parquet": FORMATS["table.parquet"](rows)})
+    with temporary_sources("") as sources:
+        assert read(sources.data(NAME)) == wanted

@@ -61,8 +61,9 @@ def earlier_turns(fields: Fields, prompt: Content) -> Messages | None:
 
 def _system(row: Row, cell: Any) -> str | None:
     """Anthropic writes the system message as text blocks."""
-    if isinstance(cell, list) and cell and all(isinstance(each, dict) and each.get("type") == "text" for each in cell):
-        return read_messages(row, [{"role": "system", "content": cell}], "system")[0]["content"]
+    blocks = cell if row.separator is None else structured(row, cell)
+    if isinstance(blocks, list) and all(isinstance(each, dict) and each.get("type") == "text" for each in blocks):
+        return read_messages(row, [{"role": "system", "content": blocks}], "system")[0]["content"]
     return _passage(cell)
 
 
