@@ -60,6 +60,7 @@ def test_a_config_that_gives_the_text_a_role_reads_it_as_it_is(prepare):
     assert prepare("prompts", EXPORTS["messages"], columns={"prompt": "text"})["rows"] == len(EXPORTS["messages"])
 
 
-def test_a_reply_without_text_is_refused(prepare):
-    with pytest.raises(InputError, match="line 1: one of its Open Assistant messages has no text"):
-        prepare("demonstrations", [node("Where?", node("North.") | {"text": None})])
+@pytest.mark.parametrize(("field", "fault"), [({"text": None}, "has no text"), ({"role": "bot."}, "role is 'bot.'")])
+def test_a_malformed_reply_is_refused(prepare, field, fault):
+    with pytest.raises(InputError, match=f"line 1: .* {fault}"):
+        prepare("demonstrations", [node("Where?", node("North.") | field)])

@@ -86,8 +86,11 @@ class Columns:
 
         With `trees`, Open Assistant's messages become dialogues, unless the config gives their `text` a role.
         """
-        rows = read_rows(files, self.known)
-        for row in with_trees_unfolded(rows, tally) if trees and "text" not in self.renamed.values() else rows:
+        rows = self._data_rows(files, tally)
+        return with_trees_unfolded(rows, tally) if trees and "text" not in self.renamed.values() else rows
+
+    def _data_rows(self, files: Iterable["DataFile"], tally: Tally | None) -> Iterator[Row]:
+        for row in read_rows(files, self.known):
             if not (reason := self.not_data(row)):
                 yield row
             elif tally:

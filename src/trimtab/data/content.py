@@ -73,6 +73,12 @@ def turns_of(response: Response) -> Messages:
     return [*last.pop("steps", ()), last]
 
 
+def last_turn(prompt: Content, response: Response) -> tuple[Content, Response]:
+    """Move a response's earlier turns to its prompt."""
+    *steps, last = turns_of(response)
+    return prompt if isinstance(prompt, str) else prompt + steps, as_response([last])
+
+
 def is_empty(response: Response) -> bool:
     return not any(t["content"].strip() or t.keys() & {"tool_calls", "reasoning_content"} for t in turns_of(response))
 

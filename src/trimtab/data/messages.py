@@ -130,7 +130,7 @@ class _MessageReader:
         key, said = _take(turn, "content", "value", "text", "refusal")
         parts = self._fields(turn)
         if said is None and not any(part.keys() & {"tool_calls", "reasoning_content"} for part in parts):
-            raise self._error('has no content. Write it as {"role": "user", "content": "..."}.')
+            raise self._error('has no content. It needs a role and text: {"role": "user", "content": "..."}.')
         if said is not None:
             parts += self._at(f".{key}")._content(said, speaker, role_of(role))
         messages = [dict(role)]
@@ -268,7 +268,7 @@ class _MessageReader:
     def _text(self, fields: dict[str, Any], *keys: str, default: str | None = "") -> str:
         """Take the first of these fields. Without a `default`, one is needed."""
         key, value = _take(fields, *keys)
-        if value is None and default is None:
+        if default is None and (value is None or (key == "name" and value == "")):
             raise self._error(f"has no {key}. Add it.")
         if isinstance(value, list | dict):
             raise self._at(f".{key}")._error(f"is {shown(value)}. It must be text.")

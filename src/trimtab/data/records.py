@@ -11,16 +11,7 @@ from trimtab.data import layouts
 from trimtab.data.cells import checked_text, shown, structured
 from trimtab.data.codec import Codec
 from trimtab.data.columns import Columns, Fields
-from trimtab.data.content import (
-    Content,
-    Response,
-    as_context,
-    as_response,
-    fill_template,
-    prefill_of,
-    role_of,
-    turns_of,
-)
+from trimtab.data.content import Content, Response, as_context, fill_template, last_turn, prefill_of, role_of, turns_of
 from trimtab.data.judgements import graded, too_many_responses
 from trimtab.data.messages import (
     ANSWER_MARK,
@@ -119,7 +110,7 @@ class Reader(Columns):
 
     def exchange(self, row: Row) -> tuple[Content, str]:
         """Return a prompt and the text of its response. A bare text is a response to the empty prompt."""
-        prompt, response = _last_turn(*self._turn(self.fields(row, layouts.EXCHANGES)))
+        prompt, response = last_turn(*self._turn(self.fields(row, layouts.EXCHANGES)))
         return prompt, turns_of(response)[0]["content"]
 
     def demonstration(self, row: Row) -> tuple[Content, Response]:
@@ -130,7 +121,7 @@ class Reader(Columns):
         fields = self.fields(row, layouts.DEMONSTRATIONS)
         if fields.layout.form == "text" and isinstance(fields.peek("prompt"), str) and "text" not in self.renamed:
             fields.need("response")  # a `text` column beside a prompt could be its answer, or repeat it
-        prompt, response = _last_turn(*self._turn(fields, is_demonstration=True))
+        prompt, response = last_turn(*self._turn(fields, is_demonstration=True))
         if not prompt and fields.layout.form != "text":
             row.remarks.append("no_prompt")
         return prompt, response
@@ -269,12 +260,6 @@ def _lacks_prompt(fields: Fields, prompt: Content) -> bool:
         return not prompt
     is_gap = fields.peek("prompt") is None or (not prompt and fields.row.separator is not None)
     return is_gap and isinstance(prompt, str)
-
-
-def _last_turn(prompt: Content, response: Response) -> tuple[Content, Response]:
-    """Move a response's earlier turns to its prompt."""
-    *steps, last = turns_of(response)
-    return prompt if isinstance(prompt, str) else prompt + steps, as_response([last])
 
 
 def _thumb(row: Row, label: Any) -> float:

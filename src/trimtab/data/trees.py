@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from trimtab.data.cells import is_missing, number, structured
+from trimtab.data.cells import is_missing, number, shown, structured
 from trimtab.data.content import Messages
 from trimtab.data.messages import within_limit
 from trimtab.data.repeats import Groups
@@ -16,6 +16,7 @@ from trimtab.data.tally import Tally
 
 LAYOUT = "Open Assistant"
 MOST_MESSAGES = 2**62  # in a tree: no limit
+_ROLES = {"prompter": "user", "user": "user", "system": "system", "assistant": "assistant"}
 _LINKS = {"parent_id", "replies", "message_tree_id"}
 
 
@@ -64,15 +65,17 @@ def _questions(tree: list[Row], tally: Tally | None) -> Iterator[Row]:
     waiting: list[tuple[Row, Messages]] = [(root, []) for root in reversed(replies[None])]
     while waiting:
         message, before = waiting.pop()
-        id_, role, text = (str(message.plain[field]) for field in ("message_id", "role", "text"))
+        id_, speaker, text = (str(message.plain[field]) for field in ("message_id", "role", "text"))
+        if not (role := _ROLES.get(speaker.strip().lower())):
+            raise message.error(f"a message's role is {shown(speaker)}. Write prompter or assistant.")
         del unreached[id_]
-        turns = within_limit(message, [*before, {"role": "user" if role == "prompter" else role, "content": text}])
+        turns = within_limit(message, [*before, {"role": role, "content": text}])
         waiting += [(reply, turns) for reply in reversed(replies[id_])]
-        if role != "assistant":
+        if role == "user":
             yield _as_row(message, turns, replies[id_])
-    for message in unreached.values() if tally else ():
-        assert tally
-        tally.leave_out(message, "being a message that is deleted, failed its review, or lacks its parent")
+    if tally:
+        for message in unreached.values():
+            tally.leave_out(message, "being a message that is deleted, failed its review, or lacks its parent")
 
 
 def _as_row(question: Row, turns: Messages, replies: list[Row]) -> Row:
