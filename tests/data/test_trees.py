@@ -63,4 +63,4 @@ def test_a_config_that_gives_the_text_a_role_reads_it_as_it_is(prepare):
 @pytest.mark.parametrize(("field", "fault"), [({"text": None}, "has no text"), ({"role": "bot."}, "role is 'bot.'")])
 def test_a_malformed_reply_is_refused(prepare, field, fault):
     with pytest.raises(InputError, match=f"line 1: .* {fault}"):
-        prepare("demonstrations", [node("Where?", node("North.") | field)])
+        prepare("demonstrations", [node("Where?", node("North.") | field)], codec=codec_of(VERBATIM))
