@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from trimtab.data.content import Content, Response
+from trimtab.data.content import Content, Response, is_empty, is_learned, last_turn, turns_of
 
 if TYPE_CHECKING:  # the training core runs without pydantic
     from trimtab.data.roles import Exchange, Roles
@@ -27,7 +27,7 @@ def good_examples(
         for part in roles.parts(role):
             for each, held in roles.sided(part):
                 if (response := _best(each, role)) and is_wanted(key := roles.key(each), held):
-                    yield Example(each.prompt, response, key)
+                    yield Example(*last_turn(each.prompt, response), key)  # no model writes a tool's turn
 
     return heapq.nsmallest(limit, every(role), key=lambda example: example.key) if role else []
 
@@ -38,4 +38,4 @@ def _best(exchange: "Exchange", role: str) -> Response | None:
     if row.flaw or not is_good:
         return None
     best = responses[grades.index(max(grades)) if grades else 0]
-    return best if str(best).strip() else None
+    return best if is_learned(turns_of(best)[-1]) and not is_empty(best) else None

@@ -14,7 +14,7 @@ from trimtab.data.split import prompt_id
 from trimtab.data.tally import Report, Tally
 from trimtab.data.token_tables import PROMPTS, TEXTS, TableWriter
 from trimtab.data.truncation import fit, leaving_room
-from trimtab.data.turns import is_partly_unrendered
+from trimtab.data.unrendered import unrendered_fields
 from trimtab.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -32,10 +32,10 @@ def write_prompts(roles: Roles, codec: Codec, max_new_tokens: int, folder: Path)
                 ids = whole = codec.encode(prompt) or [codec.start]
                 if len(whole) > limit:
                     ids = codec.prompt(prompt, limit).ids
-                unrendered = is_partly_unrendered(codec, prompt) and "unrendered"
+                row.unrendered = unrendered_fields(codec.chat, prompt)
             columns, key = columns_json(roles.columns(exchange)), roles.key(exchange)
             table.add(prompt=json.dumps(prompt), ids=ids, held_out=held, columns=columns, prompt_id=key)
-            tally.keep(row, prompt, len(whole), ids != whole and "truncated", unrendered)
+            tally.keep(row, prompt, len(whole), ids != whole and "truncated")
             tally.rendered = tally.rendered or codec.spelled(ids)
             sides[held].add(prompt_id(prompt))
     report = tally.close(data.max_dropped_share)

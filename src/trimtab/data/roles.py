@@ -61,7 +61,9 @@ class Roles:
             reader = reader or self.reader
             graded = reader.feedback if part.role == "feedback" else reader.preferences
             return (Exchange(row, *each) for row, each in graded(part.files, tally))
-        return (self._exchange(part.role, row) for row in self.reader.rows(part.files, tally))
+        return (
+            self._exchange(part.role, row) for row in self.reader.rows(part.files, tally, trees=part.role != "texts")
+        )
 
     def sided(
         self, part: Part, tally: Tally | None = None, reader: Reader | None = None

@@ -26,7 +26,6 @@ from trimtab.data.content import (
 )
 from trimtab.data.shortening import reaches, since
 from trimtab.data.templates import open_tag
-from trimtab.data.unrendered import unrendered_fields
 from trimtab.errors import InputError
 
 NOT_LEARNED = "having no answer that is learned"
@@ -178,10 +177,6 @@ def _end_of_text(codec: Codec) -> list[int]:
 
 def _as_row(turn: Turn) -> Demonstration:
     return Demonstration(turn.prompt + turn.response, [False] * len(turn.prompt) + [True] * len(turn.response))
-
-
-def is_partly_unrendered(codec: Codec, prompt: Content, responses: Sequence[Response] = ()) -> bool:
-    return bool(unrendered_fields(codec.chat, prompt, responses))
 
 
 def marked(codec: Codec, row: Demonstration) -> str:

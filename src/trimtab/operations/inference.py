@@ -37,11 +37,11 @@ ROWS_AT_ONCE = 256
 
 def scored_rows(sources: Sources, reward: str, file: str) -> Iterator[dict[str, Any]]:
     reader, files = Reader({}), sources.data(file)
-    for row in reader.rows(files):  # a bad row is found before any is scored
+    for row in reader.rows(files, trees=False):  # a bad row is found before any is scored
         reader.exchange(row)
     # In bf16, a score would move a little with the rows beside it.
     scorer = Scorers(sources, precision="fp32").load(RewardModelSpec(reward_model=reward))
-    for rows in batched(reader.rows(files), ROWS_AT_ONCE):
+    for rows in batched(reader.rows(files, trees=False), ROWS_AT_ONCE):
         prompts, responses = zip(*map(reader.exchange, rows), strict=True)
         scores = scorer(Completions(list(prompts), list(responses), columns=[row.cells for row in rows]))
         for row, value in zip(rows, scores.values, strict=True):

@@ -83,7 +83,9 @@ class KTO(PreferenceLearner):
         """Pair each prompt of a step with the next row's response."""
         rows, codec = [self.rows[row] for row in self.schedule.rows(step)], self.policy.codec
         return [
-            Comparison(codec.keep_end(row.shared, codec.context - len(other.tails[0])), other.tails, [])
+            Comparison(
+                codec.keep_end(row.shared, codec.context - len(other.tails[0])), other.tails, [], trained=other.trained
+            )
             for row, other in zip(rows, rows[1:] + rows[:1], strict=True)
         ]
 
