@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
@@ -54,6 +54,8 @@ class Codec:
     context: int  # the most tokens that the model reads
     template: str = "{prompt}"
     as_chat: bool = False  # whether a plain prompt is read as a user's turn, if the model has a chat template
+    # Whether a reward model scores every text at the same closing token. An odd last word then cannot sway it.
+    closes_texts: bool = False
 
     @classmethod
     def load(cls, source: str | Path, template: str = "{prompt}", as_chat: bool = False) -> Self:
@@ -66,10 +68,13 @@ class Codec:
     @classmethod
     def restore(cls, source: str | Path, saved: dict[str, Any]) -> Self:
         """Load a saved model's codec, from its `settings`. A model that was saved without `as_chat` read plain text."""
-        return cls.load(source, saved["prompt_template"], saved.get("as_chat", False))
+        codec = cls.load(source, saved["prompt_template"], saved.get("as_chat", False))
+        return replace(codec, closes_texts=saved.get("closes_texts", False))
 
     def settings(self) -> dict[str, Any]:
-        return {"prompt_template": self.template, "as_chat": self.as_chat}
+        return {"prompt_template": self.template, "as_chat": self.as_chat} | (
+            {"closes_texts": True} if self.closes_texts else {}
+        )
 
     def as_read(self, prompt: Content) -> Content:
         """Return a prompt as the model reads it. Scorers and the split still see it as it was written."""
@@ -160,7 +165,7 @@ class Codec:
             turn.pop("reasoning_content", None)
             turn["content"] = without_reasoning(turn["content"])
         *steps, answer = turns
-        if is_finished or isinstance(prompt, str) or not self.tokenizer.chat_template:
+        if is_finished or self.closes_texts or isinstance(prompt, str) or not self.tokenizer.chat_template:
             ids = self.encode(prompt, answer | {"steps": steps}) or [self.start]
         else:
             whole = self.render([*prompt, *steps, answer | {"content": answer["content"] + _CUT}], False)
@@ -168,7 +173,7 @@ class Codec:
         # transformers reads the last token that is not the padding token, even where a text really ends in it.
         while len(ids) > 1 and ids[-1] == self.padding:
             ids.pop()
-        return ids
+        return ids + self.ids("\n") if self.closes_texts else ids
 
     def scored_within_context(self, prompt: Content, response: Response, is_finished: bool = True) -> list[int]:
         """Return `scored_ids`, cut to what the model can read. A chat prompt loses whole turns first."""

@@ -130,7 +130,7 @@ class Roles:
         if not (self.data.preferences or self.data.feedback):
             wanted.append("preferences")  # they may come from `label`
         if not (roles := [role for role in wanted if role in usable and role not in faults]):
-            why = faults.get(wanted[0], "Its responses are graded.")
+            why = faults.get(wanted[0], f"Its responses are graded. To use it anyway, set data.validation.{wanted[0]}.")
             raise InputError(f"data.validation cannot be read as {' or '.join(wanted)}. {why}")
         return roles
 

@@ -8,7 +8,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Sequence
 
-from trimtab.data.content import Content, Response, as_message
+from trimtab.data.content import Content, Response, as_message, role_of
 from trimtab.data.messages import as_turns
 
 FEWEST_CHECKED, MOST_CHECKED = 4, 256  # conversations
@@ -25,7 +25,7 @@ def first_prompt(prompt: Content) -> Content:
     """Return what comes before a dialogue's first answer."""
     if isinstance(prompt, str):
         return prompt
-    return prompt[: next((n for n, turn in enumerate(prompt) if n and turn["role"] == "assistant"), None)]
+    return prompt[: next((n for n, turn in enumerate(prompt) if n and role_of(turn) == "assistant"), None)]
 
 
 def split_key(prompt: Content, responses: Sequence[Response] = (), template: str = "{prompt}") -> int:

@@ -1,5 +1,6 @@
 """Read, check, split and tokenise the data into Parquet."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from trimtab.config.schema import Config
@@ -43,7 +44,8 @@ def prepare(config: Config, sources: Sources, labels: list[DataFile], folder: Pa
         report |= (for_policy if config.policy_data else for_reward).write(labels, folder)
     if config.trains_referee:
         (folder / REFEREE).mkdir()
-        for_reward.write(labels, folder / REFEREE, ", for the gate's referee")
+        for_referee = replace(for_reward, codec=replace(reward_codec, closes_texts=True))
+        for_referee.write(labels, folder / REFEREE, ", for the gate's referee")
     prompts = write_prompts(roles, codec, config.generation.max_new_tokens, folder)
     if data.texts:
         report |= write_texts(roles, codec, config.rewards_in_texts, folder)

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from dataclasses import replace
 
 from trimtab.data.token_tables import Split
 from trimtab.distributed import ranks
@@ -24,6 +25,7 @@ def run(job: Job) -> Results:
     backbone = job.input("sft") if "sft" in job.inputs else backbone_model(whole, job.sources)
     data, settings = config.data, config.reward_training
     model = RewardModel.new(backbone, data.prompt_template, config.precision, config.seed, settings, bool(data.as_chat))
+    model.codec = replace(model.codec, closes_texts=whole.trains_referee)
     method = (FeedbackModelling if whole.data.feedback else RewardModelling)(
         model, rows.train.map(Comparison), settings
     )
