@@ -48,7 +48,12 @@ def test_a_run_that_never_ended_and_its_logged_config_are_read(old_run, case, tm
     assert oldest["status"] == "FINISHED" and oldest["stage"] == list(stages)[-1]
 
     logged = project.mlflow.download_artifacts(project.runs()[0].info.run_id, "config.yaml", str(tmp_path))
-    assert list(stages_of(read_config(Path(logged)))) == list(stages)
+    assert without_referee(case, stages_of(read_config(Path(logged)))) == list(stages)
+
+
+def without_referee(case, stages):
+    """DPO with a gate and no judge has gained a stage. See CHANGELOG.md."""
+    return [stage for stage in stages if (case, stage) != ("chat", "train-reward")]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -56,7 +61,7 @@ def test_its_config_runs_again_and_nothing_stored_is_reused_or_changed(old_run, 
     project, old_stages = old_run(case)
     stored = files_in(project.folder / "trimtab-store")
     stages = project.stages("--set", f"name={project.config['name']}-again")  # other tests read its registry
-    assert list(stages) == list(old_stages)
+    assert without_referee(case, stages) == list(old_stages)
     assert not {stage["uri"] for stage in stages.values()} & {stage["uri"] for stage in old_stages.values()}
     assert stored.items() <= files_in(project.folder / "trimtab-store").items()
     for name in old_stages.keys() - {"promote"}:  # which figures the gate gives depends on its verdict

@@ -247,7 +247,7 @@ def test_validate_accounts_for_every_row(project):
     assert (
         found["tokens"]["p50"] < 20 < 90 < found["tokens"]["p100"] and found["example"]["prompt"] == rows[0]["prompt"]
     )
-    assert data["validation"]["rows"] == 4
+    assert (data["validation"]["rows"], data["validation"]["overlap"]) == (4, 1)
     assert f"1 dropped for empty response: {where} 24" in project("validate").out
     project("run", "--set", "data.max_dropped_share=0.05").refused("too many of its 24 rows", "line 23")
 

@@ -50,7 +50,7 @@ def prompts_scored(project):
 
 def test_longer_responses_do_not_win_the_alias_for_an_untuned_model(gated):
     words = {"contains": ["the", "food", "was"]}
-    gated.set(reward={"scorer": words}, generation__max_new_tokens=3, policy__steps=12)
+    gated.set(reward={"scorer": words}, generation__max_new_tokens=3, policy__steps=12, normalize__samples=256)
     figures, reasons, _ = verdict(gated)
     assert figures["promoted"] and reasons[0].startswith("The referee is the reward that it was tuned to"), reasons
     assert "Its raw reward is" in reasons[1] and 0 < figures["lead_raw"] <= 1 < figures["lead"]
@@ -85,7 +85,7 @@ def test_a_policy_that_only_grew_longer_is_refused_unless_that_is_allowed(gated)
 
 def test_longer_responses_are_no_fault_if_a_checker_of_answers_prefers_them(gated, monkeypatch):
     """Here an answer is right only after enough working, so length explains the whole lead."""
-    monkeypatch.setattr("trimtab.scorers.answer.matches_exactly", lambda response, right: len(response) >= int(right))
+    monkeypatch.setattr("trimtab.scorers.answer.is_same_text", lambda response, right: len(response) >= int(right))
     rows = [{"prompt": row["prompt"], "working": 9} for row in pairs(200)]
     gated.set(data__prompts=gated.write("rows.jsonl", rows), reward={"scorer": {"answer": "working"}})
     figures, _, _ = verdict(gated, "evaluate.judge=null")
@@ -141,7 +141,6 @@ def test_tuning_evaluate_and_the_gate_each_have_their_own_prompts(gated):
         result = gated.run("--until", stage)
         seen.append(prompts_scored(gated))
     assert min(map(len, seen)) > 16 and sum(map(len, seen)) == len(set().union(*seen))
-    assert not any("share prompts" in reason for reason in result["reasons"])
 
     scores = read_scores(result["stages"]["evaluate"]["uri"])
     assert {row["prompt_id"] for row in scores} == set(map(prompt_id, seen[1]))
@@ -151,7 +150,7 @@ def test_tuning_evaluate_and_the_gate_each_have_their_own_prompts(gated):
 def test_few_prompts_and_cut_responses_are_pointed_out(gated):
     gated.write("prompts.jsonl", [{"prompt": row["prompt"], "topic": "food"} for row in pairs(200)])
     figures, reasons, result = verdict(gated, "data.validation_share=0.02", "policy.steps=2")
-    assert not figures["promoted"] and "too few prompts to tell" in reasons[1] and "share prompts" in reasons[-2]
+    assert not figures["promoted"] and "too few prompts to tell" in reasons[1]
     assert any("cut off" in warning for warning in result["stages"]["evaluate"]["warnings"])
     page = Path(result["report"]).read_text()
     assert "come from few prompts" in page and "were cut off at 6 tokens" in page

@@ -61,7 +61,9 @@ def test_a_broken_limit_is_a_successful_no(gated):
 
 
 def test_a_gamed_reward_is_flagged_and_not_promoted(gated):
-    result = gated.set(evaluate__judge={"function": "scorers.py:few_vowels"}, policy__kl_coef=0).run()
+    result = gated.set(
+        evaluate__judge={"function": "scorers.py:few_vowels"}, policy__kl_coef=0, monitor__checks=1
+    ).run()
     assert result["stages"]["tune-policy"]["metrics"]["alarm"] and result["stages"]["evaluate"]["metrics"]["alarm"]
     assert "alarm stands" in result["reasons"][0] and champion(gated) == 0
     assert "judge's score fell" in gated.runs()[-1].data.tags["trimtab.alarm"]
@@ -74,7 +76,7 @@ def test_prompts_that_the_champion_was_tuned_on_are_not_used(gated):
 
     gated.write("prompts.jsonl", [row for row in prompts if not is_held_out(split_key(row["prompt"]), 0.1)])
     promoted, _, why = verdict(gated, "policy.steps=20")
-    assert not promoted and "No prompt is new" in why
+    assert not promoted and "No held-out prompt is new" in why
 
 
 ONLY_ITS_REQUIREMENTS = """

@@ -103,6 +103,7 @@ def test_dpo_by_hand_with_a_pair_and_a_tie_among_three():
         Comparison([0], [RESPONSES[n] for n in (5, 6, 99)], [0, 2]),
     ]
     learner = learner_on(rows, DPOSettings(beta=0.3, epochs=2))
+    learner.prepare(0)
     first = next(learner.batches(Step(1, 0, lambda event: None)))
     assert learner.means(first)["loss"].item() == pytest.approx((math.log(2) + math.log(3)) / 2)
 

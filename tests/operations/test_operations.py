@@ -50,6 +50,7 @@ def test_gc_spares_registered_models_and_running_jobs(project):
     def policy(steps, **more):
         return Path(project.set(policy__steps=steps, **more).stages()["tune-policy"]["uri"])
 
+    project.set(seed=41)  # or another test's version, in the same MLflow, could have the same key
     registered, unused, in_use = policy(1, promote={"samples": 8}), policy(2, promote=None), policy(3)
     running = Execution(config := read_config(project.file), "still-running")
     running.begin(config)

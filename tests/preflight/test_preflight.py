@@ -74,7 +74,7 @@ def test_limits_that_cut_most_of_the_data_draw_warnings(project):
 
 @pytest.mark.parametrize("section", ["reward", "policy"])
 def test_a_warm_up_that_outlasts_the_run_draws_a_warning(project, section):
-    project.set(generation__max_new_tokens=32, reward__batch_size=60)
+    project.set(generation__max_new_tokens=32, reward__batch_size=60, reward__epochs=1)
     assert not warnings_of(project.set(**{f"{section}__warmup_steps": 2}))
     warned = warnings_of(project.set(**{f"{section}__warmup_steps": 3}))
     assert f"{section}.warmup_steps is 3, but training takes only 2 steps" in warned

@@ -86,6 +86,7 @@ class RunningJobs(Jobs):
 def in_pod(project, monkeypatch):
     """Runs the project's tuning as the pod of node 0 does, with the given stand-in for Kubernetes."""
     policy = {"steps": 5, "batch_size": 8, "optimizer": "sgd", "learning_rate": 0.05, "checkpoint_every": 1}
+    policy |= {"samples_per_prompt": 4}  # so that each node has a group to score
     project.scored_by(policy=policy | {"fsdp": True}, normalize=False, monitor={"checks": 0})
     project.set(platform={"image": "i", "nodes": 2, "retries": 1, "pending_timeout": 600})
     for name, value in zip(pod_environment.POD_FIELDS, ("pod", "uid", "team", "account", "127.0.0.1"), strict=True):

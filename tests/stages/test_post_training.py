@@ -60,7 +60,7 @@ def test_sft_alone_gives_a_base_model_a_chat_template_and_is_promoted(project):
     assert list(stages) == ["sft", "tokenize", "evaluate", "promote"]
     assert metrics(stages, "sft")["loss"] < metrics(stages, "sft")["loss_base"] / 3
     assert metrics(stages, "evaluate")["finished"] > 0.9 > 0.3 > metrics(stages, "evaluate")["finished_base"]
-    assert metrics(stages, "promote")["promoted"] and "held-out demonstrations" in stages["promote"]["reasons"][0]
+    assert metrics(stages, "promote")["promoted"] and "bits per byte" in stages["promote"]["reasons"][0]
 
     model, tokenizer = (kind.from_pretrained(stages["sft"]["uri"]) for kind in (AutoModelForCausalLM, AutoTokenizer))
     asked = tokenizer.apply_chat_template(
@@ -100,15 +100,15 @@ def test_sft_stands_in_for_the_model_and_new_prompts_rerun_neither_it_nor_the_re
 @pytest.mark.slow
 @pytest.mark.parametrize("lora_rank", [None, 4])
 @pytest.mark.parametrize("method", ["dpo", "kto"])
-def test_a_policy_learns_from_graded_responses_and_the_gate_uses_held_out_ones(project, method, lora_rank):
+def test_a_policy_learns_from_graded_responses_and_the_gate_trains_a_referee_on_them(project, method, lora_rank):
     data = (
         {"preferences": "pairs.jsonl"} if method == "dpo" else {"feedback": project.write("thumbs.jsonl", thumbs(120))}
     )
     policy = {"method": method, "lora_rank": lora_rank} | QUICKLY
     stages = project.set(data=data | {"validation_share": 0.25}, reward={}, policy=policy, promote={}).stages()
-    assert list(stages) == ["tokenize", "tune-policy", "evaluate", "promote"]
+    assert list(stages) == ["tokenize", "train-reward", "tune-policy", "evaluate", "promote"]
     assert metrics(stages, "tune-policy")["accuracy"] > 0.9 and metrics(stages, "promote")["promoted"]
-    assert "accuracy on held-out" in (why := stages["promote"]["reasons"][0]) and "no judge or reward" in why
+    assert "a reward model that was trained on your data" in stages["promote"]["reasons"][0]
     if not lora_rank:
         again = project.stages("--set", "policy.learning_rate=0.0101")
         assert not metrics(again, "promote")["promoted"] and metrics(again, "promote")["champion_version"] == 1
@@ -116,22 +116,11 @@ def test_a_policy_learns_from_graded_responses_and_the_gate_uses_held_out_ones(p
         assert project.rerun("--until", "tune-policy") == ["tokenize"]
 
 
-def test_on_held_out_rows_the_champion_keeps_its_own_reference_and_format(project, models):
-    policy = {"method": "dpo"} | QUICKLY
-    first = project.set(data__validation_share=0.25, reward={}, policy=policy, promote={}).stages()
-    second = project.set(model=str(models(seed=1, initializer_range=1.0))).stages()
-    accuracies = [metrics(stages, "tune-policy")["accuracy"] for stages in (first, second)]
-    assert metrics(second, "promote")["champion_version"] == 1
-    assert metrics(second, "promote")["lead"] == pytest.approx(accuracies[1] - accuracies[0])
-    reworded = project.set(data__prompt_template="{prompt} and").stages()["promote"]
-    assert not reworded["metrics"]["promoted"] and "different tokenizers or templates" in reworded["reasons"][0]
-
-
-def test_held_out_rows_do_not_compare_a_champion_that_read_them_as_plain_text(project, models):
+def test_a_champion_that_read_prompts_in_another_form_is_compared_all_the_same(project, models):
     project.set(model=str(models("llama", "chat")), reward={}, policy={"method": "dpo"} | QUICKLY, promote={})
     assert metrics(project.set(data__as_chat=False).stages(), "promote")["promoted"]
-    gate = project.set(data__as_chat="template").stages()["promote"]
-    assert not gate["metrics"]["promoted"] and "another data.as_chat" in gate["reasons"][0]
+    gate = metrics(project.set(data__as_chat="template", data__prompt_template="{prompt} and").stages(), "promote")
+    assert gate["champion_version"] == 1 and gate["lead"] == pytest.approx(gate["score"] - gate["champion_score"])
 
 
 def test_dpo_learns_from_the_best_of_k_that_a_scorer_picks(project):

@@ -13,13 +13,12 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import AfterValidator, BaseModel, Field, PlainSerializer, SerializationInfo, ValidationInfo
 from pydantic_core import PydanticSerializationError
 
+from trimtab.config.suffixes import DATA_SUFFIXES, data_suffix
 from trimtab.errors import InputError
 from trimtab.redaction import with_login_encoded
 
 Kind = Literal["data", "model", "code", "file"]
 
-DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt", ".xlsx", ".arrow")
-COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma"}  # with the module that unpacks each
 _HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w./-]*))?(?:(?::([\w.-]+))?:(\w+))?")
 
 
@@ -34,11 +33,6 @@ class HubId(NamedTuple):
     @classmethod
     def parse(cls, source: str) -> "HubId":
         return cls(*match.groups()) if (match := _HUB_ID.fullmatch(source)) else cls(source)
-
-
-def data_suffix(name: str) -> str:
-    path = Path(name.lower())
-    return Path(path.stem).suffix if path.suffix in COMPRESSIONS else path.suffix
 
 
 class _LoginRefused(InputError, ValueError):

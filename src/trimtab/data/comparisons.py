@@ -13,7 +13,7 @@ from trimtab.data.content import Content, Response, as_context, is_empty, shared
 from trimtab.data.leaks import aliases
 from trimtab.data.records import Preference, Reader
 from trimtab.data.repeats import Repeats
-from trimtab.data.roles import Exchange, Part, Roles
+from trimtab.data.roles import OVERLAP, Exchange, Part, Roles
 from trimtab.data.rows import Row, blaming
 from trimtab.data.sources import DataFile, Sources
 from trimtab.data.tally import Report, Tally
@@ -70,6 +70,8 @@ class ComparisonWriter:
                     for comparison in comparisons:
                         (validation if held else train).add(**comparison, **known_by)
                 report[part.name] = tally.close(self.data.max_dropped_share) | {"held_out": held_count}
+        if "validation" in report:
+            report["validation"]["overlap"] = report.get(role, {}).get("dropped", {}).get(OVERLAP, 0)
         good_count, count = (good[False], train.count) if train.count else (good[True], validation.count)
         if role == "feedback" and good_count in (0, count):
             raise InputError(

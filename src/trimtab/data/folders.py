@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path, PurePosixPath
 
-from trimtab.config.locations import COMPRESSIONS, DATA_SUFFIXES, data_suffix
+from trimtab.config.suffixes import COMPRESSIONS, DATA_SUFFIXES, data_suffix
 from trimtab.errors import InputError
 from trimtab.store.storage import storage_for
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trimtab.config.locations import data_suffix
+from trimtab.config.suffixes import data_suffix
 from trimtab.data.folders import data_files, files_below
 from trimtab.errors import InputError
 from trimtab.store.hashing import digest

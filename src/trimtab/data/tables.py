@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trimtab.config.locations import DATA_SUFFIXES, data_suffix
+from trimtab.config.suffixes import DATA_SUFFIXES, data_suffix
 from trimtab.data.formats.json_text import json_rows
 from trimtab.data.formats.sheets import csv_rows
 from trimtab.data.formats.text import check_compressed, compression_of, text_rows

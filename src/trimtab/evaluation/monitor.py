@@ -52,6 +52,7 @@ class MonitoredLearner(Learner[Any]):
         super().__init__()
         self.method, self.settings, self.steps = method, method.settings, method.steps
         self.policy, self.source, self.health, self.seed = policy, source, health, seed
+        self.reference = source.reference  # registered as a submodule, so that FSDP shards it too
         self.preparations, self.stops_early = method.preparations, settings.stop_early
         checks = settings.checks_for(method.passes)
         self.check_steps = sorted({ceil(check * self.steps / checks) for check in range(checks + 1)})
@@ -176,7 +177,7 @@ class MonitoredLearner(Learner[Any]):
 
     def _metrics(self, columns: Columns) -> dict[str, float]:
         resampling = Resampling(self.health.prompts)
-        names = ["reward_raw", *WATCHED, *["kl"] * bool(self.source.reference)]
+        names = ["reward_raw", "repetition", *WATCHED, *["kl"] * bool(self.source.reference)]
         means = {name: resampling.mean(columns[name]) for name in names if name in measured(columns)}
         values = {key: value for name, mean in means.items() for key, value in mean.as_metrics(f"check/{name}").items()}
         return values | ({"check/loss": columns["loss"].mean().item()} if len(columns["loss"]) else {})

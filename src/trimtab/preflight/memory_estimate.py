@@ -9,7 +9,7 @@ from trimtab.config.scorers import ScorerSpec
 from trimtab.data.sources import Sources
 from trimtab.errors import InputError
 from trimtab.models.hardware import best_device, uses_bf16
-from trimtab.models.memory import LIBRARIES, Hardware, Size
+from trimtab.models.memory import LIBRARIES, Hardware, Memory, Size
 from trimtab.preflight.memory_peaks import policy_peak, reward_peak, rows_bytes, sampling_peak, scoring_peak, sft_peak
 from trimtab.preflight.plan import Facts
 from trimtab.scorers.loading import models_of
@@ -74,7 +74,9 @@ class Estimator:
         judge = self._models(config.evaluate.judge) if config.monitor.is_on else []
         scorers = [*(self._reward(config) if config.has_reward else ()), *self._features(config), *judge]
         size, is_monitored = self._size(config.model), config.monitor.is_on
-        return policy_peak(size, config.policy, config.generation, row, hardware, scorers, is_monitored)
+        peak = policy_peak(size, config.policy, config.generation, row, hardware, scorers, is_monitored)
+        adds_reference = is_monitored and config.evaluate.judge and role != "prompts"
+        return peak + (Memory(size, hardware, config.policy).copy() if adds_reference else 0)
 
     def _in_turn(
         self, config: Config, hardware: Hardware, rows: int, scorers: list[list[Size]], policies: int = 1

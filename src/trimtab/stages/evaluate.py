@@ -103,6 +103,7 @@ def run(job: Job) -> Results:
     return results | {
         "alarm": bool(job.reasons),
         "held_out": job.prompts.held_out,
+        "shares_prompts": not job.prompts.gate,
         "samples": len(prompts),
         "prompts": len({prompt_id(prompt.content) for prompt in prompts}),
         "tokens": base.tokens() + tuned.tokens(),

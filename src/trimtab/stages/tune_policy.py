@@ -25,7 +25,7 @@ def run(job: Job) -> Results:
     policy = job.models.policy_to_tune(config.policy, resolve_name(config.policy.policy_class), tokens=tokens)
     task = _task(job, policy, rows)
     learner = config.policy.build(task)
-    source = _source_for_checks(job, learner)
+    source = _source_for_checks(job, learner, policy)
     has_own_prompts = rows and not (source.scorers or job.whole_config.label)
     results = train_monitored(job, learner, policy, source, rows, () if has_own_prompts else job.prompts.check)
     _publish(job, policy)
@@ -74,12 +74,13 @@ def _target(job: Job, learner: PolicyLearner[Any]) -> dict[str, Any] | None:
     return (target := learner.describe_target()) and {"constraints": constraints, **target}
 
 
-def _source_for_checks(job: Job, learner: Learner[Any]) -> RolloutSource:
-    """It loads no model but the judge, and starts no engine, that the method does not have already."""
+def _source_for_checks(job: Job, learner: Learner[Any], policy: Policy) -> RolloutSource:
     config, settings = job.config, job.config.policy
     judge = config.evaluate.judge if config.monitor.is_on else None
     # The gate goes by the constraints if there is no reward, so a judge must not choose the checkpoint then.
     is_judged = judge and (job.reward or not settings.named_constraints())
     scorers = loaded(reward=job.reward, judge=job.scorers.load(judge) if judge and is_judged else None)
     generation = config.generation if settings.learns_from == "prompts" else replace(config.generation, engine=BUILTIN)
-    return RolloutSource(generation, scorers, getattr(learner, "reference", None))
+    # A judge's scores are shown against the KL. Nothing else is worth a second model.
+    reference = getattr(learner, "reference", None) or (policy.reference() if judge else None)
+    return RolloutSource(generation, scorers, reference)

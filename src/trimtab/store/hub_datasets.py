@@ -16,7 +16,8 @@ import datasets
 from datasets.exceptions import DatasetsError
 from huggingface_hub import HfApi, hf_hub_download
 
-from trimtab.config.locations import DATA_SUFFIXES, HubId, data_suffix
+from trimtab.config.locations import HubId
+from trimtab.config.suffixes import DATA_SUFFIXES, data_suffix
 from trimtab.errors import InputError
 from trimtab.store.hub import explained
 

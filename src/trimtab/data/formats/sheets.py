@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
-from trimtab.config.locations import data_suffix
+from trimtab.config.suffixes import data_suffix
 from trimtab.data.formats.text import numbered_lines
 from trimtab.data.rows import HEADER_LINES, MAX_COLUMNS, MAX_ROW_CHARACTERS, Row, plain_name, too_long
 from trimtab.errors import InputError

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import IO
 
-from trimtab.config.locations import COMPRESSIONS
+from trimtab.config.suffixes import COMPRESSIONS
 from trimtab.data.rows import MAX_ROW_CHARACTERS, Row, check_expansion, too_long
 from trimtab.errors import InputError
 
