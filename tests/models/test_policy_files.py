@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import load_file
 
 from tests.training.test_training import SETTINGS, build, logged
-from trimtab.data.sources import temporary_sources
 from trimtab.errors import InputError
 from trimtab.models.policy_files import EARLIER_HEADS, HEADS, load_policy, save_policy
 from trimtab.models.policy_files import SETTINGS as SETTINGS_FILE
@@ -26,6 +25,9 @@ def test_every_safetensors_file_holds_only_the_models_weights(models, tmp_path, 
     assert {name for file in tmp_path.rglob("*.safetensors") for name in load_file(file)} <= set(policy.lm.state_dict())
     assert (tmp_path / HEADS).exists() == has_heads
     torch.testing.assert_close(load_policy(tmp_path).state_dict(), policy.state_dict())
+    pytest.importorskip("pydantic", reason="it finds an adapter's base, and this is a bare GPU image")
+    from trimtab.data.sources import temporary_sources
+
     with temporary_sources("") as sources:
         assert (str(tmp_path / HEADS) in sources.pin("model", str(tmp_path)).files) == has_heads
 

@@ -12,7 +12,6 @@ from tests.tiny import make_config, make_tokenizer
 from tests.training.test_training import Folders, logged
 from trimtab.config.core import Generation, MemorySettings, SFTSettings
 from trimtab.data.content import Prompt
-from trimtab.data.sources import temporary_sources
 from trimtab.data.turns import Demonstration
 from trimtab.methods.sft import SFT
 from trimtab.models import token_rows
@@ -102,6 +101,9 @@ def test_the_rows_are_learned_sampled_with_published_and_merged(tmp_path, family
     assert EOT in samples.tokens[:, 0]
     for each in (samples.logp, policy.read(samples).logp):
         torch.testing.assert_close(each[:, 0], tuned[0, 4, samples.tokens[:, 0]], atol=1e-4, rtol=0)
+
+    pytest.importorskip("pydantic", reason="it finds an adapter's base, and this is a bare GPU image")
+    from trimtab.data.sources import temporary_sources
 
     with temporary_sources("") as sources:
         save_policy(policy, tmp_path / "adapter", Adapter.of(policy.lm, sources.as_base(str(base))))

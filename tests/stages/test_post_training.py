@@ -72,7 +72,8 @@ def test_sft_alone_gives_a_base_model_a_chat_template_and_is_promoted(project):
     assert project.rerun("--set", "generation.max_new_tokens=8") == ["tokenize", "evaluate", "promote"]
     served = Path(project.mlflow.download_artifacts(project.runs()[0].info.run_id, "model/data/policy", project.folder))
     assert api.load(served).policy.generation == Generation(max_new_tokens=9, temperature=0.3)
-    assert "It is worse than the champion" in project.stages("--set", "sft.epochs=0.2")["promote"]["reasons"][0]
+    why = " ".join(project.stages("--set", "sft.epochs=0.2")["promote"]["reasons"])
+    assert why.startswith("It does not end its answers") and "It is worse than the champion" in why
 
 
 @pytest.mark.slow
@@ -104,7 +105,7 @@ def test_a_policy_learns_from_graded_responses_and_the_gate_trains_a_referee_on_
     data = (
         {"preferences": "pairs.jsonl"} if method == "dpo" else {"feedback": project.write("thumbs.jsonl", thumbs(120))}
     )
-    policy = {"method": method, "lora_rank": lora_rank} | QUICKLY
+    policy = {"method": method, "lora_rank": lora_rank} | QUICKLY | ({"epochs": 6} if lora_rank else {})
     stages = project.set(data=data | {"validation_share": 0.25}, reward={}, policy=policy, promote={}).stages()
     assert list(stages) == ["tokenize", "train-reward", "tune-policy", "evaluate", "promote"]
     assert metrics(stages, "tune-policy")["accuracy"] > 0.9 and metrics(stages, "promote")["promoted"]
