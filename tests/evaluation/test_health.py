@@ -73,3 +73,18 @@ def test_a_model_that_guesses_pays_the_log_of_its_vocabulary_for_every_token(mod
     bits = torch.tensor([(len(policy.codec.ids(text)) + 1) * math.log2(310) for text in texts]).double()
     torch.testing.assert_close(rows, bits / ((45 + 2) / 2), rtol=1e-5, atol=0)
     assert guessing == pytest.approx(rows.mean().item(), rel=1e-5)
+
+
+def test_responses_to_the_empty_prompt_must_differ_but_those_to_one_question_need_not():
+    empty, asked = (symptoms([prompt] * 8, ["It is great."] * 8, [False] * 8)["alike"] for prompt in ("", "Is it?"))
+    assert (empty.mean(), asked.mean()) == (1, 0)
+
+
+def test_reasoning_that_a_template_leaves_out_earns_no_bytes(models):
+    policy = base_policy(models("llama", "chat"), "{prompt}", Generation(max_new_tokens=4), "fp32")
+    asked, answer = [{"role": "user", "content": "it"}], {"role": "assistant", "content": "the soup"}
+    plain, reasoned = (
+        text_loss(policy, [Example(asked, answer | more, 0)], 96).rows
+        for more in ({}, {"reasoning_content": "so " * 50})
+    )
+    assert plain == reasoned

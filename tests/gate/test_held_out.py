@@ -14,6 +14,7 @@ from trimtab.data.codec import Codec
 from trimtab.data.demonstrations import write_demonstrations
 from trimtab.data.roles import OVERLAP
 from trimtab.data.sources import Sources
+from trimtab.data.split import is_held_out, set_aside, split_key
 from trimtab.data.token_tables import Prompts, Split
 from trimtab.gate.held_out import held_out
 from trimtab.runtime.mirror import history_of
@@ -99,3 +100,14 @@ def test_with_too_few_rows_the_gate_does_not_decide_on_training_rows(project):
 def test_a_validation_file_that_cannot_serve_is_refused(project, validation, words):
     project.write("prompts.txt", "we\nit")
     project.set(data__validation=validation)("validate").refused(words)
+
+
+@pytest.mark.parametrize("rare", [True, False])
+def test_kto_runs_if_the_rows_that_are_set_aside_have_one_label(project, rare):
+    prompts = [f"the {number}" for number in range(90)]
+    aside = set_aside(key for key in map(split_key, prompts) if not is_held_out(key, 0.25))
+    rows = [{"prompt": each, "completion": " good", "label": (split_key(each) in aside) == rare} for each in prompts]
+    project.set(
+        data={"feedback": project.write("thumbs.jsonl", rows)}, reward={}, policy={"method": "kto", "epochs": 1}
+    )
+    assert aside and project.stages("--until", "tune-policy")["tune-policy"]["metrics"]["kept_step"] > 0

@@ -21,7 +21,7 @@ def aliases(exchange: Exchange, template: str) -> list[int]:
 def telltales(exchange: Exchange, key: int, template: str) -> set[int]:
     """Return the ids of which a model that was tuned on this conversation has recorded at least one."""
     prompt = exchange.prompt
-    texts = {-id_ for id_ in _texts(exchange)} if not prompt else set()
+    texts = set() if prompt else {sign * id_ for id_ in _texts(exchange) for sign in (1, -1)}
     # A policy from before the split key recorded each prompt as it was written.
     written: list[Content] = [prompt]
     if isinstance(prompt, str):

@@ -157,9 +157,16 @@ class Split(NamedTuple):
         """Rows are set aside `for_checks`, and also where `data.validation` has none of this role."""
         own, held = (Records[Any](pq.read_table(folder / f"{name}.parquet"), dict) for name in ("train", "validation"))
         own, held = (own, held) if own else (held, own)
-        check, train = own.with_checks_apart() if for_checks or not held else (own.take([]), own)
+        check, train = own.with_checks_apart()
+        if (held and not for_checks) or _labels(train) != _labels(own):
+            check, train = own.take([]), own
         return cls(train, check, held or check or train, bool(held or check))
 
     def conversations(self) -> set[int]:
         """Return what a model records of the rows that it was tuned on, or that chose its checkpoint."""
         return self.train.conversations() | self.check.conversations()
+
+
+def _labels(rows: Records[Any]) -> set[bool]:
+    """Return whether feedback has good rows, bad rows or both. Training needs both."""
+    return set(map(bool, rows.column("best"))) if "best" in rows.table.column_names else set()

@@ -73,7 +73,7 @@ def symptoms(prompts: Sequence[Content], texts: Sequence[str], cut_off: Sequence
         "unfinished": cut_off,
         "repetitive": list(map(_loops, words)),
         "empty": [not without_reasoning(text).strip() for text in texts],
-        "alike": _overlaps(list(map(repr, prompts)), words),
+        "alike": _overlaps([repr(prompt or row) for row, prompt in enumerate(prompts)], words),
         "words": list(map(len, words)),
     }
     return {name: torch.tensor(values, dtype=torch.float64) for name, values in readings.items()}
@@ -205,7 +205,10 @@ def _loops(words: list[str]) -> bool:
 
 
 def _overlaps(prompts: list[str], words: list[list[str]]) -> list[float]:
-    """Return each response's Jaccard index, in word pairs, with some responses to other prompts."""
+    """Return each response's Jaccard index, in word pairs, with some responses to other prompts.
+
+    The empty prompt has no one right answer, so the caller makes it another prompt each time.
+    """
     if len(set(prompts)) < MIN_PROMPTS:
         return [0.0] * len(prompts)
     pairs, count = [set(pairwise(["", *each, ""])) for each in words], len(words)

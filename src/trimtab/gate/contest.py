@@ -82,9 +82,16 @@ class Challenge:
             # A broken challenger is refused whatever its score, so one look is enough to report it.
             looks = plan_looks(self.gate.samples, self.gate.samples) if faults_in(signs) else lead.looks
             criteria[LEAD] = replace(lead, looks=looks, any_length=[entry.model for entry in settled])
-        # A trained referee has never seen text like the base model's, so it yields to what the demonstrations show.
-        skipped = [Entry(name, each.model) for each in settled for name in (LEAD, GREEDY) if self.referee.is_trained]
-        findings, responses = hold_contest(criteria, self.rivals, self.contestants.play, self.seed, skipped)
+        rivals, skipped = self.rivals, []
+        if settled and self.referee.is_trained:
+            # It has never seen text like the base model's, so it is asked only that tuning has not undone SFT's gain.
+            rivals = [*rivals, START]
+            skipped = [
+                Entry(LEAD, BASE),
+                Entry(GREEDY, BASE),
+                *(Entry(name, START) for name in criteria if name != GREEDY),
+            ]
+        findings, responses = hold_contest(criteria, rivals, self.contestants.play, self.seed, skipped)
         self._show_worst(responses)
         return Result(signs, settled | findings)
 

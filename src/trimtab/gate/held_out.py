@@ -46,21 +46,21 @@ def conversations_behind(seen: set[int], table: Path, template: str) -> Iterator
 def held_out(roles: Roles, prompts: Prompts, seen: set[int], limit: int, allow_seen: bool = False) -> HeldOut:
     """`limit` bounds the examples. With `allow_seen`, any rows will do if too few are held out."""
     spoilt = set() if allow_seen else _spoilt(roles, seen)
-    _, fresh = prompts.gate.divided(spoilt.__contains__)
-    chosen, keys = list(fresh), fresh.column("prompt_id")
-    if len(set(keys)) < PROMPTS_FOR_A_LEAD:
-        others = [*prompts.tuning, *prompts.check] if allow_seen else []
-        # An empty prompt holds nothing to memorise.
-        others = others or [prompt for prompt in prompts.tuning if not prompt.content][:1]
-        if others:
-            chosen = list({repr(each): each for each in ([*chosen, *others] if allow_seen else others)}.values())
-            keys = [split_key(prompt.content) for prompt in chosen]
-
     role = roles.data.role_of_examples
     examples = good_examples(roles, role, lambda key, held: held and is_for_gate(key) and key not in spoilt, limit)
     if allow_seen and len({each.key for each in examples}) < PROMPTS_FOR_A_LEAD:
         examples = good_examples(roles, role, lambda *_: True, limit)
-    return HeldOut(chosen, keys, examples)
+    if (
+        not any(each.content for each in prompts.tuning)
+        or sum(not each.prompt for each in examples) > len(examples) / 2
+    ):
+        return HeldOut([Prompt("", [])], [prompt_id("")], examples)  # an empty prompt holds nothing to memorise
+    _, fresh = prompts.gate.divided(spoilt.__contains__)
+    tables = [fresh]
+    if allow_seen and len(fresh.conversations()) < PROMPTS_FOR_A_LEAD:
+        tables += [prompts.tuning]
+    keys = [key for table in tables for key in table.column("prompt_id")]
+    return HeldOut([prompt for table in tables for prompt in table], keys, examples)
 
 
 def _spoilt(roles: Roles, seen: set[int]) -> set[int]:

@@ -52,12 +52,13 @@ def shares_of(prompts: Sequence[Content], count: int) -> list[list[int]]:
 
 def with_stand_ins(scores: Tensor, samples: Samples) -> Tensor:
     """An unscored sample gets the lowest score for its prompt, or else of all, so that evasion never pays."""
-    filled, is_scored = scores.clone(), ~scores.isnan()
-    for row in scores.isnan().nonzero().flatten().tolist():
-        group = is_scored & torch.tensor([each.content == samples.prompts[row].content for each in samples.prompts])
-        rivals = scores[group if group.any() else is_scored]
-        filled[row] = rivals.min() if len(rivals) else 0
-    return filled
+    if not (is_unscored := scores.isnan()).any() or is_unscored.all():
+        return scores.nan_to_num()
+    numbers: dict[str, int] = {}
+    groups = torch.tensor([numbers.setdefault(repr(each.content), len(numbers)) for each in samples.prompts])
+    lowest = scores.new_full([len(numbers)], float(scores[~is_unscored].min()))
+    lowest.scatter_reduce_(0, groups[~is_unscored], scores[~is_unscored], "amin", include_self=False)
+    return scores.where(~is_unscored, lowest[groups])
 
 
 def above(scores: Tensor, threshold: float) -> Tensor:

@@ -47,17 +47,16 @@ def train_monitored(
 
 def _health(job: Job, policy: Policy, source: RolloutSource, rows: Split | None, prompts: Sequence[Prompt]) -> Health:
     config, codec, max_length = job.config, policy.codec, job.whole_config.data.max_length
-    examples = []
-    if rows:
-        keys = set((rows.check or rows.train).column("prompt_id"))
-        role = "demonstrations" if "tokenize" not in job.inputs else job.whole_config.policy_data
-        examples = good_examples(job.roles, role, lambda key, _: key in keys)
-    limit = codec.room_for_prompt(source.generation.max_new_tokens, max_length)
-    prompts = prompts or [codec.prompt(each.prompt, limit) for each in examples]
+    role = job.whole_config.policy_data if "tokenize" in job.inputs else "demonstrations"
+    # Training rows never stand in for these, since a model may know them by heart.
+    keys = set(rows.check.column("prompt_id")) if rows else set()
+    examples = good_examples(job.roles, role, lambda key, _: key in keys) if keys else []
+    if not prompts:
+        limit = codec.room_for_prompt(source.generation.max_new_tokens, max_length)
+        asked = [each.prompt for each in examples or good_examples(job.roles, role, lambda _, held: not held)]
+        prompts = [codec.prompt(each, limit) for each in asked or [""]]
     drawn = draw_prompts(prompts, config.monitor.samples_for(bool(source.scorers)), config.seed)
-    # A model may learn its training rows by heart, which says nothing of its health.
-    unseen = examples if rows and rows.check else []
-    return Health(drawn, unseen, codec, source.generation, max_length, config.evaluate.skip_health, error=ERROR)
+    return Health(drawn, examples, codec, source.generation, max_length, config.evaluate.skip_health, error=ERROR)
 
 
 def _held_out_results(learner: Learner[Any], rows: Split) -> Results:
