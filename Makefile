@@ -6,7 +6,7 @@ ENV := .venv/installed
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
 .PHONY: demo test quick lint tools pipeline kills gpu-check image container-check cluster-check
-.PHONY: bench bench-agreement bench-memory bench-data bench-rates
+.PHONY: bench bench-agreement bench-memory bench-data bench-rates bench-health
 
 demo: $(ENV)
 	test -f demo/trimtab.yaml || $(BIN)/trimtab init demo
@@ -48,6 +48,9 @@ bench: $(ENV) .peers/$(TRL)/installed
 
 bench-rates: $(ENV)
 	$(BIN)/python -m benchmarks.rates $(or $(REVIEWS),$(error Set REVIEWS to the folder of the data)) $(BENCH_FLAGS)
+
+bench-health: $(ENV)
+	$(BIN)/python -m benchmarks.health $(or $(PAIRS),$(error Set PAIRS to a file of pairs)) $(MODELS) $(BENCH_FLAGS)
 
 bench-agreement: $(ENV) .peers/1.20.0/installed
 	PYTHONPATH=.peers/1.20.0 $(BIN)/python -m benchmarks.agreement

@@ -1,6 +1,6 @@
 """The time and peak memory of `tokenize` and `cache-rewards` on some rows, and on ten times as many.
 
-Also the processor time to tokenise one dialogue, and one with ten times the turns.
+Also the processor time to tokenise one dialogue, and to run KTO, with ten times the turns or rows.
 """
 
 import json
@@ -14,6 +14,7 @@ from benchmarks.training_memory import alone
 from tests.data.chat_families import FAMILIES, codec_of
 from tests.project import Project, pairs, texts
 from tests.tiny import save_model
+from trimtab import tune
 from trimtab.config.data import Data
 from trimtab.data.demonstrations import write_demonstrations
 from trimtab.data.sources import Sources
@@ -58,10 +59,24 @@ def dialogues() -> None:
         print(f"{family}: 40 turns take {short:.3f} s. Ten times as many take {long / short:.1f} times the time.")
 
 
+def feedback(model: Path, rows: int = 1000) -> None:
+    def seconds(count: int) -> float:
+        thumbs = [
+            {"prompt": row["prompt"], "completion": row["chosen"], "label": n % 2} for n, row in enumerate(pairs(count))
+        ]
+        started = process_time()
+        tune(model, feedback=thumbs, method="kto", batch_size=16, epochs=1)
+        return process_time() - started
+
+    _, short, long = map(seconds, (100, rows, 10 * rows))  # the first pays for the imports
+    print(f"KTO: {rows:,} rows take {short:.1f} s. Ten times as many take {long / short:.1f} times the time.")
+
+
 def main() -> None:
     dialogues()
     with tempfile.TemporaryDirectory() as folder:
         model = save_model(Path(folder))
+        feedback(model)
         for stage, rows in (("cache-rewards", 20_000), ("tokenize", 100_000)):
             (time, memory), (long, large) = (measure(stage, count, model) for count in (rows, 10 * rows))
             print(
