@@ -1,12 +1,12 @@
 """How often the health checks refuse a sound model, on its real responses drawn again and again.
 
 Each model answers every prompt several times, once. A night then draws prompts, and a response to each for every model.
-The rival is each model in turn, itself included, and the data's responses are the chosen ones of a file of pairs.
+Each model meets itself, and every model that is named before it. The data's responses are the chosen ones of pairs.
 """
 
 import argparse
 import json
-from itertools import product
+from itertools import combinations_with_replacement
 from pathlib import Path
 
 import torch
@@ -73,7 +73,7 @@ def main() -> None:
     ]
     pools, sizes = {model: Pool(model, examples, options.tokens) for model in options.models}, (8, 16, 48)
     print(f"| Model | Rival | {' | '.join(f'{size} prompts' for size in sizes)} |\n{'| --- ' * (2 + len(sizes))}|")
-    for ours, theirs in product(pools, repeat=2):
+    for theirs, ours in combinations_with_replacement(pools, 2):
         refused = [
             sum(is_refused(pools[ours], pools[theirs], size, options.tokens, night) for night in range(options.nights))
             for size in sizes

@@ -192,7 +192,8 @@ class _MessageReader:
         if isinstance(cell, str):
             return {"content": checked_text(self.row, cell)}
         block = _plain(self._object(cell, "text or a content block"))
-        kind = self._text(block, "type", default="text" if "text" in block else None).replace("-", "_")
+        kind = self._text(block, "type", default="text" if "text" in block else None)
+        kind = plain_name(kind).replace("-", "_")
         part: Message
         if kind in _CALL:
             return {"tool_calls": self._calls(block.pop("value", None) or block.pop("tool_call", None) or block)}
