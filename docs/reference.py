@@ -11,6 +11,7 @@ SCHEMA = Config.model_json_schema()
 SECTIONS = {
     "data": "Data",
     "data.validation": "Validation",
+    "environment": "EnvironmentSettings",
     "sft": "SFTSettings",
     "label": "Label",
     "reward": "Reward",

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from urllib.parse import quote
 
 # What a cluster's Secret may hold. Pods get those that it has.
@@ -44,6 +45,16 @@ def without_login(uri: str) -> str:
 def _without_logins(text: str) -> str:
     text = re.sub(r"(?<=://)(?:[^/\s:]*:(?!\d+/)\S*|[^/\s]*)@", "", text)
     return re.sub(rf"{_QUERY_SECRET}[^&\s]*", r"\1***", text)
+
+
+def without_credentials(variables: Mapping[str, str]) -> dict[str, str]:
+    """Return environment variables without those that reach the store, MLflow, the webhook or a scorer's server."""
+    ours = ("AWS_", "MLFLOW_", "DATABRICKS_", "TRIMTAB_")
+    return {
+        name: value
+        for name, value in variables.items()
+        if "DISABLE" in name or not (name.startswith(ours) or name in _named_in_configs)
+    }
 
 
 def redacted(text: str) -> str:

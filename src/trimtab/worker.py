@@ -1,7 +1,7 @@
 """Run code that may hang, crash or print in a process of its own, which can be killed.
 
-Users' functions run here, and so do math-verify, regular expressions and requests to scoring servers. The process has
-the environment, working folder and import path of the one that starts it. It is no sandbox.
+Users' functions and tools run here, and so do math-verify, regular expressions and requests to scoring servers. The
+process has the working folder and import path of the one that starts it. It is no sandbox.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from logging.handlers import QueueHandler
 from multiprocessing import Pipe
@@ -68,8 +68,11 @@ class TimedOut(Fault):
 class Worker:
     """Its process starts with the first call, and keeps its state from one call to the next unless it is killed."""
 
-    def __init__(self) -> None:
-        self._lock, self._is_running, self._longest_call = threading.Lock(), False, 0.0
+    outlives_timeouts = False  # if true, a call that runs too long is interrupted, and killed only if that fails
+
+    def __init__(self, variables: Mapping[str, str] | None = None) -> None:
+        """`variables` are the process's environment variables. Default: those of this one."""
+        self._variables, self._lock, self.is_running, self._longest_call = variables, threading.Lock(), False, 0.0
 
     def call(self, function: Callable[..., Any], *arguments: Any, timeout: float | None = None) -> Any:
         """Return what the function returns, and await that if need be. All of these must be picklable."""
@@ -86,20 +89,24 @@ class Worker:
         return value
 
     def _exchange(self, request: object, timeout: float | None) -> Any:
-        if not self._is_running:
-            self._start()
+        if not self.is_running:
+            self._connection, self._process = self._start()
+            self.is_running, self._close = True, weakref.finalize(self, _close, self._process, self._connection)
         try:
             self._connection.send(request)
             self._connection.recv()  # it has started and unpickled the request, which the limit does not cover
             if self._answers_within(timeout or math.inf):
                 return self._connection.recv()
             self._process.send_signal(signal.SIGINT)  # its traceback then shows where it was
-            fault = self._connection.recv()[1] if self._connection.poll(GRACE_SECONDS) else None
+            reply = self._connection.recv() if self._connection.poll(GRACE_SECONDS) else None
         except (EOFError, ConnectionError):
             self._kill()
             raise Fault(f"ended its process with status {self._process.returncode}") from None
-        where = (fault.lines, fault.texts) if isinstance(fault, Fault) else ()
-        raise TimedOut(f"ran for over {timeout:g} s", *where)
+        where = (reply[1].lines, reply[1].texts) if reply and isinstance(reply[1], Fault) else ()
+        timed_out = TimedOut(f"ran for over {timeout:g} s", *where)
+        if reply and self.outlives_timeouts:
+            return None, timed_out, reply[2]
+        raise timed_out
 
     def _answers_within(self, seconds: float) -> bool:
         """After a signal to stop, wait long enough for a normal call, so that the step can end and be saved."""
@@ -112,25 +119,25 @@ class Worker:
             if not stop_requested.is_set():
                 signalled = now  # it stops moving once a signal has come
             elif now - signalled > max(PATIENCE_SECONDS, 3 * self._longest_call):
-                raise Stopped("Told to stop, and a scorer did not return. Run again to go on from the last checkpoint.")
+                raise Stopped("Told to stop, and a function did not return. Run again to go on from the checkpoint.")
         self._longest_call = max(self._longest_call, time.monotonic() - started)
         return True
 
-    def _start(self) -> None:
-        self._connection, theirs = Pipe()
+    def _start(self) -> tuple[Connection, "subprocess.Popen[bytes]"]:
+        ours, theirs = Pipe()
         with theirs:
-            self._process = subprocess.Popen(
+            return ours, subprocess.Popen(
                 [sys.executable, "-u", "-c", _SERVE, str(theirs.fileno()), *sys.path],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # standard output holds a command's result
+                env=self._variables,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # so that it outlives a Ctrl-C until training has ended its step
             )
-        self._is_running, self._close = True, weakref.finalize(self, _close, self._process, self._connection)
 
     def _kill(self) -> None:
-        if self._is_running:
-            self._is_running = False
+        if self.is_running:
+            self.is_running = False
             self._process.kill()
             self._close()
 
@@ -153,9 +160,8 @@ def serve(descriptor: int) -> None:
     connection, records = Connection(descriptor), SimpleQueue[logging.LogRecord]()
     loop = asyncio.Runner()  # one for all calls, as in TRL, so that an async client outlives a call
     del sys.argv[1:]
-    logging.getLogger("trimtab").addHandler(QueueHandler(records))
+    logging.getLogger("trimtab").handlers = [QueueHandler(records)]
     logging.getLogger("trimtab").propagate = False
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     # Argo sends SIGTERM to every process in a pod, and training still needs this one to end its step.
     signal.signal(signal.SIGTERM, lambda *_: None)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
@@ -164,12 +170,14 @@ def serve(descriptor: int) -> None:
     with suppress(EOFError, ConnectionError, KeyboardInterrupt):
         while True:
             function, arguments = connection.recv()
+            signal.signal(signal.SIGINT, signal.default_int_handler)
             connection.send(None)
             try:
                 value, error = function(*arguments), None
                 value = loop.run(value) if asyncio.iscoroutine(value) else value
             except BaseException as raised:
                 value, error = None, raised if isinstance(raised, TrimtabError) else Fault.of(raised)
+            signal.signal(signal.SIGINT, lambda *_: None)  # one that comes too late must not end the process
             connection.send((value, error, [records.get() for _ in range(records.qsize())]))
 
 

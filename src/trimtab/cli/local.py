@@ -17,6 +17,7 @@ from trimtab.imports import importing
 class Recipe(StrEnum):
     SENTIMENT = "sentiment"
     CHAT = "chat"
+    AGENT = "agent"
     VERIFIER = "verifier"
 
 
@@ -24,7 +25,7 @@ class Recipe(StrEnum):
 def init(
     folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path(),
     recipe: Annotated[
-        Recipe, typer.Option(help="A reward model and PPO; SFT and DPO; or GRPO on a checker.")
+        Recipe, typer.Option(help="A reward model and PPO; SFT and DPO; an agent with a tool; or GRPO on a checker.")
     ] = Recipe.SENTIMENT,
 ) -> None:
     """Write a working, commented config and its small inputs."""
@@ -64,6 +65,8 @@ def _show_validation(result: Result) -> None:
         for what, places in report["places"].items():
             count, kind = (report["dropped"][what], "dropped for ") if what in report["dropped"] else (report[what], "")
             say(f"  {count} {kind}{what}: {'; '.join(places)}{'; ...' if count > len(places) else ''}")
+    for tool in result.get("tools", ()):
+        say(f"tool: {json.dumps(tool['function'], ensure_ascii=False)}")
     for key, scores in result["scorers"].items():
         say(f"{key} gave {', '.join(cell(score) or 'no score' for score in scores)} to made-up responses")
     for line in in_lines(result["plan"]):

@@ -41,18 +41,27 @@ def generate(
     reward: Annotated[str | None, typer.Option(help="For --best-of. Default: the policy's own.")] = None,
     qrs: Annotated[bool, typer.Option("--qrs", help="Quasi-rejection sampling toward the target.")] = False,
     acceptance: Annotated[float, typer.Option(min=0.001, max=1, help="The share that --qrs keeps.")] = 0.1,
+    environment: Annotated[
+        Path | None, typer.Option(metavar="CONFIG", help="Let the model use this config's tools and environment.")
+    ] = None,
     tracking_uri: TrackingUri = None,
     config: TrackingConfig = None,
 ) -> None:
     """Print JSON Lines of prompt and response."""
+    from trimtab.config.reading import read_config
     from trimtab.data.sources import temporary_sources
     from trimtab.operations.inference import Sampling, generated_rows
 
     if reward and best_of == 1:
         raise InputError("--reward picks the best of several responses. Add --best-of N.")
     rate, judged_by = acceptance if qrs else None, reward and _located(reward)
-    how = Sampling(samples, seed, max_new_tokens, temperature, beta, best_of, judged_by, rate)
-    with temporary_sources(tracking_uri_of(tracking_uri, config)) as sources:
+    world = read_config(environment).environment if environment else None
+    if environment and not world:
+        raise InputError(f"{environment} has no `environment` section. Add one, or leave --environment out.")
+    if world and (qrs or best_of > 1):
+        raise InputError("A tool may act on the world, so no conversation is thrown away. Drop --best-of and --qrs.")
+    how = Sampling(samples, seed, max_new_tokens, temperature, beta, best_of, judged_by, rate, world)
+    with temporary_sources(tracking_uri_of(tracking_uri, config or environment)) as sources:
         print_lines(generated_rows(sources, _located(policy), _located(file), how))
 
 

@@ -17,6 +17,8 @@ COMPARED = {
     "reward": "Normalised reward",
     "judge": "Judge's score",
     "judge_positive": "Share of positive samples",
+    "tool_calls": "Tool calls",
+    "tool_errors": "Calls that failed",
 }
 
 

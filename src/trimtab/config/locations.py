@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, Field, PlainSerializer, SerializationInfo, ValidationInfo
 from pydantic_core import PydanticSerializationError
@@ -88,6 +89,20 @@ def tracking_uri(value: str, base: Path | None) -> str:
     return with_login_encoded(value)
 
 
+def public_url(url: str, schemes: tuple[str, ...] = ("http", "https")) -> str:
+    """A config is stored and shown, so its URLs must hold no secret. Nor may these messages quote one."""
+    if "@" in url or re.search(r"(?i)[?&][\w-]*(key|token|secret|password|auth|sig|signature|code)=", url):
+        raise ValueError("it must hold no login or key. Put the key in the environment: see docs/scorers.md")
+    try:
+        parts = urlsplit(url)
+        is_valid = parts.scheme in schemes and parts.hostname and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid or re.search(r"\s", url):
+        raise ValueError(f"write it as {schemes[0]}://host:port/path, or with {schemes[1]}")
+    return url
+
+
 def _resolved(resolve: Callable[[str, Path | None], str]) -> AfterValidator:
     def validate(value: str, info: ValidationInfo) -> str:
         return resolve(value, info.context)
@@ -134,3 +149,4 @@ FunctionSource = Annotated[Text, _resolved(_function), _pinned("code")]
 FileSource = Annotated[Text, _resolved(absolute), _pinned("file")]
 StoreLocation = Annotated[Text, _resolved(_store)]
 TrackingLocation = Annotated[Text, _resolved(tracking_uri)]
+Url = Annotated[Text, AfterValidator(public_url)]

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from trimtab.config.core import Generation, MonitorSettings, Precision, RewardSettings, SFTSettings
 from trimtab.config.data import Data
+from trimtab.config.environment import EnvironmentSettings
 from trimtab.config.gate import Evaluate, Promote
 from trimtab.config.locations import Kind, ModelSource, StoreLocation, TrackingLocation, dump
 from trimtab.config.methods import Method
@@ -82,6 +83,7 @@ class Config(Section):
         description="Default: `MLFLOW_TRACKING_URI`, else `sqlite:///mlflow.db`.",
     )
     data: Data = Data()
+    environment: EnvironmentSettings | None = None
     sft: SFTSettings = SFTSettings()
     label: Label | None = None
     reward: Reward = Reward()
@@ -103,7 +105,7 @@ class Config(Section):
     @property
     def trains_reward(self) -> bool:
         """Whether a reward model is trained, for tuning or only as the gate's referee."""
-        return self.trains_referee or (self.has_reward and not self.reward.scorer)
+        return self.trains_referee or (self._learns_reward and not self.reward.scorer)
 
     @property
     def trains_referee(self) -> bool:
@@ -112,7 +114,18 @@ class Config(Section):
 
     @property
     def has_reward(self) -> bool:
-        return bool(self.reward.scorer or ((self.data.preferences or self.label) and not self.policy_data))
+        return bool(self.reward.scorer) or self._learns_reward or self.rewarded_by_environment
+
+    @property
+    def rewarded_by_environment(self) -> bool:
+        """Whether the environment's own reward is all that there is to learn from."""
+        has_other = self.reward.scorer or self._learns_reward or self.policy.named_constraints()
+        samples = self.policy.learns_from == "prompts"
+        return bool(self.environment and self.environment.may_reward and samples and not has_other)
+
+    @property
+    def _learns_reward(self) -> bool:
+        return bool((self.data.preferences or self.label) and not self.policy_data)
 
     @property
     def policy_data(self) -> str | None:
@@ -188,6 +201,10 @@ class Config(Section):
         data = self.data
         if self.label and data.preferences:
             raise ValueError("label and data.preferences both give comparisons. Keep one.")
+        if self.environment and self.label:
+            raise ValueError("label compares single answers, not conversations. With an environment, set a scorer.")
+        if self.environment and self.generation.stop:
+            raise ValueError("in an environment, a turn ends as its chat template says. Remove generation.stop.")
         if self.label and self.reward.scorer and not self.policy_data:
             raise ValueError("label makes data for a reward model, which reward.scorer replaces. Keep one.")
         if self.reward.scorer and (self.reward.model or self.reward.min_accuracy):

@@ -13,6 +13,7 @@ class Spec(Section):
 
     is_log_odds: ClassVar[bool] = False  # if true, a score above 0 means "yes"
     is_learned: ClassVar[bool] = False  # if true it is a model, which a policy can game, and not a checker
+    reads_conversations: ClassVar[bool] = False  # if true, a made-up answer with no calls is no fair trial of it
     unhashed: ClassVar[tuple[str, ...]] = ()  # settings that only bound time, and so are in no stage's key
 
     def load(self, context: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 T = TypeVar("T")
 
@@ -42,6 +43,18 @@ class Batch:
             return column[list(rows)] if isinstance(column, Tensor) else [column[row] for row in rows]
 
         return replace(self, **taken(vars(self)))
+
+    def joined(self, other: Self) -> Self:
+        """Return the rows of both. Tensors are padded with zeros, and a dictionary keeps the keys that both have."""
+
+        def join(ours: Any, theirs: Any) -> Any:
+            if isinstance(ours, dict):
+                return {name: join(each, theirs[name]) for name, each in ours.items() if name in theirs}
+            if not isinstance(ours, Tensor):
+                return ours + theirs
+            return torch.cat([ours, theirs]) if ours.dim() == 1 else pad_sequence([*ours, *theirs], batch_first=True)
+
+        return replace(self, **join(vars(self), vars(other)))
 
 
 def split_by_budget(sizes: Sizes, budget: int) -> Iterator[range]:

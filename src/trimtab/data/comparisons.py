@@ -53,7 +53,8 @@ class ComparisonWriter:
     def write(self, labels: list[DataFile], folder: Path, purpose: str = "") -> Report:
         """Write train.parquet and validation.parquet. `labels` are the `label` stage's comparisons, if it has run."""
         role, roles = "feedback" if self.data.feedback else "preferences", Roles(self.data, self.sources, self.reader)
-        report, good, template = {}, Counter[bool](), self.data.prompt_template
+        report: Report = {}
+        good, template = Counter[bool](), self.data.prompt_template
         with (
             TableWriter(folder / "train.parquet", COMPARISONS) as train,
             TableWriter(folder / "validation.parquet", COMPARISONS) as validation,

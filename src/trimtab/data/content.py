@@ -22,6 +22,7 @@ Content = str | Messages
 Response = str | Message  # a message where it has more than text
 
 THINK, END_THINK = "<think>", "</think>"
+CUT = "\n[... cut ...]\n"
 PROBE: Messages = [{"role": "user", "content": "Question"}]  # rendered to find out how a chat template behaves
 FIELDS = {"role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name", "weight", "tools", "steps"}
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought")
@@ -138,3 +139,9 @@ def shared_length(sequences: Sequence[Sequence[Any]]) -> int:
     """How many first items all the sequences have in common."""
     columns = zip(*sequences, strict=False)
     return sum(1 for _ in takewhile(lambda column: all(item == column[0] for item in column), columns))
+
+
+def clipped(text: str, limit: int) -> str:
+    """Cut the middle out of a long text, to leave `limit` characters. Its end often holds a result or an error."""
+    kept = (limit - len(CUT)) // 2
+    return text if len(text) <= limit else text[:kept] + CUT + text[-kept:]

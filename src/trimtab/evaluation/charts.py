@@ -18,6 +18,8 @@ CURVES = {
     "check/loss": "Loss on the rows that are set aside",
     "check/judge": "Judge's score at each check",
     "tied_groups": "Share of groups whose rewards all tie",
+    "tool_calls": "Tool calls in a conversation",
+    "tool_errors": "Calls that failed in a conversation",
     "kl": "KL from the base model (nats)",
     "entropy": "Entropy of a response (nats)",
 }

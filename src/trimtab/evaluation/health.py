@@ -18,12 +18,13 @@ from torch import Tensor
 from trimtab.config.core import Generation
 from trimtab.data.codec import Codec
 from trimtab.data.content import Content, Prompt, as_text, without_reasoning
+from trimtab.data.episodes import said
 from trimtab.data.examples import Example
 from trimtab.data.turns import encode_turn
 from trimtab.evaluation.intervals import MIN_PROMPTS, clustered_mean
 from trimtab.evaluation.likelihood import text_loss
 from trimtab.models.policy import Policy
-from trimtab.sampling.sampler import Samples
+from trimtab.sampling.sampler import AT_LENGTH_LIMIT, Samples
 
 if TYPE_CHECKING:  # the training core runs without pydantic
     from trimtab.config.schema import Config
@@ -68,7 +69,7 @@ class Sign(NamedTuple):
 
 
 def symptoms(prompts: Sequence[Content], texts: Sequence[str], cut_off: Sequence[bool]) -> Readings:
-    words = [[word[0] for word in _WORD.finditer(text.casefold())] for text in texts]
+    words = list(map(_words, texts))
     readings = {
         "unfinished": cut_off,
         "repetitive": list(map(_loops, words)),
@@ -194,8 +195,18 @@ def faults_in(signs: Sequence[Sign]) -> list[str]:
 
 
 def _symptoms_of(samples: Samples) -> Readings:
-    cut_off = [ending == "cut off" for ending in samples.endings]
-    return symptoms([prompt.content for prompt in samples.prompts], samples.texts, cut_off)
+    prompts, cut_off = [each.content for each in samples.prompts], [each in AT_LENGTH_LIMIT for each in samples.endings]
+    if not (episodes := list(filter(None, samples.episodes))):
+        return symptoms(prompts, samples.texts, cut_off)
+    # An agent may rightly make one call many times, and say nothing else. So only a loop within a turn counts.
+    readings = symptoms(prompts, ["\n".join(map(said, each.turns)) for each in episodes], cut_off)
+    own = ([said(turn) for turn in each.turns if turn["role"] == "assistant"] for each in episodes)
+    found = [(any(_loops(_words(text)) for text in texts), not "".join(texts).strip()) for texts in own]
+    return readings | dict(zip(("repetitive", "empty"), torch.tensor(found, dtype=torch.float64).T, strict=True))
+
+
+def _words(text: str) -> list[str]:
+    return [word[0] for word in _WORD.finditer(text.casefold())]
 
 
 def _loops(words: list[str]) -> bool:

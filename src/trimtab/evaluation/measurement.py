@@ -17,12 +17,16 @@ LEAST_MOVE = 1e-3  # in nats; a model that has moved less is still its start, ho
 
 def measurements(rollouts: Rollouts) -> Columns:
     """Return the scores, and all that needs no scorer."""
-    columns = rollouts.scores | {
-        "kl": rollouts.kl.sum(1),
-        "length": rollouts.sampled.sum(1),
-        "finished": rollouts.finished,
-        "repetition": torch.tensor([repetition(text) for text in rollouts.texts]),
-    }
+    columns = (
+        rollouts.scores
+        | rollouts.counts()
+        | {
+            "kl": rollouts.kl.sum(1),
+            "length": rollouts.sampled.sum(1),
+            "finished": rollouts.finished,
+            "repetition": torch.tensor([repetition(text) for text in rollouts.texts]),
+        }
+    )
     return {name: values.double().cpu() for name, values in columns.items()}
 
 

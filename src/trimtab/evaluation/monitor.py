@@ -177,7 +177,15 @@ class MonitoredLearner(Learner[Any]):
 
     def _metrics(self, columns: Columns) -> dict[str, float]:
         resampling = Resampling(self.health.prompts)
-        names = ["reward_raw", "repetition", *WATCHED, *["kl"] * bool(self.source.reference)]
+        names = [
+            "reward_raw",
+            "repetition",
+            "turns",
+            "tool_calls",
+            "tool_errors",
+            *WATCHED,
+            *["kl"] * bool(self.source.reference),
+        ]
         means = {name: resampling.mean(columns[name]) for name in names if name in measured(columns)}
         values = {key: value for name, mean in means.items() for key, value in mean.as_metrics(f"check/{name}").items()}
         return values | ({"check/loss": columns["loss"].mean().item()} if len(columns["loss"]) else {})

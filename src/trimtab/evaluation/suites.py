@@ -12,7 +12,7 @@ from trimtab.data.truncation import fit_prompts
 from trimtab.errors import InputError
 from trimtab.models.policy import Policy
 from trimtab.models.roles import original_codec
-from trimtab.rollouts.source import RolloutSource
+from trimtab.rollouts.source import Loaders
 from trimtab.scorers.loading import Scorers
 
 
@@ -36,9 +36,9 @@ def read_suites(config: Config, sources: Sources) -> dict[str, list[Prompt]]:
     return suites
 
 
-def suite_source(config: Config, scorers: Scorers, name: str) -> RolloutSource:
-    """Its rollouts hold their scores under `score`."""
-    return RolloutSource(config.generation, {"score": partial(scorers.load, config.evaluate.suites[name].scorer)})
+def suite_scorer(config: Config, scorers: Scorers, name: str) -> Loaders:
+    """Rollouts hold its scores under `score`."""
+    return {"score": partial(scorers.load, config.evaluate.suites[name].scorer)}
 
 
 def encoded_for(policy: Policy, prompts: Sequence[Prompt], max_length: int) -> list[Prompt]:

@@ -9,6 +9,7 @@ from trimtab.data.roles import Roles
 from trimtab.data.sources import Sources
 from trimtab.data.token_tables import Prompts
 from trimtab.models.roles import Models
+from trimtab.rollouts.environment import Environment
 from trimtab.rollouts.source import Loaders
 from trimtab.scorers.loading import Scorers
 from trimtab.store.artifacts import Artifact, Store
@@ -26,6 +27,7 @@ SUBJECTS = {
     "generation": "the generation settings",
     "tuning": "the tuning settings",
     "data": "the data",
+    "environment": "the environment",
 }
 
 
@@ -60,6 +62,9 @@ class Candidate(Protocol):
     def scorers(self) -> Scorers: ...
 
     @property
+    def environment(self) -> Environment | None: ...
+
+    @property
     def prompts(self) -> Prompts: ...
 
     @property
@@ -80,6 +85,7 @@ def made_with(run: Candidate) -> dict[str, str]:
         "generation": values["generation"],
         "tuning": [values.get(section) for section in ("policy", "sft", "normalize", "seed")],
         "data": [values["data"], values["label"]],
+        "environment": values["environment"],
     }
     return {TAG + subject: digest(value)[:16] for subject, value in subjects.items()} | {RELEASE: __version__}
 
@@ -88,5 +94,9 @@ def changes_since(champion: Mapping[str, str], challenger: Mapping[str, str]) ->
     """Say in a sentence how two versions' tags differ."""
     if champion.get(RELEASE) != challenger[RELEASE]:
         return "Another release of trimtab made the champion, so what else has changed since is not known."
-    changed = [words for subject, words in SUBJECTS.items() if champion[TAG + subject] != challenger[TAG + subject]]
+    changed = [
+        words
+        for subject, words in SUBJECTS.items()
+        if champion.get(TAG + subject) not in (None, challenger[TAG + subject])
+    ]
     return f"Changed since the champion was made: {', '.join(changed) or 'nothing'}."

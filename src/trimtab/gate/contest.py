@@ -37,6 +37,7 @@ from trimtab.gate.sequential import (
     scored_pairs,
 )
 from trimtab.models.roles import original_codec
+from trimtab.rollouts.source import beside, transcript
 from trimtab.tracking.events import FreshSamples
 
 NONE_NEW = "No held-out prompt is new to both. Add data, or set promote.allow_seen_prompts."
@@ -124,7 +125,7 @@ class Challenge:
         health = Health.of(run.whole_config, original_codec(run.whole_config, run.sources), prompts, self.rows.examples)
         others = [*self.champion, *[START] * ({"sft", "tune-policy"} <= run.inputs.keys()), BASE]
         readings = {model: self.contestants.examine(model, health, draws) for model in (CHALLENGER, *others)}
-        self._show_side_by_side(prompts)
+        self._show_side_by_side()
         return health.signs(readings[CHALLENGER], {model: readings[model] for model in others}), readings
 
     def _by_likelihood(self, readings: Mapping[str, Readings]) -> dict[Entry, Finding]:
@@ -145,24 +146,24 @@ class Challenge:
 
     @property
     def _allows_length_lead(self) -> bool:
-        """If a checker of answers prefers longer responses, it is because more of them are right."""
+        """If a checker or an environment prefers longer responses, it is because more of them are right."""
         config = self.run.config
         scorer = config.evaluate.judge or config.reward.scorer
-        return self.gate.allow_length_lead or bool(scorer and scorer.checks_answers)
+        is_learned = self.referee.is_trained or (scorer and any(each.is_learned for each in scorer.leaves("").values()))
+        checks = scorer.checks_answers if scorer else False
+        return self.gate.allow_length_lead or checks or bool(config.environment and not is_learned)
 
     def _are_the_whole_task(self, ids: Tensor) -> bool:
         """Whether these few prompts are the whole task, and not a sample from it."""
         distinct = set(ids.tolist())
         return distinct == {prompt_id("")} or (self.gate.allow_seen_prompts and len(distinct) < PROMPTS_FOR_A_LEAD)
 
-    def _show_side_by_side(self, prompts: Sequence[Prompt]) -> None:
+    def _show_side_by_side(self) -> None:
         rival = self.rivals[0]
-        ours, theirs = (self.contestants.first[Entry(LEAD, model)].texts for model in (CHALLENGER, rival))
-        rows = [
-            {"prompt": prompt.content, "response": one, "rival": rival, "response_rival": other}
-            for prompt, one, other in zip(prompts, ours, theirs, strict=True)
-        ]
-        self.run.emit(FreshSamples(0, rows[:: max(1, len(rows) // SHOWN)][:SHOWN], SIDE_BY_SIDE))
+        ours, theirs = (self.contestants.first[Entry(LEAD, model)] for model in (CHALLENGER, rival))
+        shown = range(0, len(ours.texts), max(1, len(ours.texts) // SHOWN))[:SHOWN]
+        rows = [transcript(ours, row) | {"rival": rival} | beside(transcript(theirs, row), "_rival") for row in shown]
+        self.run.emit(FreshSamples(0, rows, SIDE_BY_SIDE))
 
     def _show_worst(self, responses: Mapping[Entry, Scored]) -> None:
         """`evaluate` shows the same against the base model."""

@@ -11,12 +11,12 @@ from trimtab.data.content import Prompt
 from trimtab.errors import InputError
 from trimtab.evaluation.health import Health, Readings
 from trimtab.evaluation.scores import BASE
-from trimtab.evaluation.suites import encoded_for, suite_source
+from trimtab.evaluation.suites import encoded_for, suite_scorer
 from trimtab.gate.candidate import Candidate
 from trimtab.gate.length import lengths_of
 from trimtab.gate.sequential import CHALLENGER, Draw, Entry, Scored
 from trimtab.models.policy import Policy
-from trimtab.rollouts.source import Rollouts, RolloutSource
+from trimtab.rollouts.source import Loaders, Rollouts, RolloutSource
 from trimtab.sampling.sampler import sampling_as
 from trimtab.training.randomness import generator
 
@@ -59,7 +59,7 @@ class Contestants:
             for entry, each in zip(entries, source.score(*map(rollouts.__getitem__, entries)), strict=True):
                 scores = torch.stack([each.scores[name] for name in source.scorers], 1)
                 scores = scores if scorer == LEAD and self.referee == "constraints" else scores[:, 0]
-                lengths, raw = lengths_of(each.texts, each.mask.sum(1)), each.scores.get("reward_raw")
+                lengths, raw = lengths_of(each.texts, each.sampled.sum(1)), each.scores.get("reward_raw")
                 scored[entry] = Scored(draws[entry].rows, each.texts, lengths, scores, raw)
         return scored
 
@@ -73,18 +73,20 @@ class Contestants:
 
     def _source(self, scorer: str) -> RolloutSource:
         config = self.run.config
-        if scorer != LEAD:
-            return suite_source(config, self.run.scorers, scorer.removeprefix("suite/"))
-        names = config.policy.named_constraints() if self.referee == "constraints" else [self.referee]
-        return RolloutSource(
-            config.generation, {name: load for name, load in self.run.measures.items() if name in names}
-        )
+        if scorer == LEAD:
+            names = config.policy.named_constraints() if self.referee == "constraints" else [self.referee]
+            loaders: Loaders = {name: load for name, load in self.run.measures.items() if name in names}
+        else:
+            loaders = suite_scorer(config, self.run.scorers, scorer.removeprefix("suite/"))
+        return RolloutSource(config.generation, loaders, environment=self.run.environment)
 
     def _sample(self, policy: Policy, entry: Entry, draw: Draw) -> Rollouts:
         log.info("Sampling %d responses from %s.", len(draw.rows), entry.model)
         prompts = [self.prompts[entry.criterion][row] for row in draw.rows.tolist()]
         try:
             prompts = encoded_for(policy, prompts, self.run.config.data.max_length)
+            if self.run.environment:
+                self.run.environment.check(policy.codec)
         except InputError as fault:
             if entry.model not in self.champion:
                 raise
@@ -95,7 +97,7 @@ class Contestants:
         generation = replace(policy.generation, temperature=0) if entry.criterion == GREEDY else policy.generation
         with sampling_as(policy, generation):
             rollouts = self._source(_scorer_of(entry)).sample(policy, prompts, generator("answer", draw.seed))
-        self.tokens += int(rollouts.mask.sum())
+        self.tokens += int(rollouts.sampled.sum())
         return rollouts
 
 

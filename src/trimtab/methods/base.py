@@ -11,6 +11,7 @@ from trimtab.data.batching import INFERENCE_TOKENS
 from trimtab.data.content import Prompt
 from trimtab.models.memory import Memory
 from trimtab.models.policy import Policy
+from trimtab.rollouts.environment import Environment
 from trimtab.rollouts.source import RolloutSource, loaded
 from trimtab.scorers.base import Scorer
 from trimtab.scorers.scoring import Constraint, Feature
@@ -33,9 +34,11 @@ class Task:
     emit: Subscriber = lambda event: None
     held_out_rows: "Records[Any] | None" = None
     check_rows: "Records[Any] | None" = None  # for the monitor
+    environment: Environment | None = None
 
-    def source(self, reference: Policy | None, budget: int = INFERENCE_TOKENS) -> RolloutSource:
-        return RolloutSource(self.policy.generation, loaded(reward=self.reward), reference, budget)
+    def source(self, reference: Policy | None, budget: int = INFERENCE_TOKENS, group_size: int = 1) -> RolloutSource:
+        scorers = loaded(reward=self.reward)
+        return RolloutSource(self.policy.generation, scorers, reference, budget, self.environment, group_size)
 
 
 class PolicyLearner(Learner[B]):

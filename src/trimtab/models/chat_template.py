@@ -68,6 +68,7 @@ def _install(tokenizer: PreTrainedTokenizerBase, template: str | Path) -> None:
         template = donor.chat_template
     known = [token.content for token in donor.added_tokens_decoder.values() if token.special]
     tokenizer.chat_template = template
+    tokenizer.response_template = None if donor is tokenizer else donor.response_template  # it reads that one's calls
     needed = [token for token in dict.fromkeys([*known, *_CONTROL_TOKEN.findall(template)]) if token in template]
     tokenizer.add_tokens(needed, special_tokens=True)
 

@@ -99,11 +99,13 @@ def _champion(config: Config) -> str:
 
 
 def _model(config: Config) -> str:
-    from trimtab.preflight.checks import check_models
+    from trimtab.preflight.checks import check_environment, check_models
 
     with temporary_sources(config.tracking_uri, config.allow_pickle) as sources:
         Keys(config, sources)
-        check_models(make_plan(config, facts_of(config, sources), stages_of(config)).config, sources)
+        planned = make_plan(config, facts_of(config, sources), stages_of(config)).config
+        check_models(planned, sources)
+        check_environment(planned, sources)
     return f"{config.model} has a config and a tokenizer, and all other inputs are there."
 
 

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from trimtab.config.environment import EnvironmentSettings
 from trimtab.config.reading import checked
 from trimtab.config.scorers import ConstraintSpec
 from trimtab.data.batching import batched
@@ -22,8 +24,10 @@ from trimtab.methods.target import Target
 from trimtab.models.lineage import Origin
 from trimtab.models.policy import Policy
 from trimtab.models.policy_files import frozen_policy, load_policy
-from trimtab.rollouts.source import RolloutSource, loaded
+from trimtab.rollouts.environment import Environment
+from trimtab.rollouts.source import RolloutSource, loaded, sample_table
 from trimtab.sampling.answering import answering, best_of_n, limit_for
+from trimtab.sampling.sampler import sampling_as
 from trimtab.scorers.base import Completions, Scorer
 from trimtab.scorers.learned import RewardModelSpec
 from trimtab.scorers.loading import Scorers
@@ -58,6 +62,7 @@ class Sampling:
     best_of: int = 1
     reward: str | None = None
     acceptance: float | None = None  # asks for quasi-rejection sampling
+    environment: EnvironmentSettings | None = None
 
 
 def generated_rows(sources: Sources, source: str, file: str, how: Sampling) -> Iterator[dict[str, Any]]:
@@ -73,6 +78,9 @@ def generated_rows(sources: Sources, source: str, file: str, how: Sampling) -> I
     policy, origin, rng = load_policy(folder), Origin.read(folder), generator("generate", how.seed)
     reader = Reader({}, policy.codec.tokenizer)  # a `system` column becomes a turn only for a chat model
     encoded = [_checked_prompt(policy, reader, row, how.max_new_tokens) for row in reader.rows(files)]
+    if how.environment:
+        yield from _conversations(policy, Environment.of(how.environment, sources), encoded, how, rng)
+        return
     reward = _reward(sources, how.reward, artifact, origin) if how.best_of > 1 or how.acceptance else None
     if how.best_of > 1 and not reward:
         raise InputError("--best-of needs a reward, and this policy was tuned without one. Pass --reward.")
@@ -88,6 +96,18 @@ def generated_rows(sources: Sources, source: str, file: str, how: Sampling) -> I
             else:
                 texts = answer(prompts).texts
             yield from ({"prompt": p.content, "response": text} for p, text in zip(prompts, texts, strict=True))
+
+
+def _conversations(
+    policy: Policy, environment: Environment, prompts: list[Prompt], how: Sampling, rng: torch.Generator
+) -> Iterator[dict[str, Any]]:
+    tuned = policy.generation
+    temperature = tuned.temperature if how.temperature is None else how.temperature
+    generation = replace(tuned, max_new_tokens=how.max_new_tokens or tuned.max_new_tokens, temperature=temperature)
+    source = RolloutSource(generation, {}, environment=environment)
+    with sampling_as(policy, generation), nullcontext() if how.beta is None else policy.steered(how.beta):
+        for chunk in batched((prompt for prompt in prompts for _ in range(how.samples)), ROWS_AT_ONCE):
+            yield from sample_table(source.sample(policy, chunk, rng))
 
 
 def _checked_prompt(policy: Policy, reader: Reader, row: Row, max_new_tokens: int | None) -> Prompt:

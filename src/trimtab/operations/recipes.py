@@ -1,6 +1,8 @@
 """The working examples that `trimtab init` writes. Their configs lie in starter/, and their small data is made here."""
 
 import json
+import operator
+import random
 from calendar import month_name
 from collections.abc import Iterator
 from importlib.resources import files
@@ -15,11 +17,33 @@ CONFIG = "trimtab.yaml"
 
 Rows = list[dict[str, Any]]
 
+OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+THINGS = ("apples", "books", "coins", "nails", "stamps", "tickets")
+WORD_PROBLEMS = {
+    "A shop has {a} {things} and gets {b} more. How many has it now?": "+",
+    "One box holds {a} {things} and another holds {b}. How many are there in both?": "+",
+    "A shop has {a} {things} and sells {b}. How many are left?": "-",
+    "Of {a} {things}, {b} are lost. How many remain?": "-",
+    "There are {a} boxes with {b} {things} in each. How many {things} is that?": "*",
+    "A factory makes {a} {things} a day. How many does it make in {b} days?": "*",
+}
+CALCULATOR = {
+    "name": "calculator",
+    "description": "Do arithmetic.",
+    "parameters": {
+        "type": "object",
+        "properties": {"expression": {"type": "string", "description": "Numbers with + - * /"}},
+        "required": ["expression"],
+    },
+    "return": {"type": "string"},
+}
+
 
 def write_recipe(recipe: str, folder: Path) -> list[str]:
     """Write a recipe's files, and return their names. Nothing is overwritten."""
-    contents = {file.name: file.read_text("utf-8") for file in files("trimtab").joinpath("starter", recipe).iterdir()}
-    for name, rows in {"chat": _chat, "verifier": _sums}.get(recipe, dict)().items():
+    starter = files("trimtab").joinpath("starter", recipe)
+    contents = {file.name: file.read_text("utf-8") for file in starter.iterdir() if file.is_file()}
+    for name, rows in {"chat": _chat, "verifier": _sums, "agent": _problems}.get(recipe, dict)().items():
         contents[name] = "".join(json.dumps(row) + "\n" for row in rows)
     if taken := [name for name in contents if (folder / name).exists()]:
         raise InputError(f"{folder / taken[0]} exists already, and is left as it is. Name another folder.")
@@ -35,6 +59,26 @@ def write_recipe(recipe: str, folder: Path) -> list[str]:
 def _sums() -> dict[str, Rows]:
     pairs = product(range(1, 21), repeat=2)
     return {"sums.jsonl": [{"prompt": [_turn("user", f"What is {a} + {b}?")], "result": a + b} for a, b in pairs]}
+
+
+def _problems() -> dict[str, Rows]:
+    """The demonstrations name their operation. The problems, whose numbers are too large to guess, only imply it."""
+    rng, demonstrations, problems = random.Random(0), [], []
+    for sign, word in [("+", "plus"), ("-", "minus"), ("*", "times")] * 16:
+        a, b = rng.randrange(1000, 10_000), rng.randrange(100, 1000)
+        call = {"type": "function", "function": {"name": "calculator", "arguments": {"expression": f"{a}{sign}{b}"}}}
+        result = OPERATIONS[sign](a, b)
+        messages: Rows = [
+            _turn("user", f"What is {a} {word} {b}?"),
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            _turn("tool", str(result)),
+            _turn("assistant", f"It is {result}."),
+        ]
+        demonstrations.append({"messages": messages, "tools": [{"type": "function", "function": CALCULATOR}]})
+    for text, sign in [*WORD_PROBLEMS.items()] * 200:
+        a, b = rng.randrange(1000, 10_000), rng.randrange(100, 1000)
+        problems.append({"prompt": text.format(a=a, b=b, things=rng.choice(THINGS)), "result": OPERATIONS[sign](a, b)})
+    return {"demonstrations.jsonl": demonstrations, "problems.jsonl": problems}
 
 
 def _chat() -> dict[str, Rows]:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import cycle, islice
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import Any
 
 from trimtab.config.schema import Config
 from trimtab.config.scorers import ScorerSpec
@@ -19,11 +20,12 @@ from trimtab.data.records import Reader
 from trimtab.data.roles import Exchange, Roles
 from trimtab.data.sources import Sources
 from trimtab.data.tally import Report
-from trimtab.errors import InputError
+from trimtab.errors import InputError, TransientError
 from trimtab.evaluation.suites import read_suites
 from trimtab.models.families import check_reward_backbone
 from trimtab.models.lineage import Origin
 from trimtab.models.roles import check_new_tokens, original_codec
+from trimtab.rollouts.environment import Environment
 from trimtab.sampling.sampler import check_engine
 from trimtab.scorers.base import Completions
 from trimtab.scorers.loading import Scorers
@@ -50,6 +52,27 @@ def check_models(config: Config, sources: Sources) -> None:
     _check_drift_limit(config, sources)
 
 
+def check_environment(config: Config, sources: Sources) -> list[dict[str, Any]]:
+    """Return the tools' schemas. No tool is called, since it may act on the world."""
+    if not config.environment:
+        return []
+    environment = Environment.of(config.environment, sources)
+    try:
+        described = environment.description
+    except TransientError as fault:
+        if not config.platform:
+            raise
+        log.warning("The tools are not checked, since their server may be in reach only of the cluster. %s", fault)
+        return []
+    if config.rewarded_by_environment and not described.rewards:
+        raise InputError("There is nothing to learn from. Give the environment a get_reward(), or set reward.scorer.")
+    try:
+        environment.check(original_codec(config, sources))
+    except InputError as fault:
+        raise InputError(f"{config.model} cannot act in this environment: {fault}") from fault
+    return described.tools
+
+
 def check_data(config: Config, sources: Sources) -> Report:
     with tempfile.TemporaryDirectory(dir=sources.scratch) as folder:
         report = {}
@@ -71,6 +94,8 @@ def try_scorers(config: Config, sources: Sources) -> dict[str, list[float | None
     for _, specs, prompts in _scorers_with_prompts(config, sources, codec):
         first = list(islice(cycle(prompts), len(MADE_UP))) if specs else []
         for key, spec in specs.items():
+            if config.environment and spec.reads_conversations:
+                continue
             try:
                 scores = spec.try_on(context, batch(first, MADE_UP))
             except InputError as fault:

@@ -91,7 +91,8 @@ class Estimator:
         return min(self.facts.data[role].row_tokens, config.data.max_length) if role in self.facts.data else 1
 
     def _sample_tokens(self, config: Config) -> int:
-        return min(self.facts.prompt_tokens, config.data.max_length) + config.generation.max_new_tokens
+        context = config.data.max_length if config.environment else self.facts.prompt_tokens
+        return min(context, config.data.max_length) + config.generation.max_new_tokens
 
     def _comparison_tokens(self, config: Config) -> int:
         return (

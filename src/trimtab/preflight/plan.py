@@ -17,6 +17,7 @@ from trimtab.config.sizing import Choice, Choices, Workload, clamp, nearest_powe
 from trimtab.stages.catalog import SECTIONS
 
 FEWEST_NEW_TOKENS, SHORTEST_MAX_LENGTH = 16, 512
+TURN_TOKENS, CONVERSATION_TOKENS = 256, 2048  # the least room that is planned in an environment
 FEW_PROMPTS, MANY_PROMPTS = 1500, 50_000
 
 
@@ -109,6 +110,8 @@ def _new_tokens(config: Config, facts: Facts) -> Choice:
         wanted, why = max(_rounded_up(needed), FEWEST_NEW_TOKENS), "it fits at least 95 % of the data's responses"
     else:
         wanted, why = NEW_TOKENS, "the data has no responses to go by"
+    if config.environment:  # the data shows only last answers, which may be shorter than a call
+        wanted, why = min(max(wanted, TURN_TOKENS), facts.context // 4), "it is room for one turn of a conversation"
     if wanted <= config.generation.stop_after:
         wanted, why = _rounded_up(2 * config.generation.stop_after), "it leaves room to stop after stop_after"
     # Prompts get eighths of the context, and at most six, so that a slightly longer one changes nothing.
@@ -122,6 +125,8 @@ def _max_length(config: Config, facts: Facts) -> Choice:
     lengths = [each.row_tokens for each in facts.data.values()]
     if config.label or not any(each.response_tokens for each in facts.data.values()):  # the responses are sampled
         lengths.append(facts.prompt_tokens + config.generation.max_new_tokens)
+    if config.environment:
+        lengths.append(facts.prompt_tokens + CONVERSATION_TOKENS)
     if (wanted := _rounded_up(max([SHORTEST_MAX_LENGTH, *lengths]))) > facts.context:
         return Choice(facts.context, "it is all that the model can read")
     return Choice(wanted, "it fits the data's rows, but for any far outliers")

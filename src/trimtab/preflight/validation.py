@@ -29,6 +29,8 @@ def validate(config: Config, sources: Sources, result: dict[str, Any]) -> None:
     facts = facts_of(config, sources)
     plan, estimator = make_plan(config, facts, stages), Estimator(sources, facts)
     checks.check_models(plan.config, sources)
+    if config.environment:
+        result.update(tools=checks.check_environment(plan.config, sources))
     result.update(data=checks.check_data(plan.config, sources), stages=stages)
     fit_memory(plan, estimator, stages)
     result.update(check_memory(plan.config, estimator, stages), plan=plan.as_json())

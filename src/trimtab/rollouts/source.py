@@ -15,11 +15,13 @@ from trimtab.data.content import Prompt
 from trimtab.distributed.sharding import gathered_weights
 from trimtab.errors import TrimtabError
 from trimtab.models.policy import Policy, PolicyOutput, Trajectories
+from trimtab.rollouts.environment import Environment
+from trimtab.rollouts.turns import converse
 from trimtab.sampling.sampler import BUILTIN, Samples, engine_of, sample
 from trimtab.scorers.base import Scorer
 from trimtab.scorers.scoring import score_columns, with_stand_ins
 from trimtab.training.loop import Step
-from trimtab.training.randomness import shuffled
+from trimtab.training.randomness import generator, shuffled
 
 MAX_IMPORTANCE = 3.0
 
@@ -31,18 +33,15 @@ Loaders = Mapping[str, Callable[[], Scorer]]  # each gives a scorer, by the name
 class Rollouts(Samples):
     reference_logp: Tensor  # [rows, longest]; the same as `logp` if there is no reference
     # An engine such as vLLM draws from q, which differs from the policy's own pi by rounding.
-    importance: Tensor  # [rows], min(pi / q, MAX_IMPORTANCE); it multiplies the response's loss
-    gaps: Tensor  # [rows], the sum of |log pi - log q| over the response's tokens
+    gaps: Tensor  # [rows, longest], log pi - log q
     scores: dict[str, Tensor]  # [rows] by the metric's name, on the CPU, with NaN where a scorer gave none
     rewards: Tensor  # [rows], what training learns from: the score `reward` with stand-ins for NaN, or else zero
 
     @classmethod
     def unscored(cls, samples: Samples) -> Self:
         """Return them as they are before any model reads them and any scorer scores them."""
-        zeros = samples.logp.new_zeros(len(samples.texts))
-        return cls(
-            **vars(samples), reference_logp=samples.logp, importance=zeros + 1, gaps=zeros, scores={}, rewards=zeros
-        )
+        gaps, rewards = torch.zeros_like(samples.logp), samples.logp.new_zeros(len(samples.texts))
+        return cls(**vars(samples), reference_logp=samples.logp, gaps=gaps, scores={}, rewards=rewards)
 
     def reread(self, policy: Policy, budget: int = INFERENCE_TOKENS, read: Reading | None = None) -> Self:
         """Compute `logp` again by a forward pass, where the sampler's own would round differently and bias a ratio."""
@@ -51,9 +50,11 @@ class Rollouts(Samples):
         if not (is_other_engine or (policy.bf16 and policy.samples_own_softmax)):
             return self
         logp, values = (read or policy.read)(self, budget)
-        log_ratios = (logp - self.logp) * is_other_engine
-        importance, gaps = log_ratios.sum(1).exp().clamp(max=MAX_IMPORTANCE), log_ratios.abs().sum(1)
-        return replace(self, logp=logp, reference_logp=logp, values=values, importance=importance, gaps=gaps)
+        return replace(self, logp=logp, reference_logp=logp, values=values, gaps=(logp - self.logp) * is_other_engine)
+
+    def importance(self, by_token: bool = False) -> Tensor:
+        """Return min(pi / q, MAX_IMPORTANCE) for each token, [rows, longest], or for each response, [rows, 1]."""
+        return (self.gaps if by_token else self.gaps.sum(1, keepdim=True)).exp().clamp(max=MAX_IMPORTANCE)
 
     def with_reference(self, reference: Policy, budget: int = INFERENCE_TOKENS) -> Self:
         """Fill in `reference_logp`, by a forward pass of the model that the KL is measured from."""
@@ -77,7 +78,8 @@ class Rollouts(Samples):
             "entropy": -self.logp.sum(1).mean(),
             "length": self.sampled.sum(1).double().mean(),
             "finished": self.finished.double().mean(),
-            **({"sampler_gap": self.gaps.sum() / self.sampled.sum()} if self.gaps.any() else {}),
+            **({"sampler_gap": self.gaps.abs().sum() / self.sampled.sum()} if self.gaps.any() else {}),
+            **{name: values.mean() for name, values in self.counts().items()},
             **{name: values.nanmean() for name, values in self.scores.items() if name != "reward"},
         }
 
@@ -90,6 +92,9 @@ class RolloutSource:
     scorers: Loaders
     reference: Policy | None = None
     budget: int = INFERENCE_TOKENS
+    environment: Environment | None = None
+    group_size: int = 1  # so many prompts in a row get the same task, if the environment draws one
+    task_seed: object = None  # with one, every model gets the same tasks, whatever its own randomness
 
     def roll_out(
         self, policy: Policy, prompts: Sequence[Prompt], rng: torch.Generator, read: Reading | None = None
@@ -101,8 +106,12 @@ class RolloutSource:
         return self.score(rollouts)[0]
 
     def sample(self, policy: Policy, prompts: Sequence[Prompt], rng: torch.Generator) -> Rollouts:
-        """Return one turn for each prompt. A subclass may go on for more."""
-        return Rollouts.unscored(sample(policy, prompts, rng))
+        """Return one turn for each prompt or, in an environment, one conversation."""
+        if not self.environment:
+            return Rollouts.unscored(sample(policy, prompts, rng))
+        tasks = rng if self.task_seed is None else generator("tasks", self.task_seed)
+        seeds = torch.randint(2**31, (len(prompts),), generator=tasks).repeat_interleave(self.group_size)
+        return Rollouts.unscored(converse(policy, self.environment, prompts, seeds[: len(prompts)].tolist(), rng))
 
     def score(self, *batches: Rollouts) -> list[Rollouts]:
         """Each scorer is loaded once for all the batches, and let go before the next."""
@@ -139,9 +148,26 @@ def sample_table(samples: Samples, **columns: Tensor) -> list[dict[str, Any]]:
     """A missing score is None, since JSON has no NaN."""
     measured = {name: [None if math.isnan(cell) else cell for cell in each.tolist()] for name, each in columns.items()}
     return [
-        {"prompt": prompt.content, "response": text, **{name: measured[name][row] for name in measured}}
-        for row, (prompt, text) in enumerate(zip(samples.prompts, samples.texts, strict=True))
+        transcript(samples, row) | {name: measured[name][row] for name in measured} for row in range(len(samples.texts))
     ]
+
+
+def transcript(samples: Samples, row: int) -> dict[str, Any]:
+    """Return the prompt and the response. A conversation also has all its `messages`, and why it `ended`."""
+    if not (episode := samples.episodes[row]):
+        return {"prompt": samples.prompts[row].content, "response": samples.texts[row]}
+    prompt = samples.prompts[row].content or episode.prompt
+    return {
+        "prompt": prompt,
+        "response": samples.texts[row],
+        "messages": episode.messages,
+        "ended": samples.endings[row],
+    }
+
+
+def beside(row: dict[str, Any], suffix: str) -> dict[str, Any]:
+    """Rename a transcript's cells, to put them in one row with another model's."""
+    return {name + suffix: cell for name, cell in row.items() if name != "prompt"}
 
 
 def draw_prompts(prompts: Sequence[Prompt], count: int, seed: int) -> list[Prompt]:

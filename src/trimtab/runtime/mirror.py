@@ -11,6 +11,7 @@ from trimtab.store.artifacts import Artifact
 from trimtab.tracking.history import HISTORY, History
 from trimtab.tracking.run import Run
 from trimtab.tracking.server import explained
+from trimtab.tracking.traces import log_conversations
 
 
 def announce(execution: Execution) -> Run:
@@ -56,6 +57,7 @@ def mirror(execution: Execution, outcome: Record, histories: dict[str, History],
             run.client.log_dict(run.id, pins, "inputs.json")
             run.log_tables(tables)
             run.client.log_text(run.id, report, "report.html")
+            log_conversations(run, tables.get("evaluate/samples.json", []))
         run.set_tags(
             {f"trimtab.uri.{stage}": result["uri"] for stage, result in results.items()}
             | {

@@ -92,6 +92,7 @@ def _preflight(execution: Execution, record: Record, first: str) -> None:
         sources.pins = record["pins"]
         estimator = Estimator(sources, Facts.from_record(record["facts"]), execution.begun["processes"] or 1)
         checks.check_models(config, sources)
+        checks.check_environment(config, sources)
         report = {}
         if first in ("sft", "label"):  # they come before `tokenize`, which would find bad data
             with without_warnings():  # the stage will give them

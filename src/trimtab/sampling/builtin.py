@@ -15,7 +15,7 @@ from trimtab.models.reordering import reordered_layers
 from trimtab.models.vocabulary import Head, draw
 from trimtab.sampling.decoding import check_cache, start_decoding
 from trimtab.sampling.refilling import RefillingDecoder, can_refill
-from trimtab.sampling.sampler import Samples
+from trimtab.sampling.sampler import Dialogue, Samples
 from trimtab.sampling.stopping import StopStrings
 
 TOKENS_BETWEEN_END_CHECKS = 32  # with fixed shapes; each check synchronises the CPU with the GPU
@@ -69,6 +69,8 @@ class Drafts:
 
 
 class BuiltinSampler:
+    dialogue: Dialogue | None = None
+
     def load(self, policy: Policy) -> None:
         self.policy = policy
 
@@ -83,7 +85,10 @@ class BuiltinSampler:
         def decode(rows: range) -> tuple[Tensor, ...]:
             drafts = Drafts(policy, head, settings, uniform[rows.start : rows.stop])
             with policy.autocast():
-                (self._decode_refilling if refills else self._decode)(drafts, ids[rows.start : rows.stop], settings)
+                if refills:
+                    self._decode_refilling(drafts, ids[rows.start : rows.stop], settings, rows.start)
+                else:
+                    self._decode(drafts, ids[rows.start : rows.stop], settings)
             return drafts.columns()
 
         together = len(prompts) if refills else settings.rows_at_once
@@ -107,10 +112,20 @@ class BuiltinSampler:
                 rows, drawn = rows[kept], drawn[kept]
             decoder.append(drawn)
 
-    def _decode_refilling(self, drafts: Drafts, prompts: list[list[int]], settings: Generation) -> None:
+    def _decode_refilling(self, drafts: Drafts, prompts: list[list[int]], settings: Generation, first: int) -> None:
         """Decode any number of prompts in one batch, which stays full until none is waiting."""
-        decoder = RefillingDecoder(self.policy.backbone, prompts, settings.max_new_tokens, settings.rows_at_once)
+        backbone, dialogue = self.policy.backbone, self.dialogue
+        caches = dialogue.caches if dialogue else {}
+        decoder = RefillingDecoder(backbone, prompts, settings.max_new_tokens, settings.rows_at_once, dict(caches))
+        caches.clear()
         while decoder.rows:
             rows = torch.tensor(decoder.rows, device=self.policy.device)
             drawn = drafts.extend(rows, decoder.states)
-            decoder.advance(drawn, drafts.ended[rows].tolist())
+            ended = drafts.ended[rows].tolist()
+            for slot, row in enumerate(decoder.rows):
+                if dialogue and ended[slot]:
+                    ids = drafts.tokens[row, : drafts.lengths[row]].tolist()
+                    dialogue.on_end(first + row, ids)
+                    if len(caches) < settings.rows_at_once:  # which bounds their memory
+                        caches[tuple(prompts[row] + ids[:-1])] = decoder.cache_of(slot)
+            decoder.advance(drawn, ended)

@@ -1,12 +1,12 @@
 """The interface of a sampler, and the functions that the rest of the code samples through."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pkgutil import resolve_name
-from typing import Literal, Protocol
+from typing import Literal, Protocol, get_args
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch import Tensor
 from trimtab.config.core import Generation
 from trimtab.config.registry import SAMPLERS
 from trimtab.data.content import Prompt
+from trimtab.data.episodes import Episode
 from trimtab.data.truncation import fit_prompts
 from trimtab.distributed.sharding import gathered_weights
 from trimtab.errors import InputError, TrimtabError
@@ -25,7 +26,9 @@ log = logging.getLogger(__name__)
 BUILTIN = "builtin"
 
 # A response has finished if it met a stop string or, where the config has none, an end token.
-Ending = Literal["finished", "no stop string", "cut off"]
+# The last three end only conversations. An environment may call one done, which is a way to finish too.
+Ending = Literal["finished", "no stop string", "cut off", "done", "turn limit", "out of room"]
+AT_LENGTH_LIMIT = ("cut off", "out of room")
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,11 @@ class Samples(Trajectories):
     endings: list[Ending]
     logp: Tensor  # [rows, longest], under the distribution that the tokens were sampled from
     values: Tensor  # [rows, longest]
+    episodes: list[Episode | None] = field(default_factory=list, kw_only=True)  # all None without an environment
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "episodes", self.episodes or [None] * len(self.texts))
 
     @staticmethod
     def of(policy: Policy, drawn: Trajectories, finished: Tensor, logp: Tensor, values: Tensor) -> "Samples":
@@ -50,7 +58,26 @@ class Samples(Trajectories):
 
     @property
     def finished(self) -> Tensor:
-        return torch.tensor([ending == "finished" for ending in self.endings], device=self.tokens.device)
+        return torch.tensor([each in ("finished", "done") for each in self.endings], device=self.tokens.device)
+
+    def counts(self) -> dict[str, Tensor]:
+        """Return each conversation's turns, calls and errors, and whether it ended in each way: [rows]."""
+        if not any(self.episodes):
+            return {}
+        ways = [way for way in get_args(Ending) if way != "no stop string"]
+        rows = [
+            episode.counts() | {f"ended/{way.replace(' ', '_')}": ending == way for way in ways}
+            for episode, ending in zip(filter(None, self.episodes), self.endings, strict=True)
+        ]
+        return {name: torch.tensor([row[name] for row in rows], dtype=torch.float64) for name in rows[0]}
+
+
+@dataclass
+class Dialogue:
+    """What lasts from one turn to the next. A sampler may use it to save time, and may as well ignore it."""
+
+    on_end: Callable[[int, list[int]], None] = lambda row, ids: None  # to call as soon as a response is whole
+    caches: dict[tuple[int, ...], list[Tensor]] = field(default_factory=dict)  # keys and values, by their tokens
 
 
 class Sampler(Protocol):
@@ -61,11 +88,14 @@ class Sampler(Protocol):
         """Return one response for each prompt, drawn from the plain softmax, with its log-probabilities."""
 
 
-def sample(policy: Policy, prompts: Sequence[Prompt], rng: torch.Generator) -> Samples:
+def sample(
+    policy: Policy, prompts: Sequence[Prompt], rng: torch.Generator, dialogue: Dialogue | None = None
+) -> Samples:
     """Sample with the engine and the settings in `policy.generation`. Long prompts lose their start."""
     room = policy.codec.room_for_prompt(policy.generation.max_new_tokens)
     prompts = fit_prompts(policy.codec, prompts, room, "Sampling")
-    sampler: Sampler = resolve_name(SAMPLERS[engine_of(policy)])()
+    sampler = resolve_name(SAMPLERS[engine_of(policy)])()
+    sampler.dialogue = dialogue
     with gathered_weights(policy):
         sampler.load(policy)
         return sampler.sample(prompts, policy.generation, rng)
@@ -109,7 +139,7 @@ def _steers(kind: type[Policy]) -> bool:
 def warn_if_cut_off(samples: Samples, generation: Generation, as_chat: bool = False) -> None:
     """Warn if most answers run into the limit. A model that merely continues a text is expected to reach it."""
     are_turns = as_chat or any(not isinstance(each.content, str) for each in samples.prompts)
-    are_answers = are_turns or generation.stop or any(each.columns for each in samples.prompts)
+    are_answers = are_turns or any(samples.episodes) or generation.stop or any(each.columns for each in samples.prompts)
     if are_answers and (share := samples.endings.count("cut off") / len(samples.endings)) > 0.5:
         log.warning(
             "%.0f %% of %d responses were cut off at generation.max_new_tokens (%d), so they are scored unfinished. "

@@ -36,7 +36,8 @@ class AnswerSpec(Spec):
         return self.load(context)(batch)
 
     def _score(self, batch: Completions) -> Scores:
-        prompts = [as_text(prompt, "") for prompt in batch.prompts]
+        asked = [each.prompt for each in batch.episodes] if batch.episodes else batch.prompts  # without tools' results
+        prompts = [as_text(prompt, "") for prompt in asked]
         return Scores(list(map(self._grade, prompts, batch.answers, cells_of(batch, self.answer, "`answer`"))))
 
     def _grade(self, prompt: str, response: str, cell: Any) -> float:

@@ -1,10 +1,12 @@
 """The scorer interface. A scorer takes completions, and returns a score for each."""
 
+import math
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
 from trimtab.data.content import Content, as_text, fill_template, set_apart, without_reasoning
+from trimtab.data.episodes import Episode
 from trimtab.errors import InputError
 
 MAX_SCORE = 1e18  # its square still fits in float32
@@ -13,7 +15,10 @@ QUOTED_CHARACTERS = 400
 
 @dataclass(frozen=True)
 class Completions:
-    """What a scorer sees. Text that came from a file, and not from a sampler, has no `ids` or `finished`."""
+    """What a scorer sees. Text that came from a file, and not from a sampler, has no `ids` or `finished`.
+
+    In an environment, the response is the last answer, and the prompt is the whole conversation before it.
+    """
 
     prompts: list[Content]
     responses: list[str]
@@ -21,6 +26,7 @@ class Completions:
     finished: list[bool] | None = None
     columns: list[dict[str, Any]] | None = None  # for each prompt, the other cells of its row
     max_new_tokens: int | None = None
+    episodes: list[Episode] | None = None
 
     @property
     def answers(self) -> list[str]:
@@ -48,6 +54,12 @@ TextFunction = Callable[[list[Content], list[str]], Sequence[float]]
 
 def from_function(function: TextFunction) -> Scorer:
     return lambda completions: Scores(function(completions.prompts, completions.responses))
+
+
+def weighted_sum(scores: Sequence[float], weights: Sequence[float]) -> float:
+    """Add up the parts that apply, as TRL does. If none applies, neither does the sum."""
+    terms = [weight * score for score, weight in zip(scores, weights, strict=True) if not math.isnan(score)]
+    return math.fsum(terms) if terms else math.nan
 
 
 def quoted(value: object) -> str:

@@ -1,12 +1,9 @@
 """Call a user's function the way that it expects: as f(prompts, responses), or by keyword as TRL or verl does."""
 
 import asyncio
-import importlib
-import importlib.util
 import inspect
 import logging
 import math
-import sys
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Set
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -14,20 +11,19 @@ from copy import deepcopy
 from functools import cache
 from inspect import Parameter
 from itertools import islice
-from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple
 
 from trimtab.data.content import as_message, fill_template
 from trimtab.errors import InputError
 from trimtab.scorers import verl
 from trimtab.scorers.base import MAX_SCORE, Completions, Scorer, Scores, cells_of, columns_as_lists, quoted
+from trimtab.user_code import UserCode
 
 log = logging.getLogger(__name__)
 
 TRL_TEXTS = {"completions", "completion_ids"}
 VERL_TEXTS = {"solution_str", "solution_strs"}
-NOT_COLUMNS = {"prompts", "responses", *TRL_TEXTS, "trainer_state", "log_extra", "log_metric"}
+NOT_COLUMNS = {"prompts", "responses", *TRL_TEXTS, "environments", "trainer_state", "log_extra", "log_metric"}
 
 _LOOP = asyncio.Runner()  # one for all function objects, so that they can share an async client
 
@@ -103,6 +99,13 @@ class Caller:
             "log_extra": lambda *_, **__: _warn_once("What a scorer passes to log_extra is not recorded."),
             "log_metric": lambda *_, **__: _warn_once("log_metric draws no curve. Each part of a `sum` gets one."),
         }
+        if episodes := batch.episodes:
+            keywords["prompts"] = [deepcopy(each.prompt) for each in episodes]
+            keywords["completions"] = [deepcopy(each.turns) for each in episodes]
+        if episodes and (self.takes_any or "environments" in self.names) and any(each.instance for each in episodes):
+            keywords["environments"] = [each.instance and each.instance.restored() for each in episodes]
+        elif "environments" in self.required:
+            raise InputError(f"The scorer {self.name} needs `environments`. Set environment.factory.")
         if "responses" in self.names:
             keywords["responses"] = list(batch.responses)
         return keywords
@@ -152,9 +155,7 @@ def users_function(function: Callable[..., Any], name: str, template: str) -> Sc
 class Reference(NamedTuple):
     """Where a function is. A worker imports it when one of these methods is first called there."""
 
-    source: str  # file.py:name or module:name
-    file: Path
-    helpers: tuple[Path, ...]  # the files beside it that it imports
+    code: UserCode
     template: str
 
     def needs(self) -> Needs:
@@ -164,26 +165,9 @@ class Reference(NamedTuple):
         return self._caller().score(batch)
 
     def _caller(self) -> Caller:
-        where, _, name = self.source.rpartition(":")
-        module = _import_file(self.file, self.helpers) if where.endswith(".py") else importlib.import_module(where)
-        if not callable(function := getattr(module, name, None)):
-            raise InputError(f"{where} has no function {name}. Define {name}(prompts, responses) there.")
-        return Caller(function, self.source, self.template)
-
-
-@cache
-def _import_file(file: Path, helpers: tuple[Path, ...]) -> ModuleType:
-    # Cached bytecode goes by a source's size and time, so it can be stale after a quick edit.
-    for helper in helpers:
-        with suppress(OSError):
-            Path(importlib.util.cache_from_source(str(helper))).unlink()
-    sys.path.append(str(file.parent))
-    # A process pool imports the file by its own name, which it gets unless another module has that name.
-    found = file.stem.isidentifier() and importlib.util.find_spec(file.stem)
-    module = ModuleType(file.stem if found and found.origin == str(file) else "_scorer")
-    module.__file__, sys.modules[module.__name__] = str(file), module
-    exec(compile(file.read_bytes(), file, "exec"), vars(module))
-    return module
+        if not callable(function := self.code.load()):
+            raise InputError(f"{self.code.source} is no function. Name one that takes (prompts, responses).")
+        return Caller(function, self.code.source, self.template)
 
 
 class _TrainerState:

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
+from trimtab.config.locations import Url
 from trimtab.data.content import fill_template
 from trimtab.scorers.base import MAX_SCORE, Completions, Scorer, Scores, columns_as_lists
 from trimtab.scorers.posting import Reply
-from trimtab.scorers.remote import RemoteSpec, Server, Url, as_scores
+from trimtab.scorers.remote import RemoteSpec, Server, as_scores
 
 if TYPE_CHECKING:
     from trimtab.scorers.loading import Scorers

@@ -9,12 +9,12 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, JsonValue
 
-from trimtab.config.locations import Text
+from trimtab.config.locations import Text, Url
 from trimtab.data.content import Content, fill_template, without_reasoning
 from trimtab.scorers.base import Completions, Scorer, Scores, cells_of
 from trimtab.scorers.final_answer import last_line
 from trimtab.scorers.posting import Reply
-from trimtab.scorers.remote import AllRefused, RemoteSpec, Server, Url, as_scores
+from trimtab.scorers.remote import AllRefused, RemoteSpec, Server, as_scores
 
 if TYPE_CHECKING:
     from trimtab.scorers.loading import Scorers

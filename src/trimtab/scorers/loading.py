@@ -11,7 +11,7 @@ from trimtab.config.scorers import ConstraintSpec, FeatureSpec, ScorerSpec
 from trimtab.data.sources import Sources
 from trimtab.scorers.base import Scorer
 from trimtab.scorers.neural import load_reward_model
-from trimtab.scorers.scoring import Constraint, Feature, Normalization
+from trimtab.scorers.scoring import Constraint, Feature, Normalization, plus_environment
 from trimtab.store.artifacts import Artifact
 
 NORMALIZATION = "normalization.json"
@@ -36,13 +36,15 @@ class Scorers:
         A run gives its own `spec`, since the artifact may be from a run that had the same files elsewhere.
         """
         saved = normalize.read(NORMALIZATION)
+        scorer: Scorer | None
         if spec:
             scorer = self.load(spec)
         elif saved["scorer"] is None:
-            scorer = self.trained(normalize.input("train-reward"))
+            is_trained = "train-reward" in normalize.manifest.inputs  # or else the environment alone rewards
+            scorer = self.trained(normalize.input("train-reward")) if is_trained else None
         else:
             scorer = self.as_recorded(saved).load(checked(ScorerSpec, saved["scorer"], normalize.uri))
-        return scorer, Normalization(saved["gain"], saved["bias"])
+        return plus_environment(scorer), Normalization(saved["gain"], saved["bias"])
 
     def normalized(self, normalize: Artifact, spec: ScorerSpec | None = None) -> Scorer:
         scorer, normalization = self.raw(normalize, spec)

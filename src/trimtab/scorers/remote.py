@@ -13,7 +13,6 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field
 
-from trimtab.config.locations import Text
 from trimtab.config.scorers import Spec
 from trimtab.errors import InputError, TransientError, TrimtabError
 from trimtab.redaction import keep_secret, redacted
@@ -29,27 +28,10 @@ log = logging.getLogger(__name__)
 FIRST_PAUSE_SECONDS = 1.0
 
 
-def _public_url(url: str) -> str:
-    """A config is stored and shown, so its URLs must hold no secret. Nor may these messages quote one."""
-    if "@" in url or re.search(r"(?i)[?&][\w-]*(key|token|secret|password|auth|sig|signature|code)=", url):
-        raise ValueError("it must hold no login or key. Put the key in the environment: see docs/scorers.md")
-    try:
-        parts = urlsplit(url)
-        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        is_valid = False
-    if not is_valid or re.search(r"\s", url):
-        raise ValueError("write it as http://host:port/path, or with https")
-    return url
-
-
 def _variable(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
         raise ValueError("write the name of an environment variable, such as JUDGE_KEY, and not the key itself")
     return keep_secret(name)
-
-
-Url = Annotated[Text, AfterValidator(_public_url)]
 
 
 class RemoteSpec(Spec):

@@ -76,7 +76,8 @@ class LengthSpec(Spec):
     def _score(self, batch: Completions) -> Scores:
         if batch.ids is None or batch.max_new_tokens is None:
             raise InputError("The length scorer counts sampled tokens, so it cannot score text from a file. Remove it.")
-        return Scores([length_penalty(len(ids), self.length, batch.max_new_tokens) for ids in batch.ids])
+        lengths = [max(each.turn_tokens) for each in batch.episodes] if batch.episodes else map(len, batch.ids)
+        return Scores([length_penalty(tokens, self.length, batch.max_new_tokens) for tokens in lengths])
 
 
 def length_penalty(tokens: int, free: int, limit: int) -> float:

@@ -14,7 +14,7 @@ from trimtab.data.content import Content, as_text
 from trimtab.distributed import ranks
 from trimtab.errors import InputError
 from trimtab.sampling.sampler import Samples
-from trimtab.scorers.base import Completions, Scorer, Scores, quoted
+from trimtab.scorers.base import Completions, Scorer, Scores, quoted, weighted_sum
 
 log = logging.getLogger(__name__)
 
@@ -67,10 +67,11 @@ def above(scores: Tensor, threshold: float) -> Tensor:
 
 
 def _scored(scorer: Scorer, samples: Samples) -> dict[str, Tensor]:
-    contents, cells = [p.content for p in samples.prompts], [p.columns for p in samples.prompts]
-    scores = scorer(
-        Completions(contents, samples.texts, samples.ids(), samples.finished.tolist(), cells, samples.tokens.shape[1])
-    )
+    episodes, cells = list(filter(None, samples.episodes)), [each.columns for each in samples.prompts]
+    contents: list[Content] = [each.before_answer for each in episodes] or [each.content for each in samples.prompts]
+    limit = episodes[0].max_new_tokens if episodes else samples.tokens.shape[1]
+    finished = samples.finished.tolist()
+    scores = scorer(Completions(contents, samples.texts, samples.ids(), finished, cells, limit, episodes or None))
     for value, text in zip(scores.values, samples.texts, strict=True):
         if math.isinf(value):
             raise InputError(f"A scorer gave {value} for {quoted(text)}. Check it, or its model's weights.")
@@ -80,6 +81,23 @@ def _scored(scorer: Scorer, samples: Samples) -> dict[str, Tensor]:
         "reward_unscored": list(map(math.isnan, scores.values)),
     } | {f"reward/{name}": values for name, values in scores.parts.items()}
     return {name: torch.tensor(values, dtype=torch.float64) for name, values in columns.items()}
+
+
+def plus_environment(scorer: Scorer | None) -> Scorer:
+    """Add to a scorer's reward what the environment itself pays, as TRL does."""
+
+    def total(batch: Completions) -> Scores:
+        scores = scorer(batch) if scorer else Scores([math.nan] * len(batch.responses))
+        paid = [each.reward for each in batch.episodes or ()]
+        if all(reward is None for reward in paid):
+            return scores
+        own = [math.nan if reward is None else reward for reward in paid]
+        unread = scores.unread | {row for row, reward in enumerate(paid) if reward is not None and math.isnan(reward)}
+        terms = enumerate(zip(scores.values, own, strict=True))
+        sums = [math.nan if row in unread else weighted_sum(pair, [1, 1]) for row, pair in terms]
+        return Scores(sums, scores.parts | ({"environment": own} if scorer else {}), unread=unread)
+
+    return total
 
 
 class Normalization(NamedTuple):

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from trimtab.config.scorers import Name, ScorerSpec, Spec
 from trimtab.config.section import Section
-from trimtab.scorers.base import Completions, Scorer, Scores
+from trimtab.scorers.base import Completions, Scorer, Scores, weighted_sum
 from trimtab.scorers.rules import LengthSpec, RegexSpec
 
 if TYPE_CHECKING:
@@ -59,9 +59,3 @@ class SumSpec(Spec):
     def leaves(self, key: str) -> dict[str, Spec]:
         nested = (part.scorer.leaves(f"{key}.sum.{name}.scorer") for name, part in self.sum.items())
         return {inner: leaf for leaves in nested for inner, leaf in leaves.items()}
-
-
-def weighted_sum(scores: Sequence[float], weights: Sequence[float]) -> float:
-    """Add up the parts that apply, as TRL does. If none applies, neither does the sum."""
-    terms = [weight * score for score, weight in zip(scores, weights, strict=True) if not math.isnan(score)]
-    return math.fsum(terms) if terms else math.nan

@@ -14,7 +14,7 @@ from trimtab.errors import InputError
 # The settings that several stages read.
 _CHAT = ("data.chat_template", "data.chat_template_args", "data.as_chat")
 _MODEL = ("model", "precision", "data.prompt_template", *_CHAT)
-_SAMPLING = (*_MODEL, "generation", "seed")
+_SAMPLING = (*_MODEL, "generation", "seed", "environment")
 _SCORING = (*_SAMPLING, "reward.scorer")
 _READING = (
     *("data.prompt_template", "data.columns", "data.prefill", "data.winner_values"),
@@ -44,7 +44,7 @@ def _split_settings(config: Config) -> tuple[str, ...]:
 def _part_for_tuning(config: Config) -> str | None:
     if not config.policy_data:
         return "prompts"
-    scores_checks = config.monitor.is_on and (config.evaluate.judge or config.reward.scorer)
+    scores_checks = config.monitor.is_on and (config.evaluate.judge or config.reward.scorer or config.environment)
     return None if scores_checks else "for the policy"  # a scorer needs the prompts too, with their columns
 
 
@@ -66,6 +66,7 @@ def _evaluation_metrics(config: Config) -> list[str]:
     of_both = ["length", "finished", "repetition", "distinct_1", "distinct_2", "distinct_3"]
     of_both += ["reward", "reward_raw", "reward_unscored"] if config.has_reward else []
     of_both += [f"reward/{part}" for part in config.reward.scorer.part_names()] if config.reward.scorer else []
+    of_both += ["turns", "tool_calls", "tool_errors"] if config.environment else []
     of_both += ["judge"] if judge else []
     of_both += ["judge_positive"] if judge and judge.is_log_odds else []
     of_both += [*config.policy.named_constraints(), *(f"suite/{name}" for name in config.evaluate.suites)]
@@ -187,6 +188,7 @@ _IN_ORDER = (
         metrics=lambda c: ("accuracy",) if c.policy_data else (),
         part=_part_for_tuning,
         gpus="all",
+        version=6,
     ),
     Stage(
         "evaluate",

@@ -31,12 +31,12 @@ from trimtab.evaluation.measurement import (
     wins,
 )
 from trimtab.evaluation.scores import BASE, WORSE, worst_drops
-from trimtab.evaluation.suites import encoded_for, read_suites, suite_source
+from trimtab.evaluation.suites import encoded_for, read_suites, suite_scorer
 from trimtab.methods.base import learner_class
 from trimtab.models.lineage import Origin, tuned_by
 from trimtab.models.policy import Policy
 from trimtab.models.roles import original_codec
-from trimtab.rollouts.source import Rollouts, RolloutSource, draw_prompts, sample_table
+from trimtab.rollouts.source import Rollouts, RolloutSource, beside, draw_prompts, sample_table, transcript
 from trimtab.sampling.sampler import warn_if_cut_off
 from trimtab.scorers.scoring import above
 from trimtab.stages.job import Job, Results
@@ -57,7 +57,7 @@ class Answers(NamedTuple):
     variants: dict[str, Rollouts]  # from the other ways that its method can sample it
 
     def tokens(self) -> int:
-        return sum(int(each.mask.sum()) for each in (self.main, *self.suites.values(), *self.variants.values()))
+        return sum(int(each.sampled.sum()) for each in (self.main, *self.suites.values(), *self.variants.values()))
 
 
 def run(job: Job) -> Results:
@@ -65,7 +65,7 @@ def run(job: Job) -> Results:
     prompts = draw_prompts(job.prompts.evaluation, config.evaluate.samples, config.seed)
     if not job.prompts.held_out:
         log.warning("No prompts were held out, so these figures are from fresh samples on the tuning prompts.")
-    source = RolloutSource(config.generation, job.measures)
+    source = RolloutSource(config.generation, job.measures, environment=job.environment, task_seed=config.seed)
     health = _health(job, prompts)
     tuned, base, original_logp = _ask_both(job, source, health)
     warn_if_cut_off(tuned.main, config.generation, bool(config.data.as_chat))
@@ -124,7 +124,7 @@ def _ask_both(job: Job, source: RolloutSource, health: Health) -> tuple[Answers,
     def answer_suite(policy: Policy, name: str) -> Rollouts:
         drawn = draw_prompts(suites[name], max(len(suites[name]), config.evaluate.samples), seed)
         rng = generator("answer", (seed, name))
-        return suite_source(config, job.scorers, name).sample(policy, encoded_for(policy, drawn, max_length), rng)
+        return source.sample(policy, encoded_for(policy, drawn, max_length), rng)
 
     def ask_tuned(policy: Policy) -> Answers:
         main, variants = source.sample(policy, prompts, generator("evaluate", seed)).reread(policy), {}
@@ -170,7 +170,8 @@ def _columns_of(job: Job, rollouts: Rollouts) -> Columns:
 def _score_suites(job: Job, base: Mapping[str, Rollouts], tuned: Mapping[str, Rollouts]) -> dict[str, Estimate]:
     figures: dict[str, Estimate] = {}
     for name in job.config.evaluate.suites:
-        scored = suite_source(job.config, job.scorers, name).score(base[name], tuned[name])
+        source = RolloutSource(job.config.generation, suite_scorer(job.config, job.scorers, name))
+        scored = source.score(base[name], tuned[name])
         before, after = (measurements(rollouts)["score"] for rollouts in scored)
         prompts = tuned[name].prompts
         worst = worst_drops(f"suite/{name}", BASE, prompts, (tuned[name].texts, after), (base[name].texts, before))
@@ -196,8 +197,8 @@ def _keep_samples(job: Job, base: Rollouts, tuned: Rollouts, before: Columns, af
     columns = {name: after[name] for name in (*scores, "kl")}
     columns |= {f"{name}_base": before[name] for name in scores if name in before}
     rows = [
-        {"prompt": row["prompt"], "response_base": text} | row
-        for row, text in zip(sample_table(tuned, **columns), base.texts, strict=True)
+        {"prompt": row["prompt"], **beside(transcript(base, number), "_base")} | row
+        for number, row in enumerate(sample_table(tuned, **columns))
     ]
     job.emit(FreshSamples(0, rows))
     lines = (json.dumps(row | {"prompt_id": prompt_id(row["prompt"])}) + "\n" for row in rows)

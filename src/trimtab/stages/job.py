@@ -13,6 +13,7 @@ from trimtab.data.sources import Sources
 from trimtab.data.token_tables import Prompts
 from trimtab.models.lineage import ORIGIN, Origin
 from trimtab.models.roles import Models, original_codec
+from trimtab.rollouts.environment import Environment
 from trimtab.rollouts.source import Loaders
 from trimtab.scorers.base import Scorer
 from trimtab.scorers.loading import Scorers
@@ -78,6 +79,11 @@ class Job:
     def scorers(self) -> Scorers:
         data = self.config.data
         return Scorers(self.sources, data.prompt_template, self.config.precision, bool(data.as_chat))
+
+    @cached_property
+    def environment(self) -> Environment | None:
+        settings = self.config.environment
+        return Environment.of(settings, self.sources, self.whole_config.data.max_length) if settings else None
 
     @cached_property
     def prompts(self) -> Prompts:

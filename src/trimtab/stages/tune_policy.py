@@ -26,7 +26,7 @@ def run(job: Job) -> Results:
     task = _task(job, policy, rows)
     learner = config.policy.build(task)
     source = _source_for_checks(job, learner, policy)
-    has_own_prompts = rows and not (source.scorers or job.whole_config.label)
+    has_own_prompts = rows and not (source.scorers or job.environment or job.whole_config.label)
     results = train_monitored(job, learner, policy, source, rows, () if has_own_prompts else job.prompts.check)
     _publish(job, policy)
     if ranks.is_rank_zero():
@@ -49,7 +49,7 @@ def _publish(job: Job, policy: Policy) -> None:
 
 def _task(job: Job, policy: Policy, rows: Split | None) -> Task:
     settings = job.config.policy
-    task = Task(policy, job.prompts.tuning, job.reward, job.config.seed, emit=job.emit)
+    task = Task(policy, job.prompts.tuning, job.reward, job.config.seed, emit=job.emit, environment=job.environment)
     if settings.learns_from == "texts":
         corpus = job.input("cache-rewards")
         table = pq.read_table(corpus, filters=[("held_out", "=", False)]) or pq.read_table(corpus)
@@ -83,4 +83,4 @@ def _source_for_checks(job: Job, learner: Learner[Any], policy: Policy) -> Rollo
     generation = config.generation if settings.learns_from == "prompts" else replace(config.generation, engine=BUILTIN)
     # A judge's scores are shown against the KL. Nothing else is worth a second model.
     reference = getattr(learner, "reference", None) or (policy.reference() if judge else None)
-    return RolloutSource(generation, scorers, reference)
+    return RolloutSource(generation, scorers, reference, environment=job.environment)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 from trimtab.config.methods import SamplingMethod
 from trimtab.config.setting import Planned, planned, setting
@@ -18,7 +19,14 @@ class OnlineSettings(SamplingMethod):
     kl_horizon: int = setting(10_000, "Responses over which `kl_coef` may move by a fifth.", ge=1)
     epochs: int = setting(1, "Passes over each step's responses.", ge=1, le=10_000)
     minibatches: int = setting(1, "Optimiser updates in each pass.", ge=1, le=65_536)
-    clip: float = setting(0.2, "How far from 1 a probability ratio may pay.", gt=0)
+    clip: Planned[float] = planned("How far below 1 a probability ratio may pay.", gt=0)
+    clip_high: Planned[float] = planned("How far above 1 it may pay.", gt=0)
+    cut_off: Literal["cap", "mask", "keep"] = setting(
+        "cap", "What a chat answer earns if [the length limit cuts it](methods.md#answers-that-are-cut-off)."
+    )
+    importance: Literal["token", "response"] = setting(
+        "token", "What is reweighted where an engine such as vLLM samples from other probabilities than the policy's."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -39,7 +47,14 @@ class OnlineSettings(SamplingMethod):
         if self.kl_target:
             kl_coef = Choice(KL_COEF, "a starting value for kl_target to adapt")
         group = Choice(self.group_size(workload), why)
-        return super().choices(workload) | {"samples_per_prompt": group, "kl_coef": kl_coef}
+        low, high, why = self.clips()
+        clips = {"clip": Choice(low, why), "clip_high": Choice(high, why)}
+        if self.clip:
+            clips["clip_high"] = Choice(self.clip, "it mirrors the `clip` that you set")
+        return super().choices(workload) | {"samples_per_prompt": group, "kl_coef": kl_coef} | clips
+
+    def clips(self) -> tuple[float, float, str]:
+        return 0.2, 0.2, "PPO's; it matters only with several updates a step"
 
     def group_size(self, workload: Workload) -> int:
         wanted = 4 if workload.reward_is_learned else 8
@@ -57,6 +72,9 @@ class OnlineSettings(SamplingMethod):
 @dataclass(frozen=True, kw_only=True)
 class GroupSettings(OnlineSettings):
     skip_tied_groups: Planned[bool] = planned("Leave groups of equal rewards out of the update. Needs `kl_coef: 0`.")
+    refills: int = setting(
+        1, "If most groups are left out, how often a step samples new prompts in their place.", ge=0, le=64
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

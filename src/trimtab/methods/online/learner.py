@@ -12,7 +12,8 @@ from trimtab.distributed import ranks
 from trimtab.methods.base import PolicyLearner, Task
 from trimtab.methods.online import GroupSettings, OnlineSettings
 from trimtab.models.policy import PolicyOutput, Trajectories
-from trimtab.rollouts.source import Rollouts, prompt_rows, sample_table
+from trimtab.rollouts.source import Reading, Rollouts, prompt_rows, sample_table
+from trimtab.sampling.sampler import AT_LENGTH_LIMIT
 from trimtab.tracking.events import FreshSamples
 from trimtab.training.loop import Step
 
@@ -28,9 +29,9 @@ class Experience(Rollouts):
     advantages: Tensor  # one a token or one a row, as the method has it
 
 
-def clipped_loss(log_ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
+def clipped_loss(log_ratio: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:
     ratio = log_ratio.clamp(max=20).exp()  # a whole response's ratio can overflow
-    return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
+    return -torch.minimum(ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages)
 
 
 def adapted_kl_coef(kl_coef: Tensor, kl: Tensor, target: float, share_of_horizon: float) -> Tensor:
@@ -48,6 +49,14 @@ def tied_groups(rewards: Tensor, size: int) -> Tensor:
     return torch.stack([group.min() == group.max() for group in rewards.split(size)])
 
 
+def without_gain_from_cuts(rewards: Tensor, is_cut: Tensor, mask: bool) -> Tensor:
+    """Give a cut response at most the mean reward of its group's whole ones, or with `mask` just that: [groups, k]."""
+    whole = rewards.masked_fill(is_cut, torch.nan).nanmean(1, keepdim=True)
+    if mask:
+        return rewards.where(~is_cut, whole.nan_to_num())
+    return rewards.where(~is_cut, rewards.fmin(whole))  # if all are cut, their own rewards are all there is to go by
+
+
 class OnlineLearner(PolicyLearner[Experience]):
     settings: OnlineSettings
     kl_coef: Tensor
@@ -57,7 +66,8 @@ class OnlineLearner(PolicyLearner[Experience]):
         super().__init__()
         self.policy, self.prompts, self.settings, self.steps = task.policy, task.prompts, settings, settings.steps
         self.reference, self.kl_price = task.policy.reference(), settings.kl_coef
-        self.source = task.source(self.reference if settings.kl_coef else None, settings.tokens_a_pass)
+        reference = self.reference if settings.kl_coef else None
+        self.source = task.source(reference, settings.tokens_a_pass, settings.samples_per_prompt)
         self.register_buffer("kl_coef", torch.tensor(settings.kl_coef, dtype=torch.float64))
         self.register_buffer("negative_kl_steps", torch.tensor(0))
         self.kept_pass: PolicyOutput | None = None
@@ -70,6 +80,29 @@ class OnlineLearner(PolicyLearner[Experience]):
         """What must be computed over a whole minibatch, before it is split."""
         return minibatch
 
+    def refilled(self, rollouts: Rollouts, step: Step) -> Rollouts:
+        """Replace rollouts that would teach nothing."""
+        return rollouts
+
+    def importance(self, batch: Experience) -> Tensor:
+        return batch.importance(by_token=self.settings.importance == "token")
+
+    def roll_out(self, rows: list[int], step: Step, read: Reading | None = None) -> Rollouts:
+        settings, codec = self.settings, self.policy.codec
+        rollouts = self.source.roll_out(self.policy, [self.prompts[row] for row in rows], step.rng, read)
+        if settings.cut_off == "keep" or self.source.generation.stop:  # a missing stop has a reward of its own
+            return rollouts
+        # A model that merely continues a text is meant to run to the limit.
+        cut = [
+            ending in AT_LENGTH_LIMIT and bool(episode or codec.is_chat(prompt.content))
+            for prompt, ending, episode in zip(rollouts.prompts, rollouts.endings, rollouts.episodes, strict=True)
+        ]
+        size = settings.samples_per_prompt
+        shape = (-1, size if size > 1 and len(rows) % size == 0 else len(rows))
+        is_cut = torch.tensor(cut, device=rollouts.rewards.device).view(shape)
+        rewards = without_gain_from_cuts(rollouts.rewards.view(shape), is_cut, settings.cut_off == "mask")
+        return replace(rollouts, rewards=rewards.flatten())
+
     def forward(self, batch: Experience) -> PolicyOutput:
         """Run the policy for a loss. If this batch is the whole step, reuse the pass that `_read` kept."""
         kept, self.kept_pass = self.kept_pass, None
@@ -78,14 +111,14 @@ class OnlineLearner(PolicyLearner[Experience]):
     def batches(self, step: Step) -> Iterator[Experience]:
         settings = self.settings
         rows = prompt_rows(len(self.prompts), step, settings.batch_size, settings.samples_per_prompt)
-        rollouts = self.source.roll_out(self.policy, [self.prompts[row] for row in rows], step.rng, self._read)
+        rollouts = self.roll_out(rows, step, self._read)
         kl = self._kl(rollouts)
         step.emit(FreshSamples(step.number, sample_table(rollouts, reward=rollouts.rewards, kl=kl)))
         step.log(**rollouts.summary() | {"kl": kl.nanmean()}, reward=rollouts.rewards.mean(), kl_coef=self.kl_coef)
         if settings.samples_per_prompt > 1:
             step.log(tied_groups=tied_groups(rollouts.rewards, settings.samples_per_prompt).double().mean())
 
-        experience = self.experience(rollouts)
+        experience = self.experience(self.refilled(rollouts, step))
         for _ in range(settings.epochs):
             for part in torch.randperm(len(rows), generator=step.rng).tensor_split(settings.minibatches):
                 yield self.prepared(experience.take(sorted(part.tolist())))  # sorted, to share prompts
@@ -135,6 +168,20 @@ class GroupLearner(OnlineLearner):
     def advantages(self, rollouts: Rollouts) -> Tensor:
         """Return each response's advantage: [groups, samples per prompt]."""
         raise NotImplementedError
+
+    def refilled(self, rollouts: Rollouts, step: Step) -> Rollouts:
+        """DAPO's dynamic sampling, but only while most groups are tied, since each draw costs a round of sampling."""
+        settings, size = self.settings, self.settings.samples_per_prompt
+        for _ in range(settings.refills * settings.skip_tied_groups):
+            tied = tied_groups(rollouts.rewards, size).repeat_interleave(size)
+            if tied.sum() <= len(tied) / 2:
+                break
+            rows = torch.randint(len(self.prompts), (int(tied.sum()) // size,), generator=step.rng)
+            fresh = self.roll_out(rows.repeat_interleave(size).tolist(), step)
+            rollouts, self.kept_pass = rollouts.take((~tied).nonzero().flatten().tolist()).joined(fresh), None
+        if settings.refills and settings.skip_tied_groups:
+            step.log(tied_after_refills=tied_groups(rollouts.rewards, size).double().mean())
+        return rollouts
 
     def experience(self, rollouts: Rollouts) -> Experience:
         advantages = self.advantages(rollouts)

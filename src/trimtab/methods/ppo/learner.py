@@ -66,12 +66,12 @@ class PPO(OnlineLearner):
 
     def loss(self, batch: Experience) -> dict[str, Tensor]:
         assert isinstance(batch, WithReturns)
-        settings, importance = self.settings, batch.importance[:, None]
+        settings, importance = self.settings, self.importance(batch)
         logp, values = self.forward(batch)
         log_ratio = logp - batch.logp
-        actor = importance * clipped_loss(log_ratio, batch.advantages, settings.clip)
+        actor = importance * clipped_loss(log_ratio, batch.advantages, settings.clip, settings.clip_high)
         critic = importance * value_loss(values, batch.values, batch.returns, settings.value_clip)
-        clipped = (log_ratio.expm1().abs() > settings.clip).float()
+        clipped = ((log_ratio.expm1() < -settings.clip) | (log_ratio.expm1() > settings.clip_high)).float()
         return {"loss": actor + settings.value_coef * critic, "value_loss": critic, "clipped": clipped}
 
     def weights(self, batch: Experience) -> Tensor:

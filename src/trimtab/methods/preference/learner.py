@@ -5,6 +5,7 @@ Before its first update the policy is the reference. So it reads all the data th
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import wraps
 from itertools import chain
 from math import ceil
 from typing import Any
@@ -61,8 +62,13 @@ class PreferenceLearner(PolicyLearner[Any]):
         super().__init__()
         assert task.rows is not None and task.held_out_rows is not None
         self.policy, self.settings = task.policy, settings
-        self.rows, self.held_out = task.rows.map(Comparison), task.held_out_rows.map(Comparison)
-        self.check_rows = task.check_rows.map(Comparison) if task.check_rows else ()
+
+        @wraps(Comparison, updated=())  # its parameters name the columns
+        def record(*cells: Any, **named: Any) -> Comparison:
+            return self.as_read(Comparison(*cells, **named))
+
+        self.rows, self.held_out = task.rows.map(record), task.held_out_rows.map(record)
+        self.check_rows = task.check_rows.map(record) if task.check_rows else ()
         self.schedule = Epochs(len(self.rows), settings.epochs, settings.batch_size, task.seed)
         self.steps, self.passes, self.visited = self.schedule.steps, settings.epochs, self.schedule.visited()
         self.preparations = ceil(len(self.visited) / ROWS_READ_AT_ONCE)
@@ -70,6 +76,10 @@ class PreferenceLearner(PolicyLearner[Any]):
         for name, rows in {"": self.rows, "held_out_": self.held_out, "check_": self.check_rows}.items():
             # A checkpoint cannot hold an empty tensor.
             self.register_buffer(f"{name}reference_logp", torch.zeros(len(rows) or 1, self.width, dtype=torch.float64))
+
+    def as_read(self, row: Comparison) -> Comparison:
+        """Return a row in the form that the loss needs."""
+        return row
 
     @staticmethod
     def accuracy(log_ratios: Tensor, rows: Sequence[Comparison]) -> Tensor:

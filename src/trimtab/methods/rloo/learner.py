@@ -13,5 +13,7 @@ class RLOO(GroupLearner):
 
     def loss(self, batch: Experience) -> dict[str, Tensor]:
         # On fresh samples the ratio is 1, and this has the gradient of -advantage * log pi.
-        log_ratio = (self.forward(batch).logp - batch.logp).sum(1)
-        return {"loss": batch.importance * clipped_loss(log_ratio, batch.advantages, self.settings.clip)}
+        settings, log_ratios = self.settings, self.forward(batch).logp - batch.logp
+        # The importance weights scale each token's gradient, and leave the ratio as it is.
+        log_ratio = (log_ratios.detach() + self.importance(batch) * (log_ratios - log_ratios.detach())).sum(1)
+        return {"loss": clipped_loss(log_ratio, batch.advantages, settings.clip, settings.clip_high)}
