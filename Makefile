@@ -3,7 +3,7 @@ IMAGE ?= trimtab:local
 TRL ?= 1.12.0
 BIN := $(CURDIR)/.venv/bin
 ENV := .venv/installed
-export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
+export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH):$(CURDIR)/.tools/openenv/bin
 
 .PHONY: demo test quick lint tools pipeline kills gpu-check image container-check cluster-check
 .PHONY: bench bench-agreement bench-memory bench-data bench-rates bench-health
@@ -24,10 +24,13 @@ lint: $(ENV)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The servers that tests start. Without them, those tests skip.
+# The servers that tests start. Without them, those tests skip. OpenEnv needs an older `mcp` than trimtab does.
 tools:
 	micromamba create -qy -p $(CURDIR)/.tools -c conda-forge \
 	    minio-server minio-client etcd kubernetes-server=1.34 kubernetes-client=1.34
+	$(PYTHON) -m venv .tools/openenv
+	.tools/openenv/bin/pip install -q fastapi 'fastmcp>=3,<4' requests uvicorn websockets
+	.tools/openenv/bin/pip install -q --no-deps openenv==0.10.0
 
 pipeline: $(ENV)
 	$(BIN)/python -m pipelines.pipeline
@@ -54,6 +57,7 @@ bench-health: $(ENV)
 
 bench-agreement: $(ENV) .peers/1.20.0/installed
 	PYTHONPATH=.peers/1.20.0 $(BIN)/python -m benchmarks.agreement
+	PYTHONPATH=.peers/1.20.0 $(BIN)/python -m benchmarks.agent_agreement
 
 bench-memory: $(ENV)
 	$(BIN)/python -m benchmarks.memory
@@ -64,7 +68,7 @@ bench-data: $(ENV)
 	$(BIN)/python -m benchmarks.caching
 	$(BIN)/python -m benchmarks.scaling
 
-bench-families bench-gate bench-limits bench-startup: bench-%: $(ENV)
+bench-families bench-gate bench-gradients bench-limits bench-startup: bench-%: $(ENV)
 	$(BIN)/python -m benchmarks.$*
 
 image:

@@ -31,6 +31,12 @@ from trimtab.models.policy_files import base_policy
 from trimtab.training.loop import Step
 
 TOLERANCE, ROWS, BETA = 1e-4, 8, 0.3
+# Each is a method, our settings and TRL's.
+CASES = [
+    *((method, {}, {}) for method in ("sft", "dpo", "kto")),
+    *(("dpo", {"loss": loss}, {"loss_type": [loss]}) for loss in ("sigmoid_norm", "apo_zero")),
+    ("dpo", {"sft_weight": 0.2}, {"loss_type": ["sigmoid", "sft"], "loss_weights": [1, 0.2]}),
+]
 
 
 def rows_for(method, chat):
@@ -40,8 +46,8 @@ def rows_for(method, chat):
     rows = [
         {
             "prompt": turn("user", row["prompt"]),
-            "chosen": turn("assistant", row["chosen"] * (1 + n % 3)),
-            "rejected": turn("assistant", row["rejected"]),
+            "chosen": turn("assistant", " it was" * (n % 2) + row["chosen"] * (1 + n % 3)),
+            "rejected": turn("assistant", " it was" * (n % 2) + row["rejected"]),
         }
         for n, row in enumerate(pairs(ROWS))
     ]
@@ -53,7 +59,7 @@ def rows_for(method, chat):
     return single if method == "sft" else [row | {"label": bool(n % 2)} for n, row in enumerate(single)]
 
 
-def our_loss(method, rows, reference, tuned, folder):
+def our_loss(method, options, rows, reference, tuned, folder):
     """Return the loss, and the order in which the batch held the rows."""
     role = {"sft": "demonstrations", "dpo": "preferences", "kto": "feedback"}[method]
     (file := folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -66,7 +72,9 @@ def our_loss(method, rows, reference, tuned, folder):
     else:
         ComparisonWriter(data, sources, Reader({}), policy.codec, role).write([], folder)
         table = Split.read(folder).train
-        settings = checked(PolicyConfig, {"method": method, "beta": BETA, "batch_size": ROWS, "epochs": 2}, method)
+        settings = checked(
+            PolicyConfig, {"method": method, "beta": BETA, "batch_size": ROWS, "epochs": 2} | options, method
+        )
         learner = settings.build(Task(policy, [], None, 0, rows=table, held_out_rows=table))
         learner.prepare(0)
     policy.lm.load_state_dict(tuned.state_dict())
@@ -77,12 +85,12 @@ def our_loss(method, rows, reference, tuned, folder):
     return loss, learner.schedule.rows(step.number)
 
 
-def trl_loss(method, rows, reference, tuned, folder):
+def trl_loss(method, options, rows, reference, tuned, folder):
     """The rows go in as evaluation data, since TRL shuffles training data before it makes KTO's mismatched pairs."""
     name, data = method.upper(), Dataset.from_list(rows)
     settings = {"per_device_train_batch_size": ROWS, "per_device_eval_batch_size": ROWS, "use_cpu": True, "bf16": False}
     config = getattr(trl, f"{name}Config")(
-        folder, report_to=[], **settings, **{} if method == "sft" else {"beta": BETA}
+        folder, report_to=[], **settings, **options, **{} if method == "sft" else {"beta": BETA}
     )
     given = {"train_dataset": data, "eval_dataset": data, "processing_class": AutoTokenizer.from_pretrained(reference)}
     given |= {} if method == "sft" else {"ref_model": AutoModelForCausalLM.from_pretrained(reference)}
@@ -107,16 +115,16 @@ def moved(reference):
 def main():
     worst = 0.0
     for chat in (False, True):
-        for method in ("sft", "dpo", "kto"):
+        for method, options, trl_options in CASES:
             with tempfile.TemporaryDirectory() as name:
                 folder, rows = Path(name), rows_for(method, chat)
                 reference = save_model(folder / "model", "llama", "chat" if chat else "plain")
                 tuned = moved(reference)
-                ours, order = our_loss(method, rows, reference, tuned, folder)
+                ours, order = our_loss(method, options, rows, reference, tuned, folder)
                 # KTO pairs a prompt with the next row's response here, and with the previous one's in TRL.
-                theirs = trl_loss(method, [rows[row] for row in reversed(order)], reference, tuned, name)
+                theirs = trl_loss(method, trl_options, [rows[row] for row in reversed(order)], reference, tuned, name)
             worst = max(worst, abs(ours - theirs))
-            print(f"{method}, {'chat' if chat else 'plain'}: {ours:.6f} beside TRL {trl.__version__}'s {theirs:.6f}")
+            print(f"{method} {options}, {chat=}: {ours:.6f} beside TRL {trl.__version__}'s {theirs:.6f}")
     print(f"The largest difference is {worst:.1e}.")
     sys.exit(worst > TOLERANCE)
 

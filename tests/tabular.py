@@ -55,6 +55,9 @@ class Digits:
     def decode(self, prompt, ids):
         return "".join(map(str, ids))
 
+    def is_chat(self, prompt):
+        return False
+
     def keep_end(self, ids, limit):
         return ids
 

@@ -56,16 +56,20 @@ def test_a_sample_has_the_policys_own_log_probability_and_a_capped_weight(sample
     ratios = 125 * LOG_BASE.exp()
     assert ratios.min() < 1 < 3 < ratios.max()
     torch.testing.assert_close(samples.logp.sum(1), LOG_BASE)
-    torch.testing.assert_close(samples.importance, ratios.clamp(max=3))
+    torch.testing.assert_close(samples.importance()[:, 0], ratios.clamp(max=3))
+    torch.testing.assert_close(samples.importance(by_token=True), (5 * samples.logp.exp()).clamp(max=3))
 
 
 def test_the_built_in_samplers_samples_are_not_weighted():
     samples = rolled_out(tabular.new_policy(), [PROMPT] * 8, generator(0))
-    assert samples.importance.tolist() == [1] * 8 and not samples.gaps.any()
+    assert samples.importance().tolist() == [[1]] * 8 and not samples.gaps.any()
 
 
 def test_a_weighted_rloo_step_has_the_gradient_of_the_objective(sampled_by):
-    policy, settings = sampled_by(EverySequence), RLOOSettings(kl_coef=BETA, batch_size=125, samples_per_prompt=125)
+    policy, settings = (
+        sampled_by(EverySequence),
+        RLOOSettings(kl_coef=BETA, batch_size=125, samples_per_prompt=125, importance="response"),
+    )
     learner = learner_of(policy, [PROMPT], tabular.reward, settings)
     policy.lm.head.weight.data *= -0.4  # away from the base model and the optimum, with no weight at the cap
     step = Step(1, 0, lambda event: None)
@@ -84,21 +88,23 @@ def test_a_weighted_rloo_step_has_the_gradient_of_the_objective(sampled_by):
 
 
 @pytest.mark.parametrize("kind", [PPOSettings, GRPOSettings])
-def test_the_weight_multiplies_all_of_a_responses_loss(sampled_by, kind):
-    learner = learner_of(
-        sampled_by(EverySequence), [PROMPT], tabular.reward, kind(batch_size=125, samples_per_prompt=5)
-    )
+@pytest.mark.parametrize("importance", ["token", "response"])
+def test_the_weight_multiplies_the_loss(sampled_by, kind, importance):
+    settings = kind(batch_size=125, samples_per_prompt=5, importance=importance)
+    learner = learner_of(sampled_by(EverySequence), [PROMPT], tabular.reward, settings)
     learner.policy.lm.head.weight.data *= 0.5
     batch = next(learner.batches(Step(1, 0, lambda event: None)))
-    unweighted = replace(batch, importance=torch.ones(125))
-    alone = torch.stack([learner.means(unweighted.take([row]))["loss"] for row in range(125)])
-    assert batch.importance.std() > 0.1
-    torch.testing.assert_close(learner.means(batch)["loss"], (batch.importance * alone).mean())
+    ratios = 5 * batch.logp.exp()
+    weights = (ratios if importance == "token" else ratios.prod(1, keepdim=True)).clamp(max=3)
+    assert weights.std() > 0.1
+    unweighted = learner.loss(replace(batch, gaps=0 * batch.gaps))["loss"]
+    torch.testing.assert_close(learner.loss(batch)["loss"], weights * unweighted)
 
 
 @pytest.mark.slow
 def test_rloo_reaches_the_optimum_with_a_mismatched_sampler(sampled_by):
     policy, events = sampled_by(Mismatched), []
-    train(learner_of(policy, [PROMPT], tabular.reward, RLOOSettings(kl_coef=BETA, **TRAINING)), 0, events.append)
+    settings = RLOOSettings(kl_coef=BETA, importance="response", **TRAINING)
+    train(learner_of(policy, [PROMPT], tabular.reward, settings), 0, events.append)
     assert total_variation(log_probs(policy).detach(), LOG_TARGET) <= 0.02
     assert all(event.values["sampler_gap"] > 0.05 for event in events if isinstance(event, Metrics))

@@ -54,14 +54,14 @@ def online(settings, ratios, **columns):
 )
 def test_the_clipped_loss(ratio, advantage, loss, gradient):
     log_ratio = torch.tensor(log(ratio), requires_grad=True)
-    found = clipped_loss(log_ratio, torch.tensor(advantage), clip=0.2)
+    found = clipped_loss(log_ratio, torch.tensor(advantage), 0.2, 0.2)
     found.backward()
     assert (found.item(), log_ratio.grad.item()) == pytest.approx((loss, gradient))
 
 
 def test_the_clipped_loss_survives_a_ratio_that_would_overflow():
     log_ratio = torch.tensor([500.0, 500.0], requires_grad=True)
-    found = clipped_loss(log_ratio, torch.tensor([1.0, -1.0]), clip=0.2)
+    found = clipped_loss(log_ratio, torch.tensor([1.0, -1.0]), 0.2, 0.2)
     found.sum().backward()
     assert found.isfinite().all() and log_ratio.grad.isfinite().all()
 

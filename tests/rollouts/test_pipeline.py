@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from tests.project import trimtab
@@ -63,3 +64,14 @@ def test_what_cannot_work_is_refused_before_training(project, models):
     project.write("doors.py", (project.folder / "doors.py").read_text().replace("get_reward", "_reward"))
     project("run").refused("nothing to learn from", "get_reward")
     assert not (project.folder / "trimtab-store/normalize").exists()
+
+
+def test_two_processes_train_the_agent_that_one_does(project):
+    with_doors(project, sft__epochs=3, monitor__checks=0, policy__optimizer="sgd", policy__learning_rate=0.1)
+    one = project.stages("--until", "tune-policy")["tune-policy"]
+    two = project.stages("--until", "tune-policy", "--force", "tune-policy", "--processes", 2)["tune-policy"]
+    assert not two["cached"]
+    for name in ("reward", "tool_calls"):
+        assert history_of(two["uri"]).curve(name) == history_of(one["uri"]).curve(name)
+    weights = (load_file(Path(each["uri"], "model.safetensors")) for each in (one, two))
+    torch.testing.assert_close(*weights, atol=2e-5, rtol=1e-4)

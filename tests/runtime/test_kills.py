@@ -9,6 +9,7 @@ import tempfile
 import pytest
 
 from tests.project import VOWELS, pairs, texts, trimtab
+from tests.rollouts.tasks import with_doors
 from trimtab.store.artifacts import Artifact
 from trimtab.store.s3 import S3Storage
 from trimtab.training import loop
@@ -50,7 +51,7 @@ def run_and_die(words, environment, scratch, countdown):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["reward", "sft", *POLICIES])
+@pytest.mark.parametrize("kind", ["reward", "sft", "agent", *POLICIES])
 def test_a_killed_run_ends_with_identical_weights(project, bucket, kind):
     stage = {"reward": "train-reward", "sft": "sft"}.get(kind, "tune-policy")
     project.set(precision="auto")
@@ -59,6 +60,10 @@ def test_a_killed_run_ends_with_identical_weights(project, bucket, kind):
     elif kind == "sft":
         rows = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in pairs(120)]
         project.set(data__demonstrations=project.write("sft.jsonl", rows), sft={"batch_size": 9, "checkpoint_every": 2})
+    elif kind == "agent":
+        with_doors(project, sft__epochs=2, monitor__checks=0)
+        model = project.stages("--until", "sft")["sft"]["uri"]
+        project.set(model=model, data__demonstrations=None, sft={}, policy=COMMON | {"method": "grpo"})
     elif kind in ("dpo", "kto"):
         policy = {"method": kind, "learning_rate": 0.003, "checkpoint_every": 2} | POLICIES[kind]
         project.set(data={"preferences" if kind == "dpo" else "feedback": "pairs.jsonl"}, policy=policy)

@@ -115,7 +115,10 @@ class CallReader:
             closing = _TAG.search(end)
             if closing and self._opening and '"arguments"' in between:
                 whole = {"type": "function", "function": "{content}"}
-                tags = {"open_pattern": rf"\n?{re.escape(self._opening)}", "close_pattern": rf"{re.escape(closing[0])}\s*"}
+                tags = {
+                    "open_pattern": rf"\n?{re.escape(self._opening)}",
+                    "close_pattern": rf"{re.escape(closing[0])}\s*",
+                }
                 return tags | {"content": "json", "transform": whole}
             close = _loosely(end[: closing.end()]) if closing else rf"{_loosely(end)}\s*(\Z|(?={_loosely(before)}))"
             return {"open_pattern": named + _loosely(between), "close_pattern": close, "content": "json"} | by_name

@@ -17,7 +17,6 @@ from trimtab.data.tool_calls import CallReader
 from trimtab.errors import InputError, TransientError
 from trimtab.forks import ForkedWorker
 from trimtab.redaction import redacted, without_credentials
-from trimtab.rollouts.servers import Schema
 from trimtab.rollouts.toolbox import Description, Opening, Outcome, Result, Setup, Toolbox, failure, use
 from trimtab.user_code import UserCode
 from trimtab.worker import Fault, TimedOut, Worker

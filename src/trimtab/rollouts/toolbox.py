@@ -1,9 +1,9 @@
 """Users' tools, environments and simulated user, by TRL's contract. All of this runs in a worker."""
 
-import os
 import asyncio
 import inspect
 import math
+import os
 import random
 import sys
 from collections.abc import Callable
@@ -86,8 +86,8 @@ class Toolbox:
     def describe(self) -> Description:
         """Nothing is called but a factory that is no class. The process is of no other use afterwards."""
         kinds = {name: each if inspect.isclass(each) else type(each()) for name, each in self.factories.items()}
-        with self.connections:
-            served = [tool for server in self._connect() for tool in server.tools()]
+        served = [tool for server in self._connect() for tool in server.tools()]
+        self._disconnect()
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # else transformers takes seconds to import it
         methods = {name: [getattr(kind, each) for each in _tool_names(kind)] for name, kind in kinds.items()}
         python = {name: list(map(_schema_of, self.functions + own)) for name, own in (methods or {None: []}).items()}
@@ -100,7 +100,7 @@ class Toolbox:
 
     def open(self, described: Description, row: dict[str, Any], seed: int) -> Opening:
         """`row` has the prompt and the other columns."""
-        self.connections.close()
+        self._disconnect()
         chosen = None if None in described.python else row.get(CHOOSER)
         self.instance, self.columns = self._instance(chosen), {k: v for k, v in row.items() if k != "prompt"}
         _seed(seed)
@@ -142,10 +142,10 @@ class Toolbox:
             server.require_alive()
 
     def close(self) -> Outcome:
-        with self.connections:
-            rewards = [self.openenv.reward] if self.openenv else []
-            if hasattr(self.instance, "get_reward"):
-                rewards.append(self._awaited(self.instance.get_reward()))
+        self._disconnect()
+        rewards = [self.openenv.reward] if self.openenv else []
+        if hasattr(self.instance, "get_reward"):
+            rewards.append(self._awaited(self.instance.get_reward()))
         snapshot = self.setup.factory and Snapshot.of(self.setup.factory, self.instance)
         given = list(map(_as_reward, (reward for reward in rewards if reward is not None)))
         return Outcome(sum(given) if given else None, snapshot)
@@ -174,6 +174,10 @@ class Toolbox:
     def _connect(self) -> list[Mcp | OpenEnv]:
         self.openenv = OpenEnv(self.setup.openenv, self.connections) if self.setup.openenv else None
         return [*(Mcp(url, self.connections) for url in self.setup.mcp), *filter(None, [self.openenv])]
+
+    def _disconnect(self) -> None:
+        with suppress(Exception):  # a connection that has failed says so again
+            self.connections.close()
 
     def _awaited(self, value: Any) -> Any:
         return self.loop.run(value) if asyncio.iscoroutine(value) else value

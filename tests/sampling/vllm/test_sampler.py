@@ -48,7 +48,7 @@ def policy_of(folder, **settings):
 
 def gap(policy):
     samples = rolled_out(policy, PROMPTS, generator(0))
-    return samples.gaps.sum() / samples.mask.sum()
+    return samples.gaps.abs().sum() / samples.mask.sum()
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "qwen3", "llama"])
