@@ -13,7 +13,8 @@ TOOL = {"name": "weather", "description": "", "parameters": {"type": "object", "
 TOOLS = [{"type": "function", "function": TOOL}]
 ASKED = [{"role": "user", "content": "Will it rain?", "tools": TOOLS}]
 RESULT = {"role": "tool", "name": "weather", "content": "Dry", "tool_call_id": "123456789"}
-WITH_TOOLS = [name for name, family in FAMILIES.items() if family.has_tools]
+# DeepSeek-V3 writes calls, but never shows the model which tools there are.
+WITH_TOOLS = [name for name, family in FAMILIES.items() if family.has_tools and name != "DeepSeek-V3"]
 
 
 @pytest.mark.parametrize("name", WITH_TOOLS)

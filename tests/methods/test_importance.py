@@ -56,13 +56,13 @@ def test_a_sample_has_the_policys_own_log_probability_and_a_capped_weight(sample
     ratios = 125 * LOG_BASE.exp()
     assert ratios.min() < 1 < 3 < ratios.max()
     torch.testing.assert_close(samples.logp.sum(1), LOG_BASE)
-    torch.testing.assert_close(samples.importance()[:, 0], ratios.clamp(max=3))
-    torch.testing.assert_close(samples.importance(by_token=True), (5 * samples.logp.exp()).clamp(max=3))
+    torch.testing.assert_close(samples.importance, ratios.clamp(max=3))
+    torch.testing.assert_close(samples.token_importance, (5 * samples.logp.exp()).clamp(max=3))
 
 
 def test_the_built_in_samplers_samples_are_not_weighted():
     samples = rolled_out(tabular.new_policy(), [PROMPT] * 8, generator(0))
-    assert samples.importance().tolist() == [[1]] * 8 and not samples.gaps.any()
+    assert samples.importance.tolist() == [1] * 8 and not samples.gaps.any()
 
 
 def test_a_weighted_rloo_step_has_the_gradient_of_the_objective(sampled_by):

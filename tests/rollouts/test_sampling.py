@@ -1,6 +1,5 @@
 """Conversations with the real sampler."""
 
-from trimtab.sampling.sampler import sample
 from dataclasses import replace
 
 import pytest
@@ -10,6 +9,7 @@ from trimtab.config.core import Generation
 from trimtab.data.content import Prompt
 from trimtab.models.policy_files import frozen_policy
 from trimtab.rollouts.source import RolloutSource
+from trimtab.sampling.sampler import sample
 from trimtab.training.randomness import generator
 
 

@@ -52,9 +52,15 @@ class Rollouts(Samples):
         logp, values = (read or policy.read)(self, budget)
         return replace(self, logp=logp, reference_logp=logp, values=values, gaps=(logp - self.logp) * is_other_engine)
 
-    def importance(self, by_token: bool = False) -> Tensor:
-        """Return min(pi / q, MAX_IMPORTANCE) for each token, [rows, longest], or for each response, [rows, 1]."""
-        return (self.gaps if by_token else self.gaps.sum(1, keepdim=True)).exp().clamp(max=MAX_IMPORTANCE)
+    @property
+    def importance(self) -> Tensor:
+        """min(pi / q, MAX_IMPORTANCE) for each response: [rows]."""
+        return self.gaps.sum(1).exp().clamp(max=MAX_IMPORTANCE)
+
+    @property
+    def token_importance(self) -> Tensor:
+        """The same for each token: [rows, longest]. It is biased, but its noise does not grow with the length."""
+        return self.gaps.exp().clamp(max=MAX_IMPORTANCE)
 
     def with_reference(self, reference: Policy, budget: int = INFERENCE_TOKENS) -> Self:
         """Fill in `reference_logp`, by a forward pass of the model that the KL is measured from."""

@@ -175,7 +175,7 @@ class DPG(PolicyLearner[WeightedResponses]):
 
 def _log_density(rollouts: Rollouts) -> Tensor:
     """Return log q. An engine such as vLLM draws from slightly other probabilities than the model's own."""
-    return _sequence_logp(rollouts.logp) - rollouts.importance()[:, 0].double().log().cpu()
+    return _sequence_logp(rollouts.logp) - rollouts.importance.double().log().cpu()
 
 
 def _sequence_logp(logp: Tensor) -> Tensor:

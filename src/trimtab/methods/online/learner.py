@@ -85,7 +85,7 @@ class OnlineLearner(PolicyLearner[Experience]):
         return rollouts
 
     def importance(self, batch: Experience) -> Tensor:
-        return batch.importance(by_token=self.settings.importance == "token")
+        return batch.token_importance if self.settings.importance == "token" else batch.importance[:, None]
 
     def roll_out(self, rows: list[int], step: Step, read: Reading | None = None) -> Rollouts:
         settings, codec = self.settings, self.policy.codec
