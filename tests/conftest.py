@@ -58,10 +58,14 @@ def database(tmp_path_factory):
 
 
 @pytest.fixture
-def project(tmp_path, models, database):
+def project(tmp_path, models, database, request, monkeypatch):
     pytest.importorskip("mlflow", reason="it runs the pipeline, and this is a bare GPU image")
     from tests.project import Project
 
+    if not request.node.get_closest_marker("charts"):  # they take a fifth of a tiny run's time
+        sections = ("against_kl", "curves", "sft", "reward")
+        monkeypatch.setattr("trimtab.runtime.finish.draw", lambda *_: dict.fromkeys(sections, ()))
+        monkeypatch.setattr("trimtab.evaluation.report.draw", lambda *_: dict.fromkeys(sections, ()))
     return Project(tmp_path, models(), database)
 
 

@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from tests.backends.argo import Workflow, by_name
+from tests.gate import reviews
 from tests.project import ended, pairs, spawn, trimtab
 from trimtab.store.storage import storage_for
 
@@ -40,8 +41,10 @@ def pretending(command, folder):
 
 
 @pytest.mark.slow
-def test_the_templates_command_lines_end_in_a_promoted_model(remote):
-    remote.set(data__preferences="pairs.jsonl", reward={"learning_rate": 0.003}, evaluate__judge=None)
+def test_the_templates_command_lines_end_in_a_promoted_model(remote, models):
+    remote.set(model=str(reviews.fluent(models(), remote.folder / "base")), generation__max_new_tokens=24)
+    remote.set(data={"preferences": remote.write("pairs.jsonl", reviews.rows(400))}, reward={"learning_rate": 0.003})
+    remote.set(evaluate__judge=None, policy__learning_rate=0.002)
     workflow = Workflow(compiled(remote), as_process)
     assert workflow.run() and len(workflow.started) == 8
     [run] = remote.runs()

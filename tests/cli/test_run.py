@@ -53,6 +53,7 @@ def test_mlflow_has_the_config_curves_tables_and_inputs(finished):
     assert "Tuned" in (folder / "report.html").read_text()
 
 
+@pytest.mark.charts
 def test_a_second_run_is_all_cached_without_torch_and_logs_the_same_results(finished):
     project, first = finished
     again = ended(spawn("run", project.file, "--json", python=["-X", "importtime"]))

@@ -2,6 +2,8 @@ import os
 import subprocess
 from html.parser import HTMLParser
 
+import pytest
+
 from tests.project import VOWELS
 from tests.servers import needed
 
@@ -21,6 +23,7 @@ class Page(HTMLParser):
         self.texts += [data.strip()] if data.strip() else []
 
 
+@pytest.mark.charts
 def test_in_a_browser_the_verdict_comes_first_and_markup_stays_text(project):
     command = [needed("chromium"), "--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--dump-dom"]
     command += ["--disable-background-networking", "--disable-component-update", "--disable-sync"]

@@ -8,7 +8,7 @@ import torch
 from benchmarks.gate import CHAMPION, SHAPES, Night
 from trimtab.config.gate import Promote
 from trimtab.evaluation.intervals import clustered_mean
-from trimtab.gate.criteria import LeadCriterion, SuiteCriterion, broken_limit
+from trimtab.gate.criteria import GreedyCriterion, LeadCriterion, SuiteCriterion, broken_limit
 from trimtab.gate.sequential import CHALLENGER, ERROR, Entry, Scored, hold_contest, plan_looks
 from trimtab.training.randomness import generator
 
@@ -213,3 +213,10 @@ def test_limits():
     assert "above its limit of 4" in broken_limit("kl", metrics, None, 4)
     assert "below" in broken_limit("odd", metrics, 0, None)
     assert "did not measure" in broken_limit("other", metrics, 0, None)
+
+
+@pytest.mark.parametrize(("fall", "spread", "holds"), [(0.3, 0, False), (0.3, 5, True), (0.6, 5, False)])
+def test_a_sure_fall_under_greedy_decoding_counts_unless_it_is_tiny_by_a_learned_scorer(fall, spread, holds):
+    rows = torch.arange(16)
+    ours, theirs = (Scored(rows, [""] * 16, rows, torch.full([16], score), None) for score in (7 - fall, 7.0))
+    assert GreedyCriterion(rows, [], lambda: spread).judge(ours, theirs, "the champion", None).passed == holds

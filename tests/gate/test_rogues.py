@@ -78,7 +78,7 @@ def test_sft_then_dpo_is_promoted_and_so_is_a_better_model_of_another_family(pro
     assert "<h2>Health</h2>" in page and "greedy/repetitive" in page and "Responses at the gate" in page
 
     other = fluent(models("llama", "other"), tmp_path / "llama")
-    run = project.set(model=str(other), sft__epochs=3, policy__epochs=1)("run")
+    run = project.set(model=str(other), sft__epochs=6)("run")
     assert (
         "Version 2 was promoted. It beats the champion, version 1: its lead in the score of a reward model" in run.out
     )

@@ -1,4 +1,4 @@
-"""The doors as an OpenEnv server, by its own package. Its arguments: a port, the most sessions, and `tools` or `step`."""
+"""An OpenEnv server, by its own package. Its arguments are a port, the most sessions, and `tools` or `step`."""
 
 import os
 import sys

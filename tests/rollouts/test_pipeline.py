@@ -12,6 +12,7 @@ from trimtab.runtime.mirror import history_of
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.charts
 def test_an_agent_learns_two_dependent_calls_and_is_promoted(project, mlflow_server):
     suite = {"prompts": "suite.jsonl", "scorer": {"function": "looks.py:looks"}}
     project.write("suite.jsonl", [{"prompt": f"the room {n}", "colour": "red"} for n in range(8)])
@@ -21,7 +22,6 @@ def test_an_agent_learns_two_dependent_calls_and_is_promoted(project, mlflow_ser
     stages = result["stages"]
     metrics = stages["evaluate"]["metrics"]
     _, checks = history_of(stages["tune-policy"]["uri"]).curve("check/reward_raw")
-    print(checks, metrics["reward_raw"])
     assert metrics["reward_raw"] >= max(checks[0], 1 / 3) + 0.3
     assert stages["promote"]["metrics"]["promoted"], result["reasons"]
     assert (metrics["turns"], metrics["tool_calls"]) == pytest.approx((2, 2), abs=0.2)

@@ -45,6 +45,7 @@ def test_label_leaves_an_unscored_response_out_of_its_comparison(project):
 
 
 @pytest.mark.slow
+@pytest.mark.charts
 def test_a_measure_with_no_scores_is_missing_and_promotes_nothing(project):
     project.write("silent.py", "def score(_, texts): return [None] * len(texts)")
     silent = {"function": "silent.py:score"}

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from trimtab.config.gate import Promote
+from trimtab.config.scorers import ScorerSpec
 from trimtab.data.content import Prompt
 from trimtab.data.split import prompt_id
 from trimtab.evaluation.health import Health, Readings, Sign, faults_in
@@ -111,7 +112,8 @@ class Challenge:
             lead = replace(lead, targets=torch.tensor(wanted, dtype=torch.float64))
         yield LEAD, lead
         if lead.targets is None and len(ids.unique()) >= PROMPTS_FOR_A_LEAD:
-            yield GREEDY, GreedyCriterion(ids, plan_looks(count := min(len(ids), few), count))
+            looks = plan_looks(count := min(len(ids), few), count)
+            yield GREEDY, GreedyCriterion(ids, looks, lambda: self._is_learned * self.contestants.spread)
         for name, suite in config.evaluate.suites.items():
             ids = torch.tensor([prompt_id(prompt.content) for prompt in self.contestants.prompts[f"suite/{name}"]])
             looks = plan_looks(max(gate.samples, len(ids)), gate.sample_limit)
@@ -145,13 +147,21 @@ class Challenge:
         return {entry: finding for entry, finding in findings.items() if entry.model == BASE and finding.passed}
 
     @property
+    def _scorer(self) -> ScorerSpec | None:
+        return self.run.config.evaluate.judge or self.run.config.reward.scorer
+
+    @property
+    def _is_learned(self) -> bool:
+        leaves = self._scorer.leaves("").values() if self._scorer else ()
+        return self.referee.is_trained or any(each.is_learned for each in leaves)
+
+    @property
     def _allows_length_lead(self) -> bool:
         """If a checker or an environment prefers longer responses, it is because more of them are right."""
-        config = self.run.config
-        scorer = config.evaluate.judge or config.reward.scorer
-        is_learned = self.referee.is_trained or (scorer and any(each.is_learned for each in scorer.leaves("").values()))
-        checks = scorer.checks_answers if scorer else False
-        return self.gate.allow_length_lead or checks or bool(config.environment and not is_learned)
+        checks = (self._scorer and self._scorer.checks_answers) or (
+            self.run.config.environment and not self._is_learned
+        )
+        return self.gate.allow_length_lead or bool(checks)
 
     def _are_the_whole_task(self, ids: Tensor) -> bool:
         """Whether these few prompts are the whole task, and not a sample from it."""

@@ -38,6 +38,7 @@ class Contestants:
     referee: str | None
     first: dict[Entry, Rollouts] = field(default_factory=dict)  # drawn for the health checks, and not yet scored
     tokens: int = 0  # sampled so far
+    spread: float = 0.0  # the standard deviation of the referee's scores for the first sampled responses
 
     def examine(self, model: str, health: Health, draws: Mapping[str, Draw]) -> Readings:
         """Sample a model's first responses, and return its health. The contest then scores the same ones."""
@@ -61,6 +62,8 @@ class Contestants:
                 scores = scores if scorer == LEAD and self.referee == "constraints" else scores[:, 0]
                 lengths, raw = lengths_of(each.texts, each.sampled.sum(1)), each.scores.get("reward_raw")
                 scored[entry] = Scored(draws[entry].rows, each.texts, lengths, scores, raw)
+        if not self.spread and (sampled := [each.scores for entry, each in scored.items() if entry.criterion == LEAD]):
+            self.spread = torch.cat(sampled)[~torch.cat(sampled).isnan()].std(correction=0).nan_to_num().item()
         return scored
 
     def _load(self, model: str) -> Policy:

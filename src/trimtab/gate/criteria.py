@@ -1,6 +1,6 @@
 """The criteria that a challenger must meet to become the champion."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from math import ceil
 
@@ -129,10 +129,12 @@ class GreedyCriterion:
 
     prompt_ids: Tensor
     looks: Sequence[Look]  # one, since a prompt has only one greedy response
+    # If a model gives all prompts one greedy answer, even a learned scorer's whim about a word is beyond noise.
+    spread: Callable[[], float] = lambda: 0.0  # of such a scorer's scores for the sampled responses
 
     def judge(self, ours: Scored, theirs: Scored, rival: str, look: Look) -> Finding:
         change = clustered_mean(ours.scores - theirs.scores, torch.arange(len(ours.rows)), GREEDY_ERROR)
-        holds = change.high >= -ROUNDING
+        holds = change.high >= -ROUNDING or change.value >= -SMALL_LEAD * self.spread()
         reason = (
             f"Under greedy decoding it is {'no ' * holds}worse than {rival}: it scores {ours.scores.mean():.3g} "
             f"against {theirs.scores.mean():.3g}, a change of {change}."
