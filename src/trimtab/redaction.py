@@ -57,9 +57,14 @@ def without_credentials(variables: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def redacted(text: str) -> str:
-    """For messages that quote other people's errors, which may quote anything."""
+def without_secrets(text: str) -> str:
+    """Mask the credentials that this process has, and change nothing else."""
     for secret in (os.environ.get(name, "").strip() for name in (*SECRETS, *_named_in_configs)):
         if len(secret) >= 6:  # masking a shorter one would garble the message, and so give it away
             text = text.replace(secret, "***")
-    return _without_logins(text)
+    return text
+
+
+def redacted(text: str) -> str:
+    """For messages that quote other people's errors, which may quote anything."""
+    return _without_logins(without_secrets(text))

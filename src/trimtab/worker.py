@@ -110,18 +110,21 @@ class Worker:
 
     def _answers_within(self, seconds: float) -> bool:
         """After a signal to stop, wait long enough for a normal call, so that the step can end and be saved."""
-        started = signalled = time.monotonic()
+        started = signalled = self._clock()
         while not self._connection.poll(POLL_SECONDS):
             if self._process.poll() is not None:  # a child of its own may be holding the connection open
                 raise EOFError
-            if (now := time.monotonic()) - started > seconds:
+            if (now := self._clock()) - started > seconds:
                 return False
             if not stop_requested.is_set():
                 signalled = now  # it stops moving once a signal has come
             elif now - signalled > max(PATIENCE_SECONDS, 3 * self._longest_call):
                 raise Stopped("Told to stop, and a function did not return. Run again to go on from the checkpoint.")
-        self._longest_call = max(self._longest_call, time.monotonic() - started)
+        self._longest_call = max(self._longest_call, self._clock() - started)
         return True
+
+    def _clock(self) -> float:
+        return time.monotonic()
 
     def _start(self) -> tuple[Connection, "subprocess.Popen[bytes]"]:
         ours, theirs = Pipe()

@@ -5,10 +5,12 @@ import socket
 from urllib.parse import urlsplit
 
 import pytest
+import yaml
 
 from tests.live.cluster import Workflow
 from tests.live.weights import undisturbed_weights, weights_of
-from tests.project import pairs
+from tests.project import pairs, trimtab
+from tests.rollouts.agents import save_agent
 
 KFP_HOST = os.environ.get("TRIMTAB_KFP_HOST")
 QUICK_GATE = {"samples": 16, "max_samples": 16}
@@ -83,3 +85,17 @@ def test_doctor_finds_the_cluster_well_and_names_what_is_not(live):
     assert "AWS_SECRET_ACCESS_KEY" in checks["secret"]["detail"] and "can be read back" in checks["artifacts"]["detail"]
     live.set(platform__secret="absent", platform__service_account="default")
     live("doctor", "--namespace", live.namespace.name).refused("no Secret absent", "may not create workflowtaskresults")
+
+
+def test_the_agent_recipe_on_argo(live):
+    """Its own files and config, with a tiny model and fewer steps."""
+    (folder := live.folder / "recipe").mkdir()
+    assert trimtab("init", folder, "--recipe", "agent").status == 0
+    own = {key: live.config[key] for key in ("name", "store", "tracking_uri", "platform")}
+    live.config, live.file = yaml.safe_load((folder / "trimtab.yaml").read_text()) | own, folder / "trimtab.yaml"
+    live.set(model=str(save_agent(folder / "model")), data__max_length=1024, generation__max_new_tokens=96)
+    live.set(sft={"epochs": 24, "learning_rate": 0.01}, policy__steps=2, monitor__checks=0, promote=QUICK_GATE)
+    result = live.set(normalize__samples=8, evaluate__samples=16).submit("--wait").json
+    assert list(result["stages"]) == ["sft", "tokenize", "normalize", "tune-policy", "evaluate", "promote"]
+    metrics = result["stages"]["evaluate"]["metrics"]
+    assert result["status"] == "FINISHED" and metrics["tool_calls"] > metrics["tool_errors"]

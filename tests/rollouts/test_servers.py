@@ -30,10 +30,10 @@ def test_an_mcp_servers_errors_are_observations_and_its_outage_is_not(world, pla
         environment = world(tools=["world.py:add", {"mcp": f"{server.url}/mcp"}], timeout=5)
         turns = [call("enter", door="blue"), call("enter", door="wall"), call("enter"), call("enter", door="stuck")]
         episodes = play(environment, [script(turn, call("look")) for turn in turns]).episodes
-        assert [tool["function"]["name"] for tool in episodes[0].tools] == ["add", "look", "enter"]
+        assert [tool["function"]["name"] for tool in episodes[0].tools] == ["add", "look", "enter", "busy"]
         assert [list(each.errors) for each in episodes] == [[], ["exception"], ["exception"], ["timeout"]]
         assert results(episodes[0])[0] == "Entered blue" and {results(each)[1] for each in episodes} == {"red"}
-        for turn in (call("enter", door="trap"), "Hello"):  # it dies in a call, and then is not there
+        for turn in (call("busy"), call("enter", door="trap"), "Hello"):  # a 503; it dies in a call; it is not there
             with pytest.raises(TransientError, match=server.url):
                 play(environment, [script(turn)])
 

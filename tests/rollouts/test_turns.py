@@ -1,9 +1,12 @@
+import gc
 import math
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.rollouts.agents import END, call, script
+from tests.servers import wait_until
 from trimtab.data.sources import Sources
 from trimtab.errors import InputError
 from trimtab.rollouts.source import loaded
@@ -140,3 +143,30 @@ def test_a_simulated_user_replies_until_it_has_had_enough(world, play):
 def test_a_fault_that_is_not_the_models_ends_the_run(world, play, settings, words):
     with pytest.raises(InputError, match=words):
         play(world(**settings), [script()])
+
+
+def test_a_result_loses_only_the_secrets_of_this_process(world, play):
+    text = "https://a.example b@a.example ?page_token=abc test-secret-key"
+    [episode] = play(world(tools=TOOLS), [script(call("echo", text=text))]).episodes
+    assert results(episode) == [text.replace("test-secret-key", "***")]
+
+
+def test_a_timeout_ends_the_programs_that_the_call_started(world, play):
+    environment = world(tools=TOOLS, timeout=1)
+    assert play(environment, [script(call("act", how="shell"))]).episodes[0].errors == {"timeout": 1}
+    wait_until(lambda: ["sleep", "612"] not in [each.info["cmdline"] for each in psutil.process_iter(["cmdline"])], 10)
+
+
+def test_a_modules_own_generator_is_seeded_and_instances_clean_up(world, play):
+    environment = world(factory="world.py:Seeded")
+    episodes = play(environment, [script()] * 4, group_size=2).episodes
+    _, tasks, folders = zip(*(each.prompt[0]["content"].split() for each in episodes), strict=True)
+    assert tasks[0] == tasks[1] != tasks[2] == tasks[3] and all(Path(each).exists() for each in folders)
+    del environment
+    gc.collect()
+    assert not any(Path(each).exists() for each in folders)
+
+
+def test_tools_that_leave_no_room_are_refused(world, play):
+    with pytest.raises(InputError, match=r"the tools take [\d,]+ tokens.*data\.max_length"):
+        play(world(512, tools=TOOLS), [script()])

@@ -3,6 +3,8 @@
 import asyncio
 import os
 import random
+import subprocess
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -38,6 +40,8 @@ def act(how: str) -> str:
         time.sleep(600)
     if how == "spin":
         sum(range(10**15))  # no signal interrupts this
+    if how == "shell":
+        subprocess.run("sleep 612 | cat", shell=True)
     if how == "crash":
         os.abort()
     if how == "exit":
@@ -91,6 +95,17 @@ class Counter:
     @property
     def gap(self):
         return self.goal - self.total
+
+
+RNG = random.Random(0)
+
+
+class Seeded:
+    def __init__(self):
+        self.folder = tempfile.TemporaryDirectory()
+
+    def reset(self, **row):
+        return f" {RNG.random()} {self.folder.name}"
 
 
 class Silent:

@@ -89,7 +89,7 @@ class Contestants:
         try:
             prompts = encoded_for(policy, prompts, self.run.config.data.max_length)
             if self.run.environment:
-                self.run.environment.check(policy.codec)
+                self.run.environment.check(policy.codec, policy.generation.max_new_tokens)
         except InputError as fault:
             if entry.model not in self.champion:
                 raise

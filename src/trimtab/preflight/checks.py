@@ -56,7 +56,7 @@ def check_environment(config: Config, sources: Sources) -> list[dict[str, Any]]:
     """Return the tools' schemas. No tool is called, since it may act on the world."""
     if not config.environment:
         return []
-    environment = Environment.of(config.environment, sources)
+    environment = Environment.of(config.environment, sources, config.data.max_length)
     try:
         described = environment.description
     except TransientError as fault:
@@ -67,7 +67,7 @@ def check_environment(config: Config, sources: Sources) -> list[dict[str, Any]]:
     if config.rewarded_by_environment and not described.rewards:
         raise InputError("There is nothing to learn from. Give the environment a get_reward(), or set reward.scorer.")
     try:
-        environment.check(original_codec(config, sources))
+        environment.check(original_codec(config, sources), config.generation.max_new_tokens)
     except InputError as fault:
         raise InputError(f"{config.model} cannot act in this environment: {fault}") from fault
     return described.tools

@@ -4,6 +4,7 @@ import heapq
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
 from trimtab.config.schema import Config
@@ -14,10 +15,12 @@ from trimtab.data.rows import blaming
 from trimtab.data.sources import Sources
 from trimtab.data.split import split_key
 from trimtab.data.turns import encode_turn
+from trimtab.errors import TransientError
 from trimtab.models.families import check_policy, check_reward_backbone, reward_class
 from trimtab.models.loading import load_skeleton
 from trimtab.models.roles import original_codec
 from trimtab.preflight.plan import DataFacts, Facts
+from trimtab.rollouts.environment import Environment
 
 SAMPLE = 1024  # rows of each role
 MOST_PROMPTS = 2**17  # no setting depends on whether there are more
@@ -41,7 +44,11 @@ def measure(config: Config, sources: Sources, prompts: Iterable[Exchange] = ()) 
     roles = Roles(config.data, sources, Reader.of(config.data, codec.tokenizer))
     rows = {"prompts": prompts} | {role: roles.read(roles.own(role)) for role in config.data.roles}
     data = {role: facts for role, exchanges in rows.items() if (facts := _measure_role(exchanges, codec))}
-    return Facts(parameters, backbone_parameters, codec.context, bool(codec.tokenizer.chat_template), data)
+    is_chat, tool_tokens = bool(codec.tokenizer.chat_template), 0
+    if config.environment and is_chat:
+        with suppress(TransientError) if config.platform else nullcontext():  # only the cluster may reach a server
+            tool_tokens = Environment.of(config.environment, sources).tool_tokens(codec)
+    return Facts(parameters, backbone_parameters, codec.context, is_chat, data, tool_tokens)
 
 
 def _measure_role(exchanges: Iterable[Exchange], codec: Codec) -> DataFacts | None:

@@ -43,6 +43,7 @@ class Facts:
     context: int
     has_chat_template: bool
     data: dict[str, DataFacts] = field(default_factory=dict)  # by role, in the order of `Data.roles`
+    tool_tokens: int = 0  # that an environment adds to each prompt
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:
@@ -126,7 +127,7 @@ def _max_length(config: Config, facts: Facts) -> Choice:
     if config.label or not any(each.response_tokens for each in facts.data.values()):  # the responses are sampled
         lengths.append(facts.prompt_tokens + config.generation.max_new_tokens)
     if config.environment:
-        lengths.append(facts.prompt_tokens + CONVERSATION_TOKENS)
+        lengths.append(facts.tool_tokens + facts.prompt_tokens + CONVERSATION_TOKENS)
     if (wanted := _rounded_up(max([SHORTEST_MAX_LENGTH, *lengths]))) > facts.context:
         return Choice(facts.context, "it is all that the model can read")
     return Choice(wanted, "it fits the data's rows, but for any far outliers")

@@ -44,7 +44,9 @@ def facts_of(config: Config, sources: Sources) -> Facts:
     """Measuring takes torch and a pass over the data, so the store keeps the facts for a night with nothing new."""
     if not (store := sources.store):
         return _measured(config, sources)
-    inputs = dump(config, sources.digest, include={"model": True, "data": True, "reward": {"model"}})
+    inputs = dump(
+        config, sources.digest, include={"model": True, "data": True, "environment": True, "reward": {"model"}}
+    )
     key = digest([__version__, list(DataFacts.__annotations__), inputs, config.trains_reward])[:32]
     if record := store.read(f"facts/{key}.json"):
         return Facts.from_record(record)

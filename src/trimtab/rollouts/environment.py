@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from trimtab.data.codec import Codec
 from trimtab.data.content import PROBE, Message, Messages, Prompt
 from trimtab.data.tool_calls import CallReader
+from trimtab.distributed import ranks
 from trimtab.errors import InputError, TransientError
 from trimtab.forks import ForkedWorker
-from trimtab.redaction import redacted, without_credentials
+from trimtab.redaction import without_credentials, without_secrets
 from trimtab.rollouts.toolbox import Description, Opening, Outcome, Result, Setup, Toolbox, failure, use
 from trimtab.user_code import UserCode
 from trimtab.worker import Fault, TimedOut, Worker
@@ -26,6 +27,7 @@ if TYPE_CHECKING:  # the training core runs without pydantic
     from trimtab.data.sources import Sources
 
 SETUP_SECONDS = 600.0  # for the imports, and for making and resetting an instance
+LEAST_ROOM = 16  # tokens beside the tools
 MALFORMED = {"role": "tool", "name": "unknown", "content": failure("malformed", "The call is malformed.").text}
 
 
@@ -40,7 +42,7 @@ class Environment:
         """`max_length` bounds the tokens of a conversation before any of the model's turns."""
         self.setup, self.settings, self.max_length = setup, settings, max_length
         self.concurrency, self.threads = settings.concurrency, ThreadPoolExecutor(settings.concurrency)
-        self.parent = Worker(without_credentials(os.environ))
+        self.parent = Worker({"PYTHONHASHSEED": "0"} | without_credentials(os.environ))  # sets then keep one order
         _surely(self.parent, setup, "The import", SETUP_SECONDS, Toolbox.warm_up)
 
     @classmethod
@@ -59,17 +61,30 @@ class Environment:
         )
         return cls(setup, settings, max_length)
 
-    def check(self, codec: Codec) -> None:
+    def check(self, codec: Codec, max_new_tokens: int) -> None:
         """Refuse a model that cannot hold these conversations."""
         if self.description.tools:
             CallReader(codec).check()
-        codec.render(PROBE, True)
+        if (needed := self.tool_tokens(codec)) + LEAST_ROOM > (room := self.room(codec, max_new_tokens)):
+            raise InputError(
+                f"the tools take {needed:,} tokens, and a conversation has only {room:,}. "
+                "Raise data.max_length, name fewer tools, or use a model with a longer context."
+            )
+
+    def room(self, codec: Codec, max_new_tokens: int) -> int:
+        return codec.room_for_prompt(max_new_tokens, self.max_length)
+
+    def tool_tokens(self, codec: Codec) -> int:
+        """Return the length of the longest prompt that holds little but tools."""
+        lists = (tools + self.description.served for tools in self.description.python.values())
+        return max(len(codec.encode([PROBE[0] | ({"tools": tools} if tools else {})])) for tools in lists)
 
     @cached_property
     def description(self) -> Description:
         """Finding it calls no tool."""
         seconds = max(self.settings.timeout, SETUP_SECONDS * bool(self.setup.factory or self.setup.functions))
-        return _surely(ForkedWorker(self.parent), self.setup, "Listing the tools", seconds, Toolbox.describe)
+        worker = ForkedWorker(self.parent)  # one rank asks, since a server may have only one session
+        return ranks.on_rank_zero(lambda: _surely(worker, self.setup, "Listing the tools", seconds, Toolbox.describe))
 
     @cached_property
     def sessions(self) -> list["Session"]:
@@ -97,7 +112,7 @@ class Session:
         if calls := messages[-1].get("tool_calls"):
             return self._results(calls)
         said = self._surely("environment.user", Toolbox.reply, messages) if self.setup.user and may_go_on else None
-        return Reply([] if said is None else [{"role": "user", "content": redacted(said)}], Counter())
+        return Reply([] if said is None else [{"role": "user", "content": without_secrets(said)}], Counter())
 
     def close(self) -> Outcome:
         outcome = self._surely("The environment's get_reward", Toolbox.close)
@@ -108,7 +123,7 @@ class Session:
         messages, errors = [], Counter[str]()
         for name, arguments in ((each["function"]["name"], each["function"]["arguments"]) for each in calls):
             result = self._call(name, arguments)
-            messages.append({"role": "tool", "name": name, "content": redacted(result.text)})
+            messages.append({"role": "tool", "name": name, "content": without_secrets(result.text)})
             errors.update(filter(None, [result.error]))
             if result.done:
                 break
@@ -149,8 +164,11 @@ def _surely(worker: Worker, setup: Setup, what: str, seconds: float, *call: Any)
     try:
         return worker.call(use, setup, *call, timeout=seconds)
     except Fault as fault:
-        if isinstance(fault, TimedOut) and (setup.mcp or setup.openenv):
-            raise _silent(setup) from None
+        is_in_users_code = any(str(code.file) in fault.lines for code in (setup.factory, setup.user) if code)
+        if isinstance(fault, TimedOut) and (setup.mcp or setup.openenv) and not is_in_users_code:
+            outage = _silent(setup)
+            outage.was_retried = seconds >= SETUP_SECONDS  # which was wait enough
+            raise outage from None
         remedy = "Mend it, or raise environment.timeout" if isinstance(fault, TimedOut) else "Mend it"
         raise InputError(f"{what} {fault.what}. {remedy}.{fault.lines}") from None
 

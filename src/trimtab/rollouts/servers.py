@@ -12,6 +12,7 @@ from trimtab.errors import InputError, TransientError, TrimtabError
 
 Schema = dict[str, Any]
 
+HTTP_FAULTS = ("Server returned", "Not Found", "Session terminated")
 STEP = "step"  # the one tool of an OpenEnv server that lists none
 
 
@@ -46,7 +47,17 @@ class Mcp:
                     return tools
 
     def call(self, name: str, arguments: dict[str, Any]) -> str:
-        result = self._wait(self.client.call_tool(name, arguments))
+        from mcp import MCPError
+        from mcp.types import CONNECTION_CLOSED
+
+        with _reaching(self.url):
+            try:
+                result = self._wait(self.client.call_tool(name, arguments))
+            except MCPError as error:
+                # The client makes these up itself, for a broken connection and for a status such as 503 or 404.
+                if error.code == CONNECTION_CLOSED or error.message.startswith(HTTP_FAULTS):
+                    raise
+                raise ToolError(error.message) from None
         text = "\n".join(getattr(block, "text", f"[{block.type}]") for block in result.content)
         if result.is_error:
             raise ToolError(text)
@@ -141,7 +152,7 @@ class OpenEnv:
 def _reaching(url: str) -> Iterator[None]:
     try:
         yield
-    except TrimtabError:
+    except (TrimtabError, ToolError):
         raise
     except Exception as error:
         while isinstance(error, ExceptionGroup):

@@ -1,15 +1,20 @@
 """Users' tools, environments and simulated user, by TRL's contract. All of this runs in a worker."""
 
 import asyncio
+import atexit
+import gc
 import inspect
 import math
 import os
 import random
+import signal
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
+
+import psutil
 
 from trimtab.data.content import Messages, clipped
 from trimtab.data.episodes import Snapshot
@@ -103,7 +108,8 @@ class Toolbox:
         self._disconnect()
         chosen = None if None in described.python else row.get(CHOOSER)
         self.instance, self.columns = self._instance(chosen), {k: v for k, v in row.items() if k != "prompt"}
-        _seed(seed)
+        code = filter(None, (*self.functions, self.user, type(self.instance)))
+        _seed(seed, [self.instance, *map(inspect.getmodule, code)])
         methods = [getattr(self.instance, name) for name in _tool_names(type(self.instance))] if self.factories else []
         self.tools: dict[str, Callable[..., Any]] = {each.__name__: each for each in self.functions + methods}
         schemas, observations = list(described.python[chosen]), []
@@ -122,8 +128,12 @@ class Toolbox:
     def call(self, name: str, arguments: dict[str, Any]) -> Result:
         if name not in self.tools:
             return failure("unknown", f"Tool {name} not found.")
+        processes = psutil.pids()
         try:
             result = Result(str(self._awaited(self.tools[name](**arguments))))
+        except KeyboardInterrupt:  # it has timed out
+            _kill_processes_since(processes)
+            raise
         except TransientError:
             raise
         except Exception as error:
@@ -163,6 +173,7 @@ class Toolbox:
             raise InputError(f"A prompt's column `{CHOOSER}` holds {name!r}. It must name one of {names}.")
         if name not in self.instances:
             self.instances[name] = self.factories[name]()
+            atexit.register(self._let_go)
         return self.instances[name]
 
     def _reset(self, row: dict[str, Any]) -> str:
@@ -174,6 +185,11 @@ class Toolbox:
     def _connect(self) -> list[Mcp | OpenEnv]:
         self.openenv = OpenEnv(self.setup.openenv, self.connections) if self.setup.openenv else None
         return [*(Mcp(url, self.connections) for url in self.setup.mcp), *filter(None, [self.openenv])]
+
+    def _let_go(self) -> None:
+        """Have the instances clean up, as of their temporary folders."""
+        self.instances, self.instance, self.tools = {}, None, {}
+        gc.collect()
 
     def _disconnect(self) -> None:
         with suppress(Exception):  # a connection that has failed says so again
@@ -216,11 +232,23 @@ def _accepted(function: Callable[..., Any], keywords: dict[str, Any]) -> dict[st
     return {name: value for name, value in keywords.items() if takes_any or name in parameters}
 
 
-def _seed(seed: int) -> None:
-    """A group's rollouts then draw the same task, and a run that resumes draws it again."""
+def _seed(seed: int, owners: list[Any]) -> None:
+    """Seed the global generators, and these objects' own. A group then draws one task, and again on resuming."""
     random.seed(seed)
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(seed)
+    for value in (value for owner in owners for value in getattr(owner, "__dict__", {}).values()):
+        if isinstance(value, random.Random):
+            value.seed(seed)
+        elif numpy and isinstance(value, numpy.random.Generator):
+            value.bit_generator.state = type(value.bit_generator)(seed).state
+
+
+def _kill_processes_since(earlier: list[int]) -> None:
+    for pid in set(psutil.pids()).difference(earlier):
+        with suppress(OSError):
+            if os.getpgid(pid) == os.getpid():
+                os.kill(pid, signal.SIGKILL)
 
 
 def _as_reward(value: Any) -> float:

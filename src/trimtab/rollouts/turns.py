@@ -53,7 +53,7 @@ def converse(
     policy: Policy, environment: Environment, prompts: Sequence[Prompt], seeds: Sequence[int], rng: torch.Generator
 ) -> Samples:
     """Return one conversation for each prompt. Its seed decides whatever the environment draws at random."""
-    environment.check(policy.codec)
+    environment.check(policy.codec, policy.generation.max_new_tokens)
     done: list[Conversation] = []
     with gathered_weights(policy):
         while len(done) < len(prompts):
@@ -84,7 +84,7 @@ class Round:
     def __init__(self, policy: Policy, environment: Environment, count: int) -> None:
         self.policy, self.codec, self.environment = policy, policy.codec, environment
         self.reader, self.observer = CallReader(policy.codec), Observer(policy.codec)
-        self.room = self.codec.room_for_prompt(policy.generation.max_new_tokens, environment.max_length)
+        self.room = environment.room(policy.codec, policy.generation.max_new_tokens)
         own = [row for row in range(count) if row * ranks.world_size // count == ranks.rank]
         self.sessions = dict(zip(own, environment.sessions, strict=False))
         self.pending: dict[int, Future[Any]] = {}

@@ -82,6 +82,9 @@ class BuiltinSampler:
         check_cache(policy, ids, settings.max_new_tokens)
         refills = settings.refill and not settings.static and can_refill(policy)
 
+        if refills and not ranks.micro_batches([1] * len(prompts), len(prompts))[0].is_real:
+            self.dialogue = None  # this rank has no row of its own, and must not act on a dummy
+
         def decode(rows: range) -> tuple[Tensor, ...]:
             drafts = Drafts(policy, head, settings, uniform[rows.start : rows.stop])
             with policy.autocast():
