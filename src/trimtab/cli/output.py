@@ -70,7 +70,9 @@ def show_table(header: Iterable[str], rows: Iterable[Iterable[Any]], lines: bool
 
 
 def cell(value: Any) -> str:
-    return f"{value:.3g}" if isinstance(value, float) and abs(value) < 100 else "" if value is None else str(value)
+    if isinstance(value, float):
+        return f"{value:.3g}" if abs(value) < 100 else f"{value:.0f}"
+    return "" if value is None else str(value)
 
 
 def duration(seconds: float) -> str:

@@ -22,8 +22,6 @@ THINGS = ("apples", "books", "coins", "nails", "stamps", "tickets")
 WORD_PROBLEMS = {
     "A shop has {a} {things} and gets {b} more. How many has it now?": "+",
     "One box holds {a} {things} and another holds {b}. How many are there in both?": "+",
-    "A shop has {a} {things} and sells {b}. How many are left?": "-",
-    "Of {a} {things}, {b} are lost. How many remain?": "-",
     "There are {a} boxes with {b} {things} in each. How many {things} is that?": "*",
     "A factory makes {a} {things} a day. How many does it make in {b} days?": "*",
 }
@@ -75,7 +73,7 @@ def _problems() -> dict[str, Rows]:
             _turn("assistant", f"It is {result}."),
         ]
         demonstrations.append({"messages": messages, "tools": [{"type": "function", "function": CALCULATOR}]})
-    for text, sign in [*WORD_PROBLEMS.items()] * 200:
+    for text, sign in [*WORD_PROBLEMS.items()] * 300:
         a, b = rng.randrange(1000, 10_000), rng.randrange(100, 1000)
         problems.append({"prompt": text.format(a=a, b=b, things=rng.choice(THINGS)), "result": OPERATIONS[sign](a, b)})
     return {"demonstrations.jsonl": demonstrations, "problems.jsonl": problems}

@@ -1,4 +1,4 @@
-# Make an agent: a few demonstrations show the form of a call, and GRPO teaches when to add, subtract or multiply.
+# Make an agent: a few demonstrations show the form of a call, and GRPO teaches when to add and when to multiply.
 # Every key is in docs/config.md. Relative paths start at this file's folder.
 name: calculating
 model: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -18,7 +18,7 @@ generation: {max_new_tokens: 48} # in one turn
 # These are small, so that it ends within half an hour on a CPU.
 sft: {epochs: 3, learning_rate: 3.0e-4}
 normalize: {samples: 64}
-policy: {method: grpo, steps: 20}
+policy: {method: grpo, steps: 12, samples_per_prompt: 4}
 monitor: {checks: 2}
-evaluate: {samples: 128}
+evaluate: {samples: 96}
 promote: {samples: 64}
