@@ -109,7 +109,7 @@ def loss_gap(folder, loss):
     """Return the largest difference in the loss or its gradient, over eight updates from one batch."""
     policy = base_policy(save_agent(folder), "{prompt}", Generation(max_new_tokens=12), "fp32")
     policy.add_end_tokens(list(range(230, 258)))  # for uneven lengths
-    high = {"clip_high": 0.28} if loss == "cispo" else {}
+    high = {} if loss == "gspo" else {"clip_high": 0.28}
     settings = GRPOSettings(loss=loss, kl_coef=0.05, batch_size=32, epochs=2, minibatches=4, cut_off="keep", **high)
     learner = learner_of(policy, [policy.codec.prompt(word) for word in ("a", "bc", "def")], share_of_vowels, settings)
     arguments = LOSSES[loss] | {"beta": 0.05, "use_bias_correction_kl": False}

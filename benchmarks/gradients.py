@@ -36,7 +36,7 @@ VARIANTS = [
     {"cut_off": "keep"},
     {"cut_off": "mask"},
     FOUR_UPDATES,
-    FOUR_UPDATES | {"clip_high": 0.2},
+    FOUR_UPDATES | {"clip_high": 0.28},
     FOUR_UPDATES | {"loss": "gspo"},
     FOUR_UPDATES | {"loss": "cispo"},
 ]

@@ -21,4 +21,4 @@ class GRPOSettings(GroupSettings):
 
     def clips(self) -> tuple[float, float, str]:
         why = "published for this loss; it matters only with several updates a step"
-        return *{"clip": (0.2, 0.28), "gspo": (3e-4, 4e-4), "cispo": (0.2, 4.0)}[self.loss], why
+        return *{"clip": (0.2, 0.2), "gspo": (3e-4, 4e-4), "cispo": (0.2, 4.0)}[self.loss], why
