@@ -45,5 +45,5 @@ def with_doors(project, **values):
         environment={"factory": "doors.py:Doors", "max_turns": 3, "concurrency": 32},
         generation={"max_new_tokens": 24},
         sft={"learning_rate": 0.01, "epochs": 6},
-        policy={"method": "grpo", "steps": 2, "learning_rate": 0.003, "schedule": "constant"},
+        policy={"method": "grpo", "steps": 2, "learning_rate": 1e-4, "schedule": "constant"},
     ).set(**values)

@@ -17,7 +17,8 @@ def test_an_agent_learns_two_dependent_calls_and_is_promoted(project, mlflow_ser
     suite = {"prompts": "suite.jsonl", "scorer": {"function": "looks.py:looks"}}
     project.write("suite.jsonl", [{"prompt": f"the room {n}", "colour": "red"} for n in range(8)])
     project.write("looks.py", "def looks(completions, **_):\n    return [len(turns) > 1 for turns in completions]")
-    with_doors(project, policy__steps=60, evaluate={"samples": 96, "suites": {"looks": suite}}, promote={"samples": 64})
+    with_doors(project, policy__steps=60, policy__learning_rate=0.003)
+    project.set(evaluate={"samples": 96, "suites": {"looks": suite}}, promote={"samples": 64})
     result = project.set(tracking_uri=mlflow_server.url).run()
     stages = result["stages"]
     metrics = stages["evaluate"]["metrics"]
@@ -45,7 +46,7 @@ def test_an_agent_learns_two_dependent_calls_and_is_promoted(project, mlflow_ser
 
 @pytest.mark.parametrize("method", ["ppo", "rloo"])
 def test_other_methods_train_an_agent(project, method):
-    stages = with_doors(project, policy__method=method, sft__epochs=3, monitor__checks=0).stages()
+    stages = with_doors(project, policy__method=method, monitor__checks=0).stages()
     assert min(history_of(stages["tune-policy"]["uri"]).curve("tool_calls")[1]) > 1
     before, after = (load_file(Path(stages[stage]["uri"], "model.safetensors")) for stage in ("sft", "tune-policy"))
     assert any(not after[name].equal(before[name]) for name in before)
@@ -67,7 +68,7 @@ def test_what_cannot_work_is_refused_before_training(project, models):
 
 
 def test_two_processes_train_the_agent_that_one_does(project):
-    with_doors(project, sft__epochs=3, monitor__checks=0, policy__optimizer="sgd", policy__learning_rate=0.1)
+    with_doors(project, monitor__checks=0, policy__optimizer="sgd", policy__learning_rate=0.1)
     one = project.stages("--until", "tune-policy")["tune-policy"]
     two = project.stages("--until", "tune-policy", "--force", "tune-policy", "--processes", 2)["tune-policy"]
     assert not two["cached"]

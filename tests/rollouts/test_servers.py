@@ -62,7 +62,7 @@ def test_a_run_trains_against_a_server(project, tmp_path, kind):
         "red.py", "def red(completions, **_):\n    return ['Entered red' in str(each) for each in completions]"
     )
     with serving(tmp_path, kind, *[8, "tools"] * (kind == "openenv")) as server:
-        with_doors(project, monitor__checks=0, normalize__samples=16, policy__batch_size=16, sft__epochs=3)
+        with_doors(project, monitor__checks=0, normalize__samples=16, policy__batch_size=16)
         environment = {"openenv": server.url} if kind == "openenv" else {"tools": [{"mcp": f"{server.url}/mcp"}]}
         project.set(environment=environment | {"max_turns": 2, "concurrency": 8})
         project.set(reward={"scorer": {"function": "red.py:red"}} if kind == "mcp" else {})
