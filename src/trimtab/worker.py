@@ -119,7 +119,7 @@ class Worker:
             if not stop_requested.is_set():
                 signalled = now  # it stops moving once a signal has come
             elif now - signalled > max(PATIENCE_SECONDS, 3 * self._longest_call):
-                raise Stopped("Told to stop, and a function did not return. Run again to go on from the checkpoint.")
+                raise Stopped("Told to stop, and a scorer did not return. Run again to go on from the last checkpoint.")
         self._longest_call = max(self._longest_call, self._clock() - started)
         return True
 

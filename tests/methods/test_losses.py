@@ -35,7 +35,7 @@ def online(settings, ratios, **columns):
     """Return a learner, its rollouts, and what its policy now outputs: those probability ratios, and values of 1."""
     learner = learner_of(tabular.new_policy(), [tabular.PROMPT], None, settings)
     rollouts = learner.source.roll_out(learner.policy, [tabular.PROMPT] * 3, generator(0))
-    rollouts = replace(rollouts, mask=MASK, sampled=MASK, logp=per_token(-1, -1, -1, -1), **columns)
+    rollouts = replace(rollouts, mask=MASK, sampled=MASK, gaps=0.0 * MASK, logp=per_token(-1, -1, -1, -1), **columns)
     logp = rollouts.logp + per_token(*map(log, ratios))
     output = PolicyOutput(logp.requires_grad_(), per_token(1, 1, 1, 1).requires_grad_())
     learner.policy.forward = lambda batch: output

@@ -1,11 +1,13 @@
 """Show some of an agent's conversations as MLflow traces, with a span for each turn and each call."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
 from trimtab.tracking.run import Run
 
 SHOWN = 8
+URI_VARIABLE = "MLFLOW_TRACKING_URI"
 RUN_TAG = "trimtab.run"
 
 
@@ -20,14 +22,15 @@ def log_conversations(run: Run, samples: Sequence[dict[str, Any]]) -> None:
     import mlflow
 
     # MLflow sends a trace to the process's own tracking URI, whichever client began it.
-    earlier = mlflow.get_tracking_uri()
+    earlier = os.environ.get(URI_VARIABLE)  # which `set_tracking_uri` sets too
     mlflow.set_tracking_uri(run.uri)
     try:
         for row in rows[:: max(1, len(rows) // SHOWN)][:SHOWN]:
             _log(run, row)
         mlflow.flush_trace_async_logging()
     finally:
-        mlflow.set_tracking_uri(earlier)
+        mlflow.set_tracking_uri(None)
+        os.environ.update({URI_VARIABLE: earlier} if earlier else {})
 
 
 def _log(run: Run, row: dict[str, Any]) -> None:
