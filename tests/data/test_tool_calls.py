@@ -3,8 +3,9 @@
 import pytest
 
 from tests.data.chat_families import FAMILIES, codec_of
+from trimtab.data.content import as_call, calling
 from trimtab.data.observations import Observer
-from trimtab.data.tool_calls import CallReader, as_call, calling
+from trimtab.data.tool_calls import CallReader
 from trimtab.errors import InputError
 
 ARGUMENTS = {"city": 'Zürich "Nord"', "days": 3, "code": "007"}

@@ -9,7 +9,7 @@ from transformers.utils import get_json_schema
 from tests.rollouts.agents import call, save_agent
 from tests.rollouts.doors import COLOURS, Doors
 from tests.tiny import PLAIN, sentence
-from trimtab.data.tool_calls import as_call
+from trimtab.data.content import as_call
 
 SCHEMAS = [get_json_schema(Doors.enter), get_json_schema(Doors.look)]
 

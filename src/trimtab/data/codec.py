@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 R = TypeVar("R", bound=Response)
 
 _CUT = "\ue000"  # a private-use character, which marks where a rendered answer ends
-_TAG = re.compile(r"</?[a-z_]+>")  # a template may mention one, such as <think>, but the model writes it as text
+TEXT_TAG = re.compile(r"</?[a-z_]+>")  # such as <think>; a template may mention it, but the model writes it as text
 # The usual names of tokens that start, end or pad a text. A tokenizer declares only one of each.
 _FRAME = re.compile(
     r"(im_)?(start|end)|(start|begin|end).?of.?(text|turn|sentence|prompt)|eo[mst](_id)?|pad|mask|sep|cls|s"
@@ -236,7 +236,9 @@ class Codec:
         template = "".join([str(tokenizer.chat_template), *self.chat.after_answer.values()])
 
         def frames(text: str) -> bool:
-            return bool(_FRAME.fullmatch(text.strip("<|\uff5c>[/]"))) or (text in template and not _TAG.fullmatch(text))
+            return bool(_FRAME.fullmatch(text.strip("<|\uff5c>[/]"))) or (
+                text in template and not TEXT_TAG.fullmatch(text)
+            )
 
         return frozenset(id_ for id_, text in special.items() if id_ in named or frames(text))
 

@@ -18,6 +18,7 @@ from typing import Any
 
 Message = dict[str, Any]
 Messages = list[Message]
+Schema = dict[str, Any]  # in JSON, as of a tool
 Content = str | Messages
 Response = str | Message  # a message where it has more than text
 
@@ -60,6 +61,15 @@ def set_apart(prompt: Content, answer: str) -> str:
 
 def as_message(response: Response) -> Message:
     return {"role": "assistant", "content": response} if isinstance(response, str) else response
+
+
+def as_call(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def calling(name: str, arguments: dict[str, Any]) -> Message:
+    """Return a turn to probe a template with. Mistral's insists on an id of nine characters."""
+    return as_message("") | {"tool_calls": [as_call(name, arguments) | {"id": "123456789"}]}
 
 
 def as_response(turns: Messages) -> Response:

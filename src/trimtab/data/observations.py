@@ -4,12 +4,10 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
-from trimtab.data.codec import Codec
-from trimtab.data.content import PROBE, Messages, as_message
-from trimtab.data.tool_calls import calling
+from trimtab.data.codec import TEXT_TAG, Codec
+from trimtab.data.content import PROBE, Messages, as_message, calling
 
 _MARK = "Marked"
-_TAG = re.compile(r"</?[a-z_]+>")
 
 
 @dataclass(frozen=True)
@@ -39,6 +37,6 @@ class Observer:
         tokenizer = self.codec.tokenizer
         template, added = str(tokenizer.chat_template), tokenizer.added_tokens_decoder.values()
         tags = {each.content.strip() for each in added if each.special or each.content in template}
-        tags |= set(_TAG.findall(template))
+        tags |= set(TEXT_TAG.findall(template))
         starts = (f"{re.escape(tag[0])}(?={re.escape(tag[1:])})" for tag in sorted(tags) if len(tag) > 1)
         return re.compile("|".join(starts) or "(?!)")

@@ -20,6 +20,7 @@ from trimtab.data.content import (
     Message,
     Messages,
     as_message,
+    calling,
     reasoning_of,
     standard,
     without_reasoning,
@@ -122,7 +123,7 @@ class ChatTemplate:
     def _wants_arguments_as_text(self) -> bool:
         """Whether a call's arguments are lost as an object, or printed in Python's notation, but not as JSON text."""
         arguments = {"key": "Argument"}
-        call = {"type": "function", "function": {"name": "tool", "arguments": arguments}, "id": "123456789"}
+        [call] = calling("tool", arguments)["tool_calls"]
         question = PROBE[0] | {"tools": [{"type": "function", "function": PROBE_TOOL}]}
         as_object, as_text = (
             self._tried([question, as_message("") | {"tool_calls": [each]}])

@@ -9,13 +9,20 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from trimtab.data.codec import Codec
-from trimtab.data.content import END_THINK, PROBE, THINK, Message, as_message, without_reasoning
+from trimtab.data.content import (
+    END_THINK,
+    PROBE,
+    THINK,
+    Message,
+    Schema,
+    as_call,
+    as_message,
+    calling,
+    without_reasoning,
+)
 from trimtab.errors import InputError
-
-Schema = dict[str, Any]
 
 REMEDY = (
     "Use a model that calls tools, or set data.chat_template to a template that has them and teach it with "
@@ -30,15 +37,6 @@ _TAG = re.compile(r"<[^<>\s=]+>|\[[A-Z_]+\]")
 
 class Malformed(ValueError):
     """The model began a call that cannot be read."""
-
-
-def as_call(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    return {"type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def calling(name: str, arguments: dict[str, Any]) -> Message:
-    """Return a turn to probe a template with. Mistral's insists on an id of nine characters."""
-    return as_message("") | {"tool_calls": [as_call(name, arguments) | {"id": "123456789"}]}
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
+from trimtab.data.content import as_call
 from trimtab.errors import InputError
 
 CONFIG = "trimtab.yaml"
@@ -64,7 +65,7 @@ def _problems() -> dict[str, Rows]:
     rng, demonstrations, problems = random.Random(0), [], []
     for sign, word in [("+", "plus"), ("-", "minus"), ("*", "times")] * 16:
         a, b = rng.randrange(1000, 10_000), rng.randrange(100, 1000)
-        call = {"type": "function", "function": {"name": "calculator", "arguments": {"expression": f"{a}{sign}{b}"}}}
+        call = as_call("calculator", {"expression": f"{a}{sign}{b}"})
         result = OPERATIONS[sign](a, b)
         messages: Rows = [
             _turn("user", f"What is {a} {word} {b}?"),

@@ -8,9 +8,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from urllib.request import urlopen
 
+from trimtab.data.content import Schema
 from trimtab.errors import InputError, TransientError, TrimtabError
-
-Schema = dict[str, Any]
 
 HTTP_FAULTS = ("Server returned", "Not Found", "Session terminated")
 STEP = "step"  # the one tool of an OpenEnv server that lists none

@@ -16,22 +16,22 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from trimtab.data.content import Messages, clipped
+from trimtab.data.content import Messages, Schema, clipped
 from trimtab.data.episodes import Snapshot
 from trimtab.errors import InputError, TransientError
-from trimtab.rollouts.servers import Mcp, OpenEnv, Schema
+from trimtab.rollouts.servers import Mcp, OpenEnv
 from trimtab.user_code import UserCode
 
 CHOOSER = "environment"  # the column that picks one of several factories
 
 
 class Setup(NamedTuple):
-    functions: tuple[UserCode, ...] = ()
-    mcp: tuple[str, ...] = ()
-    factory: UserCode | None = None
-    openenv: str | None = None
-    user: UserCode | None = None
-    max_result: int = 4000
+    functions: tuple[UserCode, ...]
+    mcp: tuple[str, ...]
+    factory: UserCode | None
+    openenv: str | None
+    user: UserCode | None
+    max_result: int
 
 
 class Description(NamedTuple):

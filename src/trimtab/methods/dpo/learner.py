@@ -65,10 +65,9 @@ class DPO(PreferenceLearner):
 
     def loss(self, batch: WithReference) -> dict[str, Tensor]:
         logp = response_logprobs(self.policy, batch.rows, self.width)
-        log_ratios = logp - batch.reference_logp.to(logp)
-        rewards, best = self._rewards(log_ratios, batch.rows)
+        rewards, best = self._rewards(logp - batch.reference_logp.to(logp), batch.rows)
         chosen, rejected = side_means(rewards, rewards.isfinite(), best)
-        terms = {"loss": self.row_losses(log_ratios, batch.rows), "train_accuracy": hits(rewards, best)}
+        terms = {"loss": self._losses(rewards, best), "train_accuracy": hits(rewards, best)}
         if self.settings.sft_weight:
             assert isinstance(batch, Pairs)
             terms["sft_loss"] = -logp[:, : best.shape[1]].where(best, 0).sum(1) * batch.sft_scale.to(logp)
@@ -77,8 +76,10 @@ class DPO(PreferenceLearner):
         return terms | {"margin": chosen - rejected, "chosen_reward": chosen}
 
     def row_losses(self, log_ratios: Tensor, rows: Sequence[Comparison]) -> Tensor:
-        loss = apo_zero_loss if self.settings.loss == "apo_zero" else comparison_loss
-        return loss(*self._rewards(log_ratios, rows))
+        return self._losses(*self._rewards(log_ratios, rows))
+
+    def _losses(self, rewards: Tensor, best: Tensor) -> Tensor:
+        return (apo_zero_loss if self.settings.loss == "apo_zero" else comparison_loss)(rewards, best)
 
     def _rewards(self, log_ratios: Tensor, rows: Sequence[Comparison]) -> tuple[Tensor, Tensor]:
         if self.settings.loss == "sigmoid_norm":
