@@ -92,4 +92,5 @@ def test_only_its_own_folder_and_its_registration_name_a_method(method):
     naming = {path for path in SOURCE.rglob("*.py") if method in words_of_code(ast.parse(path.read_text()))}
     others = {path for path in naming if not path.with_suffix("").is_relative_to(SOURCE / "methods" / method)}
     others -= {SOURCE / "config/columns.py"}  # other tools' column names, such as `kto_tag`
+    others -= {SOURCE / "cli/local.py", SOURCE / "operations/recipes.py"} if method == "distill" else set()  # a recipe
     assert others == {SOURCE / "config/registry.py"}

@@ -75,21 +75,18 @@ def test_generate_takes_one_conversation(chat, wanted):
     assert chat.get_raw_model().generate(DIALOGUE, **SEED) == wanted(DIALOGUE)
 
 
-def test_an_openai_request_gets_an_openai_answer(chat, wanted):
+def test_a_request_with_messages_gets_a_chat_completion(chat, wanted):
     parts = [DIALOGUE[0], {"role": "user", "content": [{"type": "text", "text": "the food"}]}]
-    request = {"model": "any", "messages": parts, "max_tokens": 5, "n": 2, "top_p": 1, "stream": False, **SEED}
-    answer, texts = chat.predict(request), wanted(DIALOGUE, samples=2, max_new_tokens=5)
+    request = {"model": "any", "messages": parts, "max_tokens": 5, "n": 1, "top_p": 1, "stream": False, **SEED}
+    answer, texts = chat.predict(request), wanted(DIALOGUE, max_new_tokens=5)
     assert [choice["message"] for choice in answer["choices"]] == [{"role": "assistant", "content": t} for t in texts]
-    assert [choice["finish_reason"] for choice in answer["choices"]] == ["length", "length"]
+    assert [choice["finish_reason"] for choice in answer["choices"]] == ["length"]
     prompt_tokens = len(chat.get_raw_model().policy.codec.encode(DIALOGUE))
     assert answer["usage"] == {
         "prompt_tokens": prompt_tokens,
-        "completion_tokens": 10,
-        "total_tokens": prompt_tokens + 10,
+        "completion_tokens": 5,
+        "total_tokens": prompt_tokens + 5,
     }
-
-    stopped = chat.predict(request | {"stop": texts[0][-1]})["choices"][0]
-    assert (stopped["message"]["content"], stopped["finish_reason"]) == (texts[0].split(texts[0][-1])[0], "stop")
 
 
 @pytest.mark.parametrize(
@@ -99,7 +96,7 @@ def test_an_openai_request_gets_an_openai_answer(chat, wanted):
         ({"messages": []}, "no messages"),
         ({"messages": [{"role": "user"}]}, "a role and text"),
         ({"messages": TURN, "stream": True}, "does not take stream"),
-        ({"messages": TURN, "n": 10**9}, "between 1 and 128"),
+        ({"messages": TURN, "n": 2}, "trimtab export"),
         ({"messages": TURN, "max_tokens": "5"}, "whole number"),
         ({"messages": TURN, "max_tokens": 10**9}, "reads only"),
     ],
@@ -124,7 +121,7 @@ def test_a_plain_model_continues_texts_and_is_not_served_once_damaged(tmp_path, 
         TunedModel.load(folder / POLICY).generate("the food", **SEED),
     )
     assert served.predict("the food", SEED) == served.predict(TURN, SEED) == [text]
-    assert served.predict({"model": "any", "prompt": "the food", **SEED})["choices"][0]["text"] == text
+    assert served.predict({"model": "any", "prompt": "the food", **SEED}) == [text]
     with pytest.raises(InputError, match="no chat template"):
         served.predict(DIALOGUE)
 

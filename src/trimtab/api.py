@@ -27,9 +27,11 @@ from trimtab.data.turns import Demonstration, end_of_turn
 from trimtab.errors import InputError
 from trimtab.methods.base import Task
 from trimtab.methods.sft import SFT
+from trimtab.methods.teachers import Teacher, load_teacher
 from trimtab.models.policy import Policy
 from trimtab.models.policy_files import base_policy
-from trimtab.models.roles import check_new_tokens, original_codec, original_model
+from trimtab.models.roles import Models, check_new_tokens, original_codec, original_model
+from trimtab.preflight.checks import check_teacher
 from trimtab.preflight.measuring import measure
 from trimtab.preflight.memory_estimate import Estimator
 from trimtab.preflight.memory_plan import fit_memory
@@ -79,9 +81,10 @@ def tune(
         settings = checked(SFTSettings, {key: policy[key] for key in policy.keys() - {"method"}}, "tune()")
         stage, learns_from, kind = "sft", "demonstrations", Policy
     else:
-        settings = checked(PolicyConfig, policy, "tune()")
+        settings = checked(PolicyConfig, policy, "tune()", Path.cwd())
         stage, learns_from, kind = "tune-policy", settings.learns_from, resolve_name(settings.policy_class)
-    given = {"prompts": reward or constraints or None, **tables}
+    teacher = settings.named_teacher() if stage == "tune-policy" else None
+    given = {"prompts": reward or constraints or teacher, **tables}
     _check_inputs(learns_from, [name for name, value in given.items() if value is not None], prompts)
     if (constraints or features) and not hasattr(settings, "constraints"):
         raise InputError("This method takes no constraints or features. Choose one that does.")
@@ -115,7 +118,7 @@ def tune(
         rows = None if asked else _tokenized(learns_from, data, sources, folder)
         tokens = rows.train.token_ids() if rows else ()
         tuned = base_policy(folder, prompt_template, sampling, "auto", settings, seed, kind, bool(data.as_chat), tokens)
-        base = sources.as_base(config.model)
+        base, taught_by = sources.as_base(config.model), _teacher(plan.config, sources, scorers) if teacher else None
 
     learner: Learner[Any]
     if rows and learns_from == "demonstrations":
@@ -130,7 +133,7 @@ def tune(
         if scorer and normalize_samples:
             samples = sample(tuned, draw_prompts(encoded, normalize_samples, seed), generator("normalize", seed))
             scorer = fit_normalization(score(scorer, samples), samples).of(scorer)
-        learner = settings.build(Task(tuned, encoded, scorer, seed, wanted, watched, emit=emit))
+        learner = settings.build(Task(tuned, encoded, scorer, seed, wanted, watched, emit=emit, teacher=taught_by))
     train(learner, seed, emit)
     metrics = learner.finish(learner.steps)
     result = TunedModel.from_tuning(tuned, metrics, base if getattr(settings, "publish", None) == "adapter" else None)
@@ -192,6 +195,11 @@ def _read_prompts(given: Sequence[Content | Mapping[str, Any]], config: Config, 
         return Prompt(reader.prompt(row), [], reader.other_columns(row))
 
     return list(map(read, given))
+
+
+def _teacher(config: Config, sources: Sources, scorers: Scorers) -> Teacher:
+    check_teacher(config, sources)
+    return load_teacher(config, Models(config, sources, {}), scorers)
 
 
 def _scorer(scorers: Scorers, described: Described, name: str) -> Scorer:

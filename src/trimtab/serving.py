@@ -19,7 +19,7 @@ from trimtab.errors import InputError
 from trimtab.registry.client import damage_in
 from trimtab.sampling.answering import answering
 from trimtab.sampling.sampler import Samples
-from trimtab.serving_formats import OpenAIRequest, as_plain, from_json_text, read_prompts
+from trimtab.serving_formats import as_plain, chat_completion, from_json_text, options_in, read_prompts
 from trimtab.training.randomness import generator
 from trimtab.tuned import TunedModel
 
@@ -41,7 +41,7 @@ class _Served:
         self.lock = threading.Lock()  # MLflow's server calls from several threads, and a call sets the sampling
 
     def predict(self, data: Any, params: dict[str, Any] | None = None) -> list[str] | dict[str, Any]:
-        """Return one response for each prompt, or an OpenAI-style answer to a request of that style."""
+        """Return one response for each prompt, or a chat completion for a request with `messages`."""
         try:
             return self._predict(as_plain(data), params or {})
         except InputError as error:
@@ -54,12 +54,13 @@ class _Served:
         options = {name: value for name, value in params.items() if value not in (UNSET, None)}
         is_json = options.pop("chat", False)
         prompts = [self._as_tuned(from_json_text(prompt) if is_json else prompt) for prompt in read_prompts(data)]
-        if not (request := OpenAIRequest.read(data)):
+        request = data if isinstance(data, dict) else {}
+        options |= options_in(request)
+        if "messages" not in request:
             return self._sample(prompts, **options).texts if prompts else []
         if not prompts:
-            raise InputError("The request has no messages and no prompt.")
-        repeated = [prompt for prompt in prompts for _ in range(request.choices)]
-        return request.answer(self._sample(repeated, **options | request.options))
+            raise InputError("The request has no messages.")
+        return chat_completion(self._sample(prompts, **options), str(request.get("model") or "trimtab"))
 
     def _as_tuned(self, prompt: Content) -> Content:
         """Take a lone turn's text out, for a model that has no chat template."""

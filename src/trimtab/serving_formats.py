@@ -1,32 +1,24 @@
-"""Read what MLflow's users send to a model, and write OpenAI-style answers."""
+"""Read what MLflow's users send to a model, and answer in the form of MLflow's chat models."""
 
 import json
 import time
 import uuid
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from trimtab.data.cells import checked_text
-from trimtab.data.content import Content, Messages
+from trimtab.data.content import Content, Messages, as_message
 from trimtab.data.messages import read_messages, with_tools
 from trimtab.data.rows import Row
 from trimtab.sampling.sampler import Samples
 
-MOST_CHOICES = 128
 _REQUEST = Row("The request", {})  # names the place in error messages
 _PROMPT_KEYS = ("messages", "prompt")
-# OpenAI's options that trimtab does not have, with the value at which each does nothing.
-_NEUTRAL = {
-    "stream": False,
-    "top_p": 1,
-    "frequency_penalty": 0,
-    "presence_penalty": 0,
-    "logit_bias": {},
-    "logprobs": False,
-    "echo": False,
-    "best_of": 1,
-    "response_format": {"type": "text"},
-}
+_OPTIONS = {"temperature": "temperature", "beta": "beta", "seed": "seed"} | dict.fromkeys(
+    ("max_new_tokens", "max_tokens", "max_completion_tokens"), "max_new_tokens"
+)
+# A serving engine's options, with the value at which each does nothing.
+_NEUTRAL = {"stream": False, "n": 1, "stop": [], "top_p": 1, "frequency_penalty": 0, "presence_penalty": 0}
+_NEUTRAL |= {"logit_bias": {}, "logprobs": False, "response_format": {"type": "text"}}
 
 
 def as_plain(data: Any) -> Any:
@@ -67,51 +59,30 @@ def from_json_text(prompt: Content) -> Content:
         raise _REQUEST.error(f"with `chat`, each text must be a list of messages in JSON: {error}") from error
 
 
-@dataclass(frozen=True)
-class OpenAIRequest:
-    is_chat: bool
-    model: str
-    choices: int  # for each prompt
-    stop: list[str]
-    options: dict[str, Any]  # by the names of the model's own parameters
+def options_in(request: dict[str, Any]) -> dict[str, Any]:
+    """Return the options that a request holds beside its prompt, by the names of the model's own parameters."""
+    given = {name: value for name, value in request.items() if value is not None}
+    for name, neutral in _NEUTRAL.items():
+        if given.get(name, neutral) != neutral:
+            raise _REQUEST.error(f"this model does not take {name}. For that, serve what `trimtab export` writes.")
+    kinds = {name: float if name in ("temperature", "beta") else int for name in _OPTIONS if name in given}
+    return {_OPTIONS[name]: _number(given, name, kind) for name, kind in kinds.items()}
 
-    @classmethod
-    def read(cls, data: Any) -> Self | None:
-        """Return None for any other input. A bare `prompt` is a column, and is answered with a list."""
-        if not isinstance(data, dict) or not ("messages" in data or ("prompt" in data and len(data) > 1)):
-            return None
-        given = {name: value for name, value in data.items() if value is not None}
-        for name, neutral in _NEUTRAL.items():
-            if given.get(name, neutral) != neutral:
-                raise _REQUEST.error(f"this model does not take {name}. Leave it out.")
-        stop = [given["stop"]] if isinstance(given.get("stop"), str) else given.get("stop", [])
-        if not isinstance(stop, list) or not all(text and isinstance(text, str) for text in stop):
-            raise _REQUEST.error("stop must be a text, or a list of texts.")
-        if not 1 <= (choices := _number(given, "n", int) if "n" in given else 1) <= MOST_CHOICES:
-            raise _REQUEST.error(f"n must be between 1 and {MOST_CHOICES}.")
-        options = {name: _number(given, name, float) for name in ("temperature", "beta") if name in given}
-        options |= {"seed": _number(given, "seed", int)} if "seed" in given else {}
-        for name in given.keys() & {"max_new_tokens", "max_tokens", "max_completion_tokens"}:
-            options["max_new_tokens"] = _number(given, name, int)
-        return cls("messages" in data, str(given.get("model", "trimtab")), choices, stop, options)
 
-    def answer(self, samples: Samples) -> dict[str, Any]:
-        choices = []
-        for index, (whole, is_finished) in enumerate(zip(samples.texts, samples.finished.tolist(), strict=True)):
-            text = min([whole, *(whole.partition(stop)[0] for stop in self.stop)], key=len)
-            said = {"message": {"role": "assistant", "content": text}} if self.is_chat else {"text": text}
-            choices.append(
-                {"index": index, **said, "finish_reason": "stop" if is_finished or text != whole else "length"}
-            )
-        read, written = sum(len(prompt.ids) for prompt in samples.prompts[:: self.choices]), int(samples.mask.sum())
-        return {
-            "id": f"{'chatcmpl' if self.is_chat else 'cmpl'}-{uuid.uuid4().hex}",
-            "object": "chat.completion" if self.is_chat else "text_completion",
-            "created": int(time.time()),
-            "model": self.model,
-            "choices": choices,
-            "usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written},
-        }
+def chat_completion(samples: Samples, model: str) -> dict[str, Any]:
+    read, written = sum(len(prompt.ids) for prompt in samples.prompts), int(samples.mask.sum())
+    choices = [
+        {"index": n, "message": as_message(text), "finish_reason": "stop" if has_ended else "length"}
+        for n, (text, has_ended) in enumerate(zip(samples.texts, samples.finished.tolist(), strict=True))
+    ]
+    return {
+        "id": f"chatcmpl-{uuid.uuid4().hex}",
+        "object": "chat.completion",
+        "created": int(time.time()),
+        "model": model,
+        "choices": choices,
+        "usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written},
+    }
 
 
 def _conversation(messages: Any) -> Messages:

@@ -19,13 +19,19 @@ class Recipe(StrEnum):
     CHAT = "chat"
     AGENT = "agent"
     VERIFIER = "verifier"
+    FLYWHEEL = "flywheel"
+    DISTILL = "distill"
 
 
 @app.command()
 def init(
     folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path(),
     recipe: Annotated[
-        Recipe, typer.Option(help="A reward model and PPO; SFT and DPO; an agent with a tool; or GRPO on a checker.")
+        Recipe,
+        typer.Option(
+            help="A reward model and PPO; SFT and DPO; an agent with a tool; GRPO on a checker; "
+            "a model that learns each night from its traces; or a small model that imitates a larger one."
+        ),
     ] = Recipe.SENTIMENT,
 ) -> None:
     """Write a working, commented config and its small inputs."""
@@ -51,6 +57,7 @@ def validate(file: ConfigFile, sets: Sets = None, as_json: AsJson = False) -> No
 
 def _show_validation(result: Result) -> None:
     from trimtab.data.tally import reading_lines
+    from trimtab.preflight.news import in_sentences
     from trimtab.preflight.plan import in_lines
 
     for role, report in result["data"].items():
@@ -65,6 +72,8 @@ def _show_validation(result: Result) -> None:
         for what, places in report["places"].items():
             count, kind = (report["dropped"][what], "dropped for ") if what in report["dropped"] else (report[what], "")
             say(f"  {count} {kind}{what}: {'; '.join(places)}{'; ...' if count > len(places) else ''}")
+    for line in in_sentences(result["start"]) if "start" in result else ():
+        say(line)
     for tool in result.get("tools", ()):
         say(f"tool: {json.dumps(tool['function'], ensure_ascii=False)}")
     for key, scores in result["scorers"].items():

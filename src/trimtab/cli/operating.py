@@ -1,6 +1,7 @@
-"""Look after a registered model: see what is serving, approve, roll back and clean up."""
+"""Look after a registered model: see what is serving, approve, roll back, export and clean up."""
 
 import time
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -8,6 +9,7 @@ from rich.filesize import decimal
 
 from trimtab.cli.app import AsJson, ConfigFile, Sets, app
 from trimtab.cli.output import Result, answering, say, show_table
+from trimtab.imports import importing
 
 PANEL = "Operating"
 SHOWN_VERSIONS = 10
@@ -97,6 +99,27 @@ def rollback(
 
 
 @app.command(rich_help_panel=PANEL)
+def export(
+    file: ConfigFile,
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="An empty folder, an earlier export, or an s3:// URI.")],
+    version: Annotated[int | None, typer.Option(min=1, max=2**31 - 1, help="Default: the champion.")] = None,
+    sets: Sets = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write the champion as a plain Hugging Face folder, with a model card."""
+    from trimtab.config.locations import StoreLocation
+    from trimtab.config.reading import checked, read_config
+
+    with answering(
+        as_json, lambda done: say("Wrote version {version} of {name} to {folder}.".format(**done))
+    ) as result:
+        config, destination = read_config(file, sets or ()), checked(StoreLocation, folder, "DIR", Path.cwd())
+        with importing():
+            from trimtab.operations.export import export
+        result.update(export(config, destination, version))
+
+
+@app.command(rich_help_panel=PANEL)
 def gc(
     file: ConfigFile,
     older_than: Annotated[
@@ -121,6 +144,8 @@ def _show_cleaning(result: Result, has_retention: bool) -> None:
         say(f"{decimal(size):>10}  {place}")
     ending = "deleted." if result["deleted"] else "can go. --delete removes them."
     say(f"{len(result['sizes'])} folders, with {decimal(result['bytes'])}, {ending}")
+    if count := len(result["erased"]):
+        say(f"{count} runs on older traces {'lost' if result['deleted'] else 'would lose'} all that quotes those.")
     if count := result["kept_versions"]:
         size, hint = decimal(result["kept_version_bytes"]), "" if has_retention else " `retention` lets old ones go."
         say(f"{count} registered versions keep {size} in MLflow, and their artifacts in the store.{hint}")

@@ -17,6 +17,7 @@ COMPARED = {
     "reward": "Normalised reward",
     "judge": "Judge's score",
     "judge_positive": "Share of positive samples",
+    "teacher_kl": "KL to the teacher",
     "tool_calls": "Tool calls",
     "tool_errors": "Calls that failed",
 }
@@ -29,7 +30,8 @@ def show_summary(config: Config, outcome: Result) -> None:
             f"{name} {cell(result['metrics'][name])}" for name in STAGES[stage].headline if name in result["metrics"]
         ]
         rows.append((stage, "cached" if result["cached"] else f"{result['seconds']:.0f} s", ", ".join(metrics)))
-    show_table(("Stage", "Time", "Result"), rows)
+    if rows:
+        show_table(("Stage", "Time", "Result"), rows)
     for warning in (warning for result in stages.values() if result["cached"] for warning in result["warnings"]):
         say(f"Warning: {warning}")
     if evaluation := stages.get("evaluate"):

@@ -67,6 +67,7 @@ class MemorySettings:
     lora_alpha: float | None = setting(
         None, "They are scaled by this over the rank. Default: 32, with which one rate suits every rank.", gt=0
     )
+    quantize: Literal["4bit"] | None = setting(None, "QLoRA: with `4bit`, the frozen matrices are held in NF4.")
     gradient_checkpointing: bool | None = planned("Recompute each block's activations in the backward pass.")
     fsdp: bool | None = planned("With several processes, shard the model. It has never run on a GPU.")
 

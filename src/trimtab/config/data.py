@@ -1,20 +1,17 @@
 """The `data` section: where the rows are, and how they become text."""
 
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, Self, cast
+from typing import Annotated, Literal, Self, cast
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PlainSerializer, ValidationInfo, model_validator
 
-from trimtab.config.columns import COLUMN_NAMES
 from trimtab.config.locations import DataSource, Text, path_or_hub_id
 from trimtab.config.section import Section
 from trimtab.config.setting import PLANNED, Planned
+from trimtab.config.sources import ColumnRole, RoleSources, Source, check_traces, sources_in
 
-if TYPE_CHECKING:
-    Role = str
-else:
-    Role = Literal[tuple(COLUMN_NAMES)]
-
+ROLES = ("prompts", "preferences", "feedback", "texts", "demonstrations")
 MAX_TEMPLATE_BYTES = 2**20
 
 
@@ -58,11 +55,11 @@ class WinnerValues(Section):
 
 class Validation(Section):
     source: DataSource | None = Field(None, description="What `validation: FILE` sets, for any role that it fits.")
-    prompts: DataSource | None = Field(None, description="Prompts to test on.")
-    preferences: DataSource | None = Field(None, description="Comparisons to test on.")
-    feedback: DataSource | None = Field(None, description="Feedback to test on.")
-    texts: DataSource | None = Field(None, description="Texts to test on.")
-    demonstrations: DataSource | None = Field(None, description="Demonstrations to test on.")
+    prompts: RoleSources | None = Field(None, description="Prompts to test on.")
+    preferences: RoleSources | None = Field(None, description="Comparisons to test on.")
+    feedback: RoleSources | None = Field(None, description="Feedback to test on.")
+    texts: RoleSources | None = Field(None, description="Texts to test on.")
+    demonstrations: RoleSources | None = Field(None, description="Demonstrations to test on.")
 
     @model_validator(mode="after")
     def _has_one_form(self) -> Self:
@@ -78,16 +75,16 @@ ValidationSources = Annotated[
 
 
 class Data(Section):
-    demonstrations: DataSource | None = Field(None, description="Dialogues or completions for the `sft` stage.")
-    feedback: DataSource | None = Field(None, description="Responses that are each marked good or bad.")
-    preferences: DataSource | None = Field(
+    demonstrations: RoleSources | None = Field(None, description="Dialogues or completions for the `sft` stage.")
+    feedback: RoleSources | None = Field(None, description="Responses that are each marked good or bad.")
+    preferences: RoleSources | None = Field(
         None, description="Comparisons, for a reward model or for the policy itself."
     )
     validation: ValidationSources | None = Field(None, description="Your own test split. Default: split off.")
-    prompts: DataSource | None = Field(
+    prompts: RoleSources | None = Field(
         None, description="Other columns reach the scorers. Default: the other data's prompts, else one empty prompt."
     )
-    texts: DataSource | None = Field(None, description="A corpus, for methods that learn from cached rewards.")
+    texts: RoleSources | None = Field(None, description="A corpus, for methods that learn from cached rewards.")
     prompt_template: Template = Field("{prompt}", description="Wraps every plain-text prompt, in every stage.")
     chat_template: ChatTemplate | None = Field(None, description="A Jinja file, or a model to take it from.")
     chat_template_args: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], JsonValue] = Field(
@@ -101,7 +98,7 @@ class Data(Section):
     prefill: bool | None = Field(
         None, description="Continue a prompt's closing assistant turn, or remove it. Default: by how it ends."
     )
-    columns: dict[Role, Text | None] = Field({}, description="Your columns' names, by role. `null` for none.")
+    columns: dict[ColumnRole, Text | None] = Field({}, description="Your columns' names, by role. `null` for none.")
     winner_values: WinnerValues | None = Field(
         None, description="What the winner column's values mean: `{first: [0], second: [1]}`."
     )
@@ -111,6 +108,7 @@ class Data(Section):
     validation_share: Planned[float] = Field(
         cast(float, None), gt=0, lt=1, description="The share of prompts that is held out.", json_schema_extra=PLANNED
     )
+    replay: float = Field(0.5, ge=0, le=1000, description="With `start: champion`, old rows for each new one.")
     max_dropped_share: float = Field(0.5, ge=0, le=1, description="Dropping more of the rows is an error.")
     clean_spacing: bool = Field(False, description="Undo pre-tokenised spacing in `texts`: `did n't ,`.")
     opening_words: int = Field(3, ge=1, description="The words of a text that serve as its prompt.")
@@ -118,8 +116,16 @@ class Data(Section):
     @property
     def roles(self) -> list[str]:
         """The roles that have data. The first of them gives the run its prompts."""
-        every = ("prompts", "preferences", "feedback", "texts", "demonstrations")
-        return [role for role in every if getattr(self, role)]
+        return [role for role in ROLES if getattr(self, role)]
+
+    def sources_of(self, role: str) -> list[Source]:
+        return sources_in(getattr(self, role))
+
+    def traced(self) -> Iterator[tuple[str, Source]]:
+        """Yield each source of traces, with its role."""
+        for role in ROLES:
+            every = self.sources_of(role) + sources_in(getattr(self.validation, role, None))
+            yield from ((role, source) for source in every if source.traces)
 
     @property
     def role_of_examples(self) -> str | None:
@@ -129,3 +135,9 @@ class Data(Section):
     @property
     def role_of_prompts(self) -> str | None:
         return next(iter(self.roles), None)
+
+    @model_validator(mode="after")
+    def _traces_fit_their_roles(self) -> Self:
+        for role, source in self.traced():
+            check_traces(role, source)
+        return self

@@ -9,7 +9,7 @@ from trimtab.config.setting import Planned, planned, setting
 from trimtab.config.sizing import FEWEST_STEPS, POLICY_GRADIENT, Choice, Choices, Workload, batch_for, clamp, steps_for
 
 if TYPE_CHECKING:  # the training core runs without pydantic
-    from trimtab.config.scorers import ConstraintSpec, FeatureSpec
+    from trimtab.config.scorers import ConstraintSpec, FeatureSpec, Spec
 
 PROMPTS_A_RESPONSE = 32  # the plan adds a response to the batch for every so many prompts
 MOST_RESPONSES, MOST_STEPS = 512, 1024
@@ -29,7 +29,7 @@ class Method(Training):
     publish: Literal["merged", "adapter"] = setting("merged", "With `lora_rank`: a whole model, or the adapter alone.")
 
     def __post_init__(self) -> None:
-        if self.publish == "adapter" and not self.lora_rank:
+        if self.publish == "adapter" and not (self.lora_rank or self.quantize):
             raise ValueError("publish: adapter needs lora_rank, since full tuning makes no adapter")
 
     def choices(self, workload: Workload) -> Choices:
@@ -45,6 +45,15 @@ class Method(Training):
 
     def named_features(self) -> "dict[str, FeatureSpec]":
         return {}
+
+    def named_teacher(self) -> "str | Spec | None":
+        """Return the model or the server that it imitates."""
+        return None
+
+    @property
+    def has_own_aim(self) -> bool:
+        """Whether it has something to learn from without a reward."""
+        return bool(self.named_constraints() or self.named_teacher())
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -195,8 +195,10 @@ def _keys_at(schema: dict[str, Any], place: tuple[str | int, ...]) -> list[str]:
 
     def children(node: dict[str, Any], part: str) -> list[Any]:
         keys = node.get("properties", {})
-        if part.startswith("<"):  # the tag of a scorer or a method
-            return [node] if part[1:-1] in keys or keys.get("method", {}).get("const") == part[1:-1] else []
+        if part.startswith("<"):  # the tag of a scorer, a method or a form of source
+            tag = part[1:-1]
+            is_named = tag in keys or keys.get("method", {}).get("const") == tag
+            return [node] if is_named or tag in ("source", "list") else []
         return (
             [keys[part]]
             if part in keys

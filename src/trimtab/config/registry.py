@@ -11,6 +11,7 @@ METHODS = {  # the first is the default
     "dpg": "trimtab.methods.dpg.config:DPGConfig",
     "dpo": "trimtab.methods.dpo:DPOSettings",
     "kto": "trimtab.methods.kto:KTOSettings",
+    "distill": "trimtab.methods.distill.config:DistillConfig",
 }
 SCORERS = {
     "classifier": "trimtab.scorers.learned:ClassifierSpec",

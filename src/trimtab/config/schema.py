@@ -16,7 +16,7 @@ from trimtab.config.locations import Kind, ModelSource, StoreLocation, TrackingL
 from trimtab.config.methods import Method
 from trimtab.config.platform import Platform
 from trimtab.config.registry import METHODS
-from trimtab.config.scorers import ScorerSpec
+from trimtab.config.scorers import ScorerSpec, Spec
 from trimtab.config.section import Section, one_of
 from trimtab.config.setting import setting
 
@@ -73,6 +73,9 @@ class Config(Section):
     model: ModelSource = Field(
         description="A hub id with an optional `@revision`, a folder, or an `s3://` or `models:/` URI."
     )
+    start: Literal["model", "champion"] = Field(
+        "model", description="With `champion`, a run [goes on from the champion](flywheel.md), on the new rows."
+    )
     seed: int = Field(0, ge=0, lt=2**63, description="All randomness follows from it.")
     precision: Precision = Field("auto", description="`auto` is bf16 where the hardware has it.")
     allow_pickle: bool = Field(False, description="Accept models whose weights are not safetensors.")
@@ -119,7 +122,7 @@ class Config(Section):
     @property
     def rewarded_by_environment(self) -> bool:
         """Whether the environment's own reward is all that there is to learn from."""
-        has_other = self.reward.scorer or self._learns_reward or self.policy.named_constraints()
+        has_other = self.reward.scorer or self._learns_reward or self.policy.has_own_aim
         samples = self.policy.learns_from == "prompts"
         return bool(self.environment and self.environment.may_reward and samples and not has_other)
 
@@ -138,7 +141,13 @@ class Config(Section):
 
     @property
     def tunes_policy(self) -> bool:
-        return bool(self.has_reward or self.policy.named_constraints() or self.policy.learns_from != "prompts")
+        return bool(self.has_reward or self.policy.has_own_aim or self.policy.learns_from != "prompts")
+
+    @property
+    def learned_roles(self) -> list[str]:
+        """The roles whose rows shape the model. Prompts that only measure it do not."""
+        samples = self.label or (self.tunes_policy and self.policy.learns_from == "prompts")
+        return [role for role in self.data.roles if role != "prompts" or samples]
 
     @property
     def learns_from_texts(self) -> bool:
@@ -169,9 +178,11 @@ class Config(Section):
 
     @property
     def key_variables(self) -> list[str]:
-        """The environment variables that scorers name in `key_env`."""
+        """The environment variables that scorers and a teacher name in `key_env`."""
         of_suites = (leaf for suite in self.evaluate.suites.values() for leaf in suite.scorer.leaves("").values())
-        return sorted({name for spec in (*self.scorers.values(), *of_suites) for name in spec.key_variables()})
+        teacher = self.policy.named_teacher()
+        specs = [*self.scorers.values(), *of_suites, *([teacher] if isinstance(teacher, Spec) else [])]
+        return sorted({name for spec in specs for name in spec.key_variables()})
 
     def role_of(self, stage: str) -> str:
         """Return the data that a training stage learns from."""
@@ -232,6 +243,23 @@ class Config(Section):
             )
         if self.promote and self.rewards_in_texts and not self.evaluate.judge:
             raise ValueError("promote needs a scorer to compare models by. Set evaluate.judge.")
+        return self
+
+    @model_validator(mode="after")
+    def _can_go_on(self) -> Self:
+        if self.start == "champion" and self.learns_from_texts:
+            raise ValueError(f"policy.method: {self.policy.method} cannot go on from a champion. Remove `start`.")
+        if self.start == "champion" and not self.learned_roles:
+            raise ValueError("start: champion trains on new rows, and this config has none. Set data.prompts.")
+        return self
+
+    @model_validator(mode="after")
+    def _can_quantize(self) -> Self:
+        for name in ("sft", "reward", "policy"):
+            if (section := getattr(self, name)).quantize and section.fsdp:
+                raise ValueError(f"quantized weights cannot be sharded. Remove {name}.quantize or {name}.fsdp.")
+        if self.policy.quantize and self.generation.engine != Generation.engine:
+            raise ValueError("only the built-in sampler reads quantized weights. Remove generation.engine.")
         return self
 
     @model_validator(mode="after")

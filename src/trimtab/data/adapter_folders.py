@@ -6,10 +6,11 @@ folder as it is, and `models/loading.py` merges the adapter into the weights.
 """
 
 import json
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from safetensors import SafetensorError, safe_open
 
@@ -31,6 +32,11 @@ class Base(NamedTuple):
     revision: str | None  # a hub model's commit
     digest: str | None  # of any other model's content
 
+    @classmethod
+    def read(cls, adapter: Path) -> Self:
+        config = json.loads((adapter / CONFIG).read_bytes())
+        return cls(config["base_model_name_or_path"], config.get("revision"), recorded_base_digest(adapter))
+
     def save(self, folder: Path) -> None:
         (folder / BASE).write_bytes(to_json({"digest": self.digest}))
 
@@ -47,6 +53,19 @@ def holds_adapter(names: list[str]) -> bool:
 def adapters_in(folder: Path) -> list[Path]:
     """Return the adapters of a folder that `link` made, in the order in which they apply."""
     return sorted(folder.glob(f"{ADAPTERS}/*"), key=lambda path: int(path.name))
+
+
+def without_last_adapter(joined: Path) -> Path:
+    """Return a folder like one that `link` made, with the same tokenizer, but the weights beneath its last adapter."""
+    if not (folder := joined.with_name(f"{joined.name}-beneath")).exists():
+        shutil.copytree(joined, folder, symlinks=True)
+        adapters_in(folder)[-1].unlink()
+    return folder
+
+
+def trained_tokens(adapter: Path) -> list[int]:
+    by_table = json.loads((adapter / CONFIG).read_bytes()).get("trainable_token_indices") or {}
+    return sorted({token for tokens in by_table.values() for token in tokens})
 
 
 def base_source(config: bytes, adapter: str) -> str:

@@ -69,3 +69,13 @@ def structured(row: Row, cell: Any) -> Any:
 _NUMPY_GAP = re.compile(
     r"""('(?:[^'\\]|\\.?)*+(?:'|\Z)|"(?:[^"\\]|\\.?)*+(?:"|\Z)|[\d.]++|[]}])(\s++(?=['"[{\d-]))?""", re.DOTALL
 )
+
+
+GOOD_LABELS = ("true", "1", "yes", "good", "up", "pass", "\N{THUMBS UP SIGN}")
+BAD_LABELS = ("false", "0", "-1", "no", "bad", "down", "fail", "\N{THUMBS DOWN SIGN}")
+
+
+def thumb(label: Any) -> bool | None:
+    """Return whether a label says that a response is good, or None if it says neither."""
+    word = re.sub(r"^thumbs?[ _-]?|\.0$", "", str(label).strip().lower())
+    return True if word in GOOD_LABELS else False if word in BAD_LABELS else None

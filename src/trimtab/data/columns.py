@@ -91,7 +91,10 @@ class Columns:
 
     def _data_rows(self, files: Iterable["DataFile"], tally: Tally | None) -> Iterator[Row]:
         for row in read_rows(files, self.known):
-            if not (reason := self.not_data(row)):
+            if row.unreadable:
+                if tally:
+                    tally.drop(row, row.unreadable)
+            elif not (reason := row.left_out or self.not_data(row)):
                 yield row
             elif tally:
                 tally.leave_out(row, reason)
@@ -113,7 +116,7 @@ class Columns:
 
     def not_data(self, row: Row) -> str | None:
         """Return why a sheet's row is not data, if it is not."""
-        if row.separator is None:
+        if row.separator is None or not all(isinstance(cell, str) for cell in row.cells.values()):
             return None
         filled = [cell.strip() for cell in row.cells.values() if cell.strip()]
         words = [cell for cell in filled if not _FIGURE.fullmatch(cell)]

@@ -64,25 +64,34 @@ class ComparisonWriter:
                 reader = Reader({}) if is_label else self.reader  # data.columns names the user's columns
                 name = "label" if is_label else f"data.{part.name}"
                 tally = Tally(name + purpose, COMPARISON_REMARKS, reader.survey(part.files))
-                for exchange, held, comparisons in self._comparisons(roles.sided(part, tally, reader), tally):
+                rows = (
+                    roles.sided(part, tally, reader) if is_label else roles.chosen(part, tally, reader, self._every_old)
+                )
+                for exchange, held, comparisons in self._comparisons(rows, tally):
                     held_count += held
-                    good[held] += bool(comparisons[0]["best"])
+                    good[held] += bool(comparisons[0]["best"]) * exchange.copies
                     known_by = {"prompt_id": roles.key(exchange), "aliases": aliases(exchange, template)}
+                    table = validation if held else train
                     for comparison in comparisons:
-                        (validation if held else train).add(**comparison, **known_by)
+                        table.add(exchange.copies, **comparison, **known_by, source=exchange.source_name)
                 report[part.name] = tally.close(self.data.max_dropped_share) | {"held_out": held_count}
         if "validation" in report:
             report["validation"]["overlap"] = report.get(role, {}).get("dropped", {}).get(OVERLAP, 0)
         good_count, count = (good[False], train.count) if train.count else (good[True], validation.count)
         if role == "feedback" and good_count in (0, count):
             raise InputError(
-                f"{self.data.feedback}: {good_count} of the {count} training rows are marked good. "
-                "Add rows of both labels."
+                f"data.feedback: {good_count} of the {count} training rows are marked good. Add rows of both labels."
             )
         if role in report and not (train.count and validation.count) and not self.data.validation:
             log.warning("There are too few prompts to hold any out, so accuracy is that on the training data.")
             report[role]["held_out"] = 0
         return report
+
+    @property
+    def _every_old(self) -> list[bool]:
+        """A reward model is tested on all old rows, and trained on all unless it goes on from the champion's."""
+        start = self.sources.start
+        return [] if self.policy_data else [True] if start and start.reward else [True, False]
 
     def _comparisons(
         self, exchanges: Iterable[tuple[Exchange, bool]], tally: Tally
@@ -90,7 +99,7 @@ class ComparisonWriter:
         """Yield each row that can be learned from, whether it is held out, and the comparisons that it makes."""
         repeats, is_feedback = Repeats(), bool(self.data.feedback)
         for exchange, held in exchanges:
-            row, prompt, responses, grades = exchange
+            row, prompt, responses, grades, *_ = exchange
             preference = Preference(prompt, responses, list(grades))
             if flaw := row.flaw or _lack(responses, is_feedback):
                 tally.drop(row, flaw)
@@ -173,9 +182,10 @@ def _lack(responses: Sequence[Response], is_feedback: bool) -> str | None:
 
 
 def _finished(row: Row, count: int) -> list[bool]:
-    """The `label` stage says which of its samples ended. Any other response is taken to be whole."""
+    """Traces and the `label` stage say which of their samples ended. Any other response is taken to be whole."""
     finished = row.plain.get("finished")
-    if row.plain.get("labelled_by") != "model" or not isinstance(finished, list) or len(finished) != count:
+    is_sampled = row.is_traced or row.plain.get("labelled_by") == "model"
+    if not is_sampled or not isinstance(finished, list) or len(finished) != count:
         return [True] * count
     row.uses["finished"] = "whether each response ended"
     return finished

@@ -40,6 +40,7 @@ class Prompt:
     content: Content
     ids: list[int]
     columns: dict[str, Any] = field(default_factory=dict, repr=False)  # the other cells of its row, for scorers
+    source: str = field(default="", repr=False)  # the name of its source, if its role has several
 
 
 def fill_template(template: str, prompt: Content) -> Content:

@@ -28,7 +28,7 @@ def write_demonstrations(data: Data, sources: Sources, codec: Codec, folder: Pat
         TableWriter(folder / "validation.parquet", DEMONSTRATIONS) as validation,
     ):
         report = {part.name: _write(roles, part, codec, train, validation) for part in roles.parts("demonstrations")}
-    if not (train.count and validation.count) and not data.validation:
+    if not (train.count and validation.count) and not data.validation and (train.count or not sources.start):
         log.warning("There are too few demonstrations to hold any out, so the loss is that on the training data.")
         report["demonstrations"]["held_out"] = 0
     return report
@@ -36,8 +36,8 @@ def write_demonstrations(data: Data, sources: Sources, codec: Codec, folder: Pat
 
 def _write(roles: Roles, part: Part, codec: Codec, train: TableWriter, validation: TableWriter) -> dict[str, Any]:
     tally, held_count = Tally(f"data.{part.name}", survey=roles.reader.survey(part.files)), 0
-    for exchange, held in roles.sided(part, tally):
-        row, prompt, [response], _ = exchange
+    for exchange, held in roles.chosen(part, tally):
+        row, prompt, [response], *_ = exchange
         if is_empty(response) and is_learned(turns_of(response)[-1]):
             tally.drop(row, "empty response")
             continue
@@ -52,12 +52,13 @@ def _write(roles: Roles, part: Part, codec: Codec, train: TableWriter, validatio
             tally.drop(row, NOT_LEARNED)
             continue
         held_count += held
+        known_by = {"prompt_id": roles.key(exchange), "source": exchange.source_name}
         for each in fitted:
-            (validation if held else train).add(**each._asdict(), prompt_id=roles.key(exchange))
+            (validation if held else train).add(exchange.copies, **each._asdict(), **known_by)
         cut = fitted != whole and "truncated"
         tally.keep(row, {"prompt": prompt, "response": response}, max(len(each.ids) for each in whole), cut)
         tally.rendered = tally.rendered or marked(codec, fitted[-1])
-    return tally.close(roles.data.max_dropped_share) | {"held_out": held_count}
+    return tally.close(roles.data.max_dropped_share, may_be_empty=bool(roles.sources.start)) | {"held_out": held_count}
 
 
 def _fit(codec: Codec, row: Demonstration, lead: Content, limit: int) -> Demonstration:
@@ -76,4 +77,4 @@ def read_demonstrations(data: Data, sources: Sources, codec: Codec, for_checks: 
     folder = sources.scratch / "demonstrations"
     folder.mkdir(exist_ok=True)
     write_demonstrations(data, sources, codec, folder)
-    return Split.read(folder, for_checks)
+    return Split.read(folder, for_checks, is_nightly=bool(sources.start))

@@ -33,7 +33,7 @@ def good_examples(
 
 
 def _best(exchange: "Exchange", role: str) -> Response | None:
-    row, _, responses, grades = exchange
+    row, _, responses, grades, *_ = exchange
     is_good = len(set(grades)) > 1 if role == "preferences" else all(grades)
     if row.flaw or not is_good:
         return None

@@ -32,7 +32,7 @@ def telltales(exchange: Exchange, key: int, template: str) -> set[int]:
 
 def _other_readings(exchange: Exchange, template: str) -> list[int]:
     """Return the keys that a pair would have with a shorter prompt or, if it has none, as single texts."""
-    row, prompt, responses, _ = exchange
+    row, prompt, responses, *_ = exchange
     if not prompt:
         return _texts(exchange) if responses[1:] else []
     are_texts = isinstance(prompt, str) or all(isinstance(row.plain.get(column), str) for column in row.uses)

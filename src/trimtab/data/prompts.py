@@ -4,11 +4,10 @@ import json
 import logging
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from trimtab.data.codec import Codec
 from trimtab.data.content import as_text
-from trimtab.data.roles import Roles
+from trimtab.data.roles import Roles, columns_json
 from trimtab.data.rows import blaming
 from trimtab.data.split import prompt_id
 from trimtab.data.tally import Report, Tally
@@ -34,7 +33,8 @@ def write_prompts(roles: Roles, codec: Codec, max_new_tokens: int, folder: Path)
                     ids = codec.prompt(prompt, limit).ids
                 row.unrendered = unrendered_fields(codec.chat, prompt)
             columns, key = columns_json(roles.columns(exchange)), roles.key(exchange)
-            table.add(prompt=json.dumps(prompt), ids=ids, held_out=held, columns=columns, prompt_id=key)
+            known_by = {"prompt_id": key, "source": exchange.source_name}
+            table.add(exchange.copies, prompt=json.dumps(prompt), ids=ids, held_out=held, columns=columns, **known_by)
             tally.keep(row, prompt, len(whole), ids != whole and "truncated")
             tally.rendered = tally.rendered or codec.spelled(ids)
             sides[held].add(prompt_id(prompt))
@@ -50,8 +50,8 @@ def write_texts(roles: Roles, codec: Codec, with_rewards: bool, folder: Path) ->
     data, part, held_count = roles.data, roles.own("texts"), 0
     tally, limit = Tally("data.texts", survey=roles.reader.survey(part.files)), min(data.max_length, codec.context - 1)
     with TableWriter(folder / "texts.parquet", TEXTS) as table:
-        for exchange, held in roles.sided(part, tally):
-            row, prompt, [response], _ = exchange
+        for exchange, held in roles.chosen(part, tally):
+            row, prompt, [response], *_ = exchange
             assert isinstance(response, str)
             with blaming(row):
                 turns, [answer] = codec.exchange_as_read(prompt, [response])
@@ -64,6 +64,7 @@ def write_texts(roles: Roles, codec: Codec, with_rewards: bool, folder: Path) ->
                 continue
             context, [tail], *_ = fit(codec, context, [continuation], limit, not isinstance(turns, str))
             table.add(
+                exchange.copies,
                 text=as_text(prompt, response),
                 prompt=json.dumps(prompt),
                 response=response,
@@ -72,7 +73,7 @@ def write_texts(roles: Roles, codec: Codec, with_rewards: bool, folder: Path) ->
                 truncated=length > limit,
                 opening_id=roles.key(exchange),
                 held_out=held,
-                reward=roles.reader.reward(row) if with_rewards else None,
+                reward=roles.reader_of(exchange.source).reward(row) if with_rewards else None,
             )
             tally.keep(row, {"prompt": prompt, "response": response}, length, length > limit and "truncated")
             held_count += held
@@ -80,7 +81,3 @@ def write_texts(roles: Roles, codec: Codec, with_rewards: bool, folder: Path) ->
     if held_count == report["rows"] and data.role_of_prompts != "texts":
         raise InputError("data.texts: every text opens with a held-out prompt. Add texts to tune on.")
     return {"texts": report | {"held_out": held_count % report["rows"]}}  # if all are, all are tuned on
-
-
-def columns_json(columns: dict[str, Any]) -> str:
-    return json.dumps(columns, default=str)  # Parquet's dates and decimals become text

@@ -3,12 +3,13 @@
 import re
 import string
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from os.path import commonprefix
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from trimtab.config.data import Data
 from trimtab.data import layouts
-from trimtab.data.cells import checked_text, shown, structured
+from trimtab.data.cells import checked_text, shown, structured, thumb
 from trimtab.data.codec import Codec
 from trimtab.data.columns import Columns, Fields
 from trimtab.data.content import Content, Response, as_context, fill_template, last_turn, prefill_of, role_of, turns_of
@@ -31,7 +32,6 @@ from trimtab.data.trajectories import split_dialogues
 if TYPE_CHECKING:
     from trimtab.data.sources import DataFile
 
-GOOD_LABELS, BAD_LABELS = ("true", "1", "yes", "good", "up"), ("false", "0", "-1", "no", "bad", "down")
 SEVERAL_TURNS = "several turns, which need a model with a chat template"
 
 
@@ -57,6 +57,10 @@ class Reader(Columns):
     def of(cls, data: Data, tokenizer: Any, has_ids: bool = True) -> Self:
         return cls(data.columns, tokenizer, data, has_ids)
 
+    def with_columns(self, renamed: Mapping[Any, str | None]) -> Self:
+        Columns.__init__(other := copy(self), renamed)
+        return other
+
     def survey(self, files: Sequence["DataFile"], otherwise: str = "not used") -> Survey:
         return Survey([file.name for file in files], otherwise, warns=self.renamed.get("context", "") is not None)
 
@@ -78,15 +82,25 @@ class Reader(Columns):
 
     def feedback(self, files: Iterable["DataFile"], tally: Tally | None = None) -> Preferences:
         """Yield single responses, graded 1 for good and 0 for bad. A pair gives one of each."""
-        for row in self.rows(files, tally):
-            fields = self.fields(row, layouts.COMPARISONS)
-            if fields.layout.form == "pair" and fields.has("chosen"):
-                prompt, responses, grades = self._preference(fields, tally)
-                yield from ((row, Preference(prompt, [r], [g])) for r, g in zip(responses, grades, strict=True))
-            else:
-                fields = self.fields(row, layouts.EXCHANGES)
-                prompt, response = self._turn(fields)
-                yield row, Preference(prompt, [response], [_thumb(row, fields.need("label"))])
+        return ((row, each) for row in self.rows(files, tally) for each in self._rated(row, tally))
+
+    def try_reading(self, role: str, row: Row) -> None:
+        """Raise an InputError if the row cannot serve the role, or the chat template refuses its messages."""
+        responses: Sequence[Response]
+        if role == "prompts":
+            prompt, responses = self.prompt(row), []
+        elif role == "demonstrations":
+            prompt, response = self.demonstration(row)
+            responses = [response]
+        elif role == "feedback":
+            prompt, responses, _ = self._rated(row, None)[0]
+        else:
+            prompt, responses, _ = self._preference(self.fields(row, layouts.COMPARISONS), None)
+        if row.opening:
+            self.prompt(Row(row.where, row.opening))
+        if self.codec and self.codec.tokenizer.chat_template and not isinstance(prompt, str):
+            for turns in [turns_of(response) for response in responses] or [[]]:
+                self.codec.render(prompt + turns, add_generation_prompt=not turns)
 
     def prompt(self, row: Row) -> Content:
         fields = self.fields(row, layouts.PROMPTS)
@@ -134,6 +148,15 @@ class Reader(Columns):
                 "Set reward.scorer, or name the column: data.columns: {reward: NAME}."
             )
         return fields.number("reward")
+
+    def _rated(self, row: Row, tally: Tally | None) -> list[Preference]:
+        fields = self.fields(row, layouts.COMPARISONS)
+        if fields.layout.form == "pair" and fields.has("chosen"):
+            prompt, responses, grades = self._preference(fields, tally)
+            return [Preference(prompt, [each], [grade]) for each, grade in zip(responses, grades, strict=True)]
+        fields = self.fields(row, layouts.EXCHANGES)
+        prompt, response = self._turn(fields)
+        return [Preference(prompt, [response], [_thumb(row, fields.need("label"))])]
 
     def _preference(self, fields: Fields, tally: Tally | None) -> Preference:
         row, form = fields.row, fields.layout.form
@@ -263,10 +286,9 @@ def _lacks_prompt(fields: Fields, prompt: Content) -> bool:
 
 
 def _thumb(row: Row, label: Any) -> float:
-    word = str(label).strip().lower().removesuffix(".0")
-    if word not in (*GOOD_LABELS, *BAD_LABELS):
+    if (is_good := thumb(label)) is None:
         raise row.error(f"its label is {str(label)[:40]!r}. Write true for a good response, and false for a bad one.")
-    return float(word in GOOD_LABELS)
+    return float(is_good)
 
 
 def _split_texts(row: Row, texts: list[str]) -> tuple[str, list[str]]:

@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Iterator
 from typing import Any
 
-from trimtab.store.hashing import digest
+from trimtab.store.hashing import short_id
 
 
 def _scratch(schema: str) -> sqlite3.Connection:
@@ -24,6 +24,12 @@ class Seen:
         """Return whether the id is new."""
         return self.file.execute("INSERT OR IGNORE INTO seen VALUES (?, ?)", (id_, value)).rowcount == 1
 
+    def count(self, id_: int) -> int:
+        """Add the id, and return how often it had been counted before."""
+        before = self.get(id_) or 0
+        self.file.execute("INSERT OR REPLACE INTO seen VALUES (?, ?)", (id_, before + 1))
+        return before
+
     def get(self, id_: int) -> int | None:
         found = self.file.execute("SELECT value FROM seen WHERE id = ?", (id_,)).fetchone()
         return found[0] if found else None
@@ -41,7 +47,7 @@ class Repeats:
     def note(self, prompt: Any, responses: list[str], grades: list[float]) -> str | None:
         """Return `duplicates` or `contradictions`, if the same responses to the same prompt came before."""
         graded, top = sorted(zip(responses, grades, strict=True)), max(grades)
-        question = _id([prompt, [response for response, _ in graded]])
+        question = short_id([prompt, [response for response, _ in graded]])
         answer = hash(tuple(grade == top and (len(graded) > 1 or grade > 0) for _, grade in graded))
         if self.seen.add(question, answer):
             return None
@@ -55,14 +61,10 @@ class Groups:
         self.file = _scratch("CREATE TABLE entries (key INTEGER, entry BLOB); CREATE INDEX keys ON entries (key)")
 
     def add(self, key: Any, entry: Any) -> None:
-        self.file.execute("INSERT INTO entries VALUES (?, ?)", (_id(key), pickle.dumps(entry)))
+        self.file.execute("INSERT INTO entries VALUES (?, ?)", (short_id(key), pickle.dumps(entry)))
 
     def each(self, limit: int) -> Iterator[list[Any]]:
         """Yield the first `limit` entries of each group."""
         query = "SELECT entry FROM entries WHERE key = ? ORDER BY rowid LIMIT ?"
         for (key,) in self.file.execute("SELECT key FROM entries GROUP BY key ORDER BY min(rowid)"):
             yield [pickle.loads(entry) for (entry,) in self.file.execute(query, (key, limit))]
-
-
-def _id(value: Any) -> int:
-    return int(digest(value)[:16], 16) >> 1

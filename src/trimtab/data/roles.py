@@ -3,20 +3,27 @@
 Whatever a file's role and columns, each of its rows is read as a prompt with some responses.
 """
 
+import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import groupby
 from typing import Any, NamedTuple
 
-from trimtab.config.data import Data
+from trimtab.config.data import ROLES, Data
+from trimtab.config.sources import Source, sources_in
 from trimtab.data.content import Content, Response
 from trimtab.data.records import Reader, clean_spacing
 from trimtab.data.repeats import Seen
 from trimtab.data.rows import Row
+from trimtab.data.selection import IDLE_REPLAY, Offer, Selection, copies_of, select
+from trimtab.data.source_files import files_of
 from trimtab.data.sources import DataFile, Sources
 from trimtab.data.split import first_prompt, is_held_out, opening, prompt_id, split_key
 from trimtab.data.tally import Tally
 from trimtab.errors import InputError
+from trimtab.registry.ledger import Ledger
+from trimtab.store.hashing import short_id
 
 OVERLAP = "sharing a conversation with data.validation"
 
@@ -26,6 +33,13 @@ class Exchange(NamedTuple):
     prompt: Content
     responses: Sequence[Response] = ()
     grades: Sequence[float] = ()  # higher is better; only comparisons and feedback have them
+    source: Source | None = None
+    id: int = 0  # by which a ledger knows it; see `Roles.identified`
+    copies: int = 1  # how often it is trained on
+
+    @property
+    def source_name(self) -> str:
+        return (self.source and self.source.name) or ""
 
 
 class Part(NamedTuple):
@@ -48,38 +62,95 @@ class Roles:
     data: Data
     sources: Sources
     reader: Reader
+    _readers: dict[tuple[Reader, str], Reader] = field(default_factory=dict)
+    _selections: dict[str, Selection] = field(default_factory=dict)
 
     def own(self, role: str) -> Part:
-        return Part(role, self.sources.data(getattr(self.data, role)))
+        return Part(role, self._files(role, self.data.sources_of(role)))
 
     def parts(self, role: str) -> list[Part]:
         own = [self.own(role)] if getattr(self.data, role) else []
         return own + [part for part in self.validation if part.role == role]
 
     def read(self, part: Part, tally: Tally | None = None, reader: Reader | None = None) -> Iterator[Exchange]:
-        if part.role in ("preferences", "feedback"):
-            reader = reader or self.reader
-            graded = reader.feedback if part.role == "feedback" else reader.preferences
-            return (Exchange(row, *each) for row, each in graded(part.files, tally))
-        return (
-            self._exchange(part.role, row) for row in self.reader.rows(part.files, tally, trees=part.role != "texts")
-        )
+        for source, files in groupby(part.files, lambda file: file.source):
+            own = self.reader_of(source, reader)
+            if part.role in ("preferences", "feedback"):
+                graded = own.feedback if part.role == "feedback" else own.preferences
+                yield from (Exchange(row, *each, source) for row, each in graded(files, tally))
+            else:
+                rows = own.rows(files, tally, trees=part.role != "texts")
+                yield from (Exchange(row, *self._exchange(part.role, row, own), (), source) for row in rows)
+
+    def reader_of(self, source: Source | None, reader: Reader | None = None) -> Reader:
+        reader = reader or self.reader
+        if not (source and (source.columns or source.traces)):
+            return reader
+        columns = source.columns if source.traces else self.data.columns | source.columns
+        if (name := (reader, repr(columns))) not in self._readers:
+            self._readers[name] = reader.with_columns(columns)
+        return self._readers[name]
+
+    def identified(self, part: Part, tally: Tally | None = None, reader: Reader | None = None) -> Iterator[Exchange]:
+        """Give each row an id, from its content. A row that comes again is new each time."""
+        earlier = Seen()
+        for each in self.read(part, tally, reader):
+            columns = columns_json(self.columns(each)) if part.role == "prompts" else None
+            content = short_id([part.role, each.prompt, each.responses, list(map(float, each.grades)), columns])
+            yield each._replace(id=short_id([content, earlier.count(content)]))
 
     def sided(
-        self, part: Part, tally: Tally | None = None, reader: Reader | None = None
+        self, part: Part, tally: Tally | None = None, reader: Reader | None = None, with_ids: bool = False
     ) -> Iterator[tuple[Exchange, bool]]:
-        """Yield each row, and whether it is held out. A user's own validation rows are the only ones that are."""
-        for each in self.read(part, tally, reader):
-            if not self.data.validation:
-                yield each, is_held_out(self.key(each), self.data.validation_share)
-            elif part.is_validation or self.key(each) not in self._validation_keys:
-                yield each, part.is_validation
+        """Yield each row that is not set aside, and whether it is held out.
+
+        A user's own validation rows are the only ones that are.
+        """
+        ledger, share = self.sources.ledger or Ledger(), self.data.validation_share
+        for each in (self.identified if with_ids or self.sources.start else self.read)(part, tally, reader):
+            if part.is_validation:
+                yield each, True
+                continue
+            key = self.key(each)
+            if why := ledger.aside.get(each.id) or (self.data.validation and key in self._validation_keys and OVERLAP):
+                if tally:
+                    tally.leave_out(each.row, why)
+            elif not self.data.validation and (is_held_out(key, share) or key in ledger.held_out):
+                yield each, True
+            else:
+                yield each._replace(copies=copies_of(key, each.source.weight if each.source else 1)), False
+
+    def chosen(
+        self, part: Part, tally: Tally | None = None, reader: Reader | None = None, every_old: Sequence[bool] = ()
+    ) -> Iterator[tuple[Exchange, bool]]:
+        """Yield the rows that this run learns from, or tests on. See `sided`.
+
+        Old rows come only if they are replayed, except on the sides in `every_old`. True is the held-out side.
+        """
+        for each, held in self.sided(part, tally, reader):
+            is_due = part.is_validation or held in every_old or self._is_new(each)
+            if each.copies and (is_due or self.selection(part.role).replays(each.id)):
+                yield each, held
             elif tally:
-                tally.leave_out(each.row, OVERLAP)
+                tally.skipped += 1
+
+    def selection(self, role: str) -> Selection:
+        if role not in self._selections:
+            offers = (
+                Offer(each.id, self._is_new(each), each.copies, each.grades[0] if role == "feedback" else None)
+                for each, held in self.sided(self.own(role))
+                if each.copies and not held
+            )
+            when_idle = 0 if role == "demonstrations" else IDLE_REPLAY  # old ones would only undo later tuning
+            start = self.sources.start
+            self._selections[role] = select(offers, self.data.replay, when_idle, start.digest if start else "")
+        return self._selections[role]
 
     def key(self, exchange: Exchange) -> int:
-        _, prompt, responses, _ = exchange
-        if self.data.texts and len(responses) == 1 and isinstance(responses[0], str):
+        row, prompt, responses, *_ = exchange
+        if row.opening:
+            prompt = self.reader_of(exchange.source).prompt(Row(row.where, row.opening))
+        elif self.data.texts and len(responses) == 1 and isinstance(responses[0], str):
             prompt = opening(prompt, responses[0], self.data.opening_words)  # a model may be asked to continue it
         return split_key(prompt, responses, self.data.prompt_template)
 
@@ -97,14 +168,15 @@ class Roles:
 
     def columns(self, exchange: Exchange) -> dict[str, Any]:
         """Return the cells that go to the scorers with a prompt. Only `data.prompts` has any."""
-        return self.reader.other_columns(exchange.row) if self.data.prompts and exchange.row.cells else {}
+        has_some = self.data.prompts and exchange.row.cells
+        return self.reader_of(exchange.source).other_columns(exchange.row) if has_some else {}
 
     @cached_property
     def validation(self) -> list[Part]:
         if not (given := self.data.validation):
             return []
         if not given.source:
-            return [Part(role, self.sources.data(source), True) for role, source in given if source]
+            return [Part(role, self._files(role, sources_in(each)), True) for role, each in given if each]
         files = self.sources.data(given.source)
         return [Part(role, files, True) for role in self._roles_that_fit(files)]
 
@@ -116,10 +188,17 @@ class Roles:
                 keys.add(self.key(each))
         return keys
 
+    def _files(self, role: str, sources: list[Source]) -> list[DataFile]:
+        return [file for each in sources for file in files_of(role, each, self.sources, self.reader_of(each))]
+
+    def _is_new(self, exchange: Exchange) -> bool:
+        ledger = self.sources.ledger
+        return not (ledger and ledger.has_seen(exchange.id, self.key(exchange)))
+
     def _roles_that_fit(self, files: list[DataFile]) -> list[str]:
         """Go by the first row. A graded response may be a bad one, so it is never taken for a demonstration."""
         faults = {}
-        for role in ("prompts", "preferences", "feedback", "texts", "demonstrations"):
+        for role in ROLES:
             try:
                 next(self.read(Part(role, files)), None)
             except InputError as fault:
@@ -137,24 +216,27 @@ class Roles:
     def _prompts_of(self, part: Part, tally: Tally | None) -> Iterator[tuple[Exchange, bool]]:
         """Other data gives each distinct prompt once: a text its first words, and a dialogue its first question."""
         if part.role == "prompts":
-            yield from self.sided(part, tally)
+            yield from self.chosen(part, tally, every_old=[True])  # the gate needs them all, to see forgetting
             return
         seen = Seen()
-        for (row, prompt, responses, _), held in self.sided(part):
+        for each, held in self.chosen(part, every_old=[True]):
+            row, prompt, responses, *_ = each
             if part.role == "texts":
                 prompt = opening(prompt, str(responses[0]), self.data.opening_words)
             elif part.role == "demonstrations":
                 prompt = first_prompt(prompt)
             if seen.add(prompt_id(prompt)):
-                yield Exchange(Row(row.where, {}), prompt), held and bool(prompt)
+                bare = Row(row.where, {}, opening=row.opening)
+                yield Exchange(bare, prompt, source=each.source, copies=each.copies), held and bool(prompt)
 
-    def _exchange(self, role: str, row: Row) -> Exchange:
+    def _exchange(self, role: str, row: Row, reader: Reader) -> tuple[Content, list[Response]]:
         if role == "prompts":
-            return Exchange(row, self.reader.prompt(row))
-        prompt, response = self.reader.exchange(row) if role == "texts" else self.reader.demonstration(row)
+            return reader.prompt(row), []
+        prompt, response = reader.exchange(row) if role == "texts" else reader.demonstration(row)
         if role == "texts" and self.data.clean_spacing:
-            prompt, response = (
-                clean_spacing(prompt) if isinstance(prompt, str) else prompt,
-                clean_spacing(str(response)),
-            )
-        return Exchange(row, prompt, [response])
+            return clean_spacing(prompt) if isinstance(prompt, str) else prompt, [clean_spacing(str(response))]
+        return prompt, [response]
+
+
+def columns_json(columns: dict[str, Any]) -> str:
+    return json.dumps(columns, default=str)  # Parquet's dates and decimals become text

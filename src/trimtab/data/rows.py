@@ -27,6 +27,10 @@ class Row:
     separator: str | None = None  # of a CSV file's cells; empty for a workbook, and None for any other format
     is_first: bool = False  # below a header
     tree: str = ""  # the layout of the tree of messages that it was made from, if any
+    left_out: str | None = None  # why a transform or the reader of traces has left it out
+    unreadable: str | None = None  # why no row could be made of its trace
+    is_traced: bool = False
+    opening: dict[str, Any] | None = None  # the cells of its session's first request, if its prompt lacks that
 
     def __post_init__(self) -> None:
         if not isinstance(self.cells, dict):

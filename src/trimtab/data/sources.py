@@ -4,25 +4,33 @@ A stage reads a private copy of a data file. Local models are too large to copy,
 its own, so those are read where they lie, and watched.
 """
 
+import json
 import os
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from trimtab.config.locations import Kind
+from trimtab.config.sources import Source
 from trimtab.data import adapter_folders
 from trimtab.data.adapter_folders import WEIGHTS, Base
 from trimtab.data.pins import Pin, Watch, declared_files, is_on_hub, pin_code, pin_data, pin_file, visible_files
+from trimtab.data.prepared import Transform
+from trimtab.data.snapshots import Snapshot
 from trimtab.errors import InputError
 from trimtab.registry.client import Registry
+from trimtab.registry.ledger import Ledger
 from trimtab.store.artifacts import Artifact, Store
 from trimtab.store.hashing import digest, file_digest
 from trimtab.store.storage import storage_for
+from trimtab.tracking.production import Production
+from trimtab.user_code import UserCode
 
+START = "start"  # its name among the pins
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".heads")
 _MODEL_SUFFIXES = (".json", ".txt", ".jinja", ".model", ".tiktoken", *_WEIGHT_SUFFIXES)
 
@@ -31,6 +39,23 @@ class DataFile(NamedTuple):
     name: str
     path: Path | None  # None for a hub data set
     revision: str | None = None
+    is_prepared: bool = False  # see prepared.py
+    source: Source | None = None
+
+
+class Start(NamedTuple):
+    """What a run with `start: champion` goes on from, as it was when the run began."""
+
+    digest: str
+    name: str  # of the registered model
+    store: str
+    version: int  # 0 if it starts from `model`
+    aside: dict[str, str]  # why some versions' rows are set aside, by their numbers
+    reward: str | None  # the URI of that version's reward model, if this run's can go on from it
+
+    @property
+    def champion(self) -> str | None:
+        return f"models:/{self.name}/{self.version}" if self.version else None
 
 
 class Code(NamedTuple):
@@ -68,6 +93,38 @@ class Sources:
         if pin.revision:
             return [DataFile(source, None, pin.revision)]
         return [DataFile(uri, self._copy(uri, sha)) for uri, sha in pin.files.items()]
+
+    def pin_traces(self, role: str, source: Source, may_be_absent: bool = False) -> Pin:
+        """Take a snapshot. Without a store, as in `validate`, it lasts only as long as the scratch folder."""
+        if (name := pin_name(role, source)) not in self.pins:
+            store = self.store or Store(str(self.scratch / "store"))
+            snapshot = Snapshot(
+                role, source, Production(self.tracking_uri, source, may_be_absent), self.transform(source)
+            )
+            code = self.digest("code", source.transform) if source.transform else None
+            self.pins[name] = asdict(snapshot.take(store, self.scratch, code))
+        return Pin(**self.pins[name])
+
+    def snapshot(self, role: str, source: Source) -> DataFile:
+        [(uri, sha)] = self.pin_traces(role, source).files.items()
+        return DataFile(f"the traces of {source.traces}", self._copy(uri, sha), is_prepared=True)
+
+    def transform(self, source: Source) -> Transform | None:
+        return Transform(self.user_code(source.transform)) if source.transform else None
+
+    @property
+    def start(self) -> Start | None:
+        return Start(**self.pins[START]) if START in self.pins else None
+
+    @cached_property
+    def ledger(self) -> Ledger | None:
+        if not (start := self.start):
+            return None
+        return Ledger.read(Registry(self.tracking_uri, start.name), Store(start.store), start.version, start.aside)
+
+    def user_code(self, source: str, declared: Sequence[str] = ()) -> UserCode:
+        code = self.code(source, declared)
+        return UserCode(source, code.file, tuple(code.helpers))
 
     def code(self, source: str, declared: Sequence[str] = ()) -> Code:
         """Return a scorer's file. Those that it imports or has declared lie at the same paths from it as ever."""
@@ -229,6 +286,13 @@ class Sources:
         own = digest({uri.removeprefix(folder): sha for uri, sha in files.items()})
         adapter = storage.read(f"{folder}/{adapter_folders.CONFIG}") if is_adapter else None
         return Pin(self._digest_with_base(own, adapter, folder), files)
+
+
+def pin_name(role: str, source: Source) -> str:
+    """Return the name under which a source's pin is kept."""
+    if source.path:
+        return f"data {source.path}"
+    return f"traces {json.dumps([role, source.traces, source.assessment, source.expectation, source.transform])}"
 
 
 @contextmanager

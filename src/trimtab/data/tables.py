@@ -8,6 +8,7 @@ from trimtab.config.suffixes import DATA_SUFFIXES, data_suffix
 from trimtab.data.formats.json_text import json_rows
 from trimtab.data.formats.sheets import csv_rows
 from trimtab.data.formats.text import check_compressed, compression_of, text_rows
+from trimtab.data.prepared import prepared_rows
 from trimtab.data.rows import Row
 from trimtab.errors import InputError
 
@@ -17,21 +18,20 @@ if TYPE_CHECKING:
 
 def read_rows(files: Iterable["DataFile"], known: Collection[str]) -> Iterator[Row]:
     """Yield every row that is not blank. `known` holds the plain names by which a header is recognised."""
-    for name, path in _on_disk(files):
-        try:
-            yield from _read(name, path, known)
-        except UnicodeDecodeError as error:
-            raise InputError(f"{name} is not UTF-8 text. Save it as UTF-8.") from error
+    for file in files:
+        for name, path in _on_disk(file):
+            try:
+                yield from prepared_rows(path) if file.is_prepared else _read(name, path, known)
+            except UnicodeDecodeError as error:
+                raise InputError(f"{name} is not UTF-8 text. Save it as UTF-8.") from error
 
 
-def _on_disk(files: Iterable["DataFile"]) -> Iterator[tuple[str, Path]]:
-    for name, path, revision in files:
-        if path:
-            yield name, path
-        else:
-            from trimtab.store import hub_datasets  # its imports are slow, and local files need none of them
+def _on_disk(file: "DataFile") -> Iterable[tuple[str, Path]]:
+    if file.path:
+        return [(file.name, file.path)]
+    from trimtab.store import hub_datasets  # its imports are slow, and local files need none of them
 
-            yield from hub_datasets.download(name, str(revision))
+    return hub_datasets.download(file.name, str(file.revision))
 
 
 def _read(name: str, path: Path, known: Collection[str]) -> Iterator[Row]:

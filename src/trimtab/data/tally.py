@@ -93,6 +93,7 @@ class Tally:
     example: Any = None
     rendered: str | None = None  # the example as the model reads it
     removed: str | None = None  # the first reasoning that the model does not read
+    skipped: int = 0  # rows that this run does not use: old ones, and those that a weight below 1 passes over
     lengths: Counter[int] = field(default_factory=Counter)
     dropped: Counter[str] = field(default_factory=Counter)
     left_out: Counter[str] = field(default_factory=Counter)  # what is dropped, but is no row of data
@@ -123,14 +124,14 @@ class Tally:
     def leave_out(self, row: Row, reason: str) -> None:
         self._count(self.left_out, reason, row)
 
-    def close(self, max_dropped_share: float) -> dict[str, Any]:
+    def close(self, max_dropped_share: float, may_be_empty: bool = False) -> dict[str, Any]:
         reading = self.survey.close(self.name) if self.survey else {}
         dropped = self.dropped + self.left_out
         reasons = "; ".join(f"{n} for {reason} (first at {self.places[reason][0]})" for reason, n in dropped.items())
         rows = self.lengths.total()
-        if not (total := rows + self.dropped.total()):
+        if not (total := rows + self.skipped + self.dropped.total()) and not may_be_empty:
             raise InputError(f"{self.name} has no rows{reasons and f', having dropped {reasons}'}. Check the file.")
-        if not rows or self.dropped.total() > max_dropped_share * total:
+        if total == self.dropped.total() > 0 or self.dropped.total() > max_dropped_share * total:
             raise InputError(
                 f"{self.name}: too many of its {total} rows were dropped: {reasons}. "
                 "Mend them, or raise data.max_dropped_share."
@@ -146,6 +147,7 @@ class Tally:
         return {
             "rows": rows,
             "dropped": dict(dropped),
+            **({"skipped": self.skipped} if self.skipped else {}),
             **{remark: self.remarked[remark] for remark in (*self.remarks, *self.remarked)},
             **{f"{remark}_fields": dict(names) for remark, names in self.fields.items()},
             "places": dict(self.places),
@@ -164,7 +166,7 @@ class Tally:
     def _percentile(self, share: int) -> int:
         lengths, wanted = sorted(self.lengths), share * self.lengths.total() / 100
         reached = accumulate(self.lengths[length] for length in lengths)
-        return next(length for length, count in zip(lengths, reached, strict=True) if count >= wanted)
+        return next((length for length, count in zip(lengths, reached, strict=True) if count >= wanted), 0)
 
 
 def _listed(fields: dict[str, int]) -> str:

@@ -16,7 +16,7 @@ from trimtab.data.split import is_for_gate, set_aside
 T = TypeVar("T")
 
 IDS, MASK = pa.list_(pa.int32()), pa.list_(pa.bool_())
-KEY = {"prompt_id": pa.int64()}  # the row's `split_key`
+KEY = {"prompt_id": pa.int64(), "source": pa.string()}  # the row's `split_key`, and its source's name
 COMPARISONS = pa.schema(
     {
         "shared": IDS,
@@ -54,10 +54,10 @@ class TableWriter:
         self.writer, self.count = pq.ParquetWriter(path, schema), 0
         self.waiting: list[dict[str, Any]] = []
 
-    def add(self, **row: Any) -> None:
-        self.waiting.append(row)
-        self.count += 1
-        if len(self.waiting) == 2048:
+    def add(self, copies: int = 1, **row: Any) -> None:
+        self.waiting += [row] * copies
+        self.count += copies
+        if len(self.waiting) >= 2048:
             self._flush()
 
     def _flush(self) -> None:
@@ -130,8 +130,8 @@ class Prompts(NamedTuple):
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        def record(prompt: str, ids: list[int], columns: str, **_: object) -> Prompt:
-            return Prompt(json.loads(prompt), ids, json.loads(columns))
+        def record(prompt: str, ids: list[int], columns: str, source: str = "", **_: object) -> Prompt:
+            return Prompt(json.loads(prompt), ids, json.loads(columns), source)
 
         every = Records(pq.read_table(folder / "prompts.parquet"), record)
         own, held = (Records(every.table.filter(pc.field("held_out") == side), record) for side in (False, True))
@@ -153,10 +153,13 @@ class Split(NamedTuple):
     held_out: bool  # false if the training rows stand in for `validation`
 
     @classmethod
-    def read(cls, folder: Path, for_checks: bool = False) -> Self:
-        """Rows are set aside `for_checks`, and also where `data.validation` has none of this role."""
+    def read(cls, folder: Path, for_checks: bool = False, is_nightly: bool = False) -> Self:
+        """Rows are set aside `for_checks`, and also where `data.validation` has none of this role.
+
+        If all are held out, they are trained on, unless the run `is_nightly`, and so may rightly have none.
+        """
         own, held = (Records[Any](pq.read_table(folder / f"{name}.parquet"), dict) for name in ("train", "validation"))
-        own, held = (own, held) if own else (held, own)
+        own, held = (own, held) if own or is_nightly else (held, own)
         check, train = own.with_checks_apart()
         if (held and not for_checks) or _labels(train) != _labels(own):
             check, train = own.take([]), own

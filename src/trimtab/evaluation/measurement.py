@@ -1,6 +1,7 @@
 """Measure a model's responses, and whether it has improved on the model that it started from."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import torch
@@ -94,3 +95,12 @@ def improvement(gains: Tensor, prompts: Sequence[object], moved: float, held_out
     is_evidence = held_out and len(gains) >= PROMPTS_FOR_A_LEAD
     verdict = {"learned": learned} if is_evidence or moved <= LEAST_MOVE else {}
     return mean.as_metrics("improvement") | {"moved": moved} | verdict
+
+
+def by_source(sources: Sequence[str]) -> dict[str, list[int]]:
+    """Return each source's rows, under the prefix of its metrics. A role's only source has no name, and no entry."""
+    rows = defaultdict(list)
+    for row, name in enumerate(sources):
+        if name:
+            rows[f"source/{name}"].append(row)
+    return rows

@@ -23,7 +23,8 @@ MEASURES = {
     "judge": "Judge's score",
     "judge_positive": "Share that the judge calls positive",
     "judge_win_rate": "Win rate over the base, by judge",
-    "kl": "KL from the base model (nats)",
+    "teacher_kl": "KL to the teacher (nats a token)",
+    "kl": "KL from the model that it started from (nats)",
     "kl_original": "KL from the original base (nats)",
     "turns": "Turns of the model",
     "tool_calls": "Tool calls",
@@ -64,12 +65,14 @@ def render(
         side_by_side=histories["promote"].tables.get("side_by_side", []),
         suites=config["evaluate"].get("suites", {}),
         worse=[row for stage in ("promote", "evaluate") for row in histories[stage].tables.get("worse", [])],
-        variants=_variants(evaluation, histories["evaluate"].tables),
+        variants=_variants(evaluation, [name for name in histories["evaluate"].tables if name != "teacher"]),
+        teachers=_spaced(histories["evaluate"].tables.get("teacher", [])),
+        sources={stage: rows for stage, each in metrics.items() if (rows := _sources(each))},
         reward=metrics.get("train-reward"),
         normalize=metrics.get("normalize"),
         sft=metrics.get("sft"),
         accuracy=metrics.get("tune-policy", {}).get("accuracy"),
-        samples=samples[:: max(1, len(samples) // SAMPLES)][:SAMPLES],
+        samples=_spaced(samples),
         seconds=sum(result["seconds"] for result in outcome["stages"].values() if not result["cached"]),
         tokens=_sampled_tokens(metrics, histories["tune-policy"], config["policy"]["batch_size"] or 0),
     )
@@ -102,6 +105,19 @@ def health_checks(gate: Mapping[str, Any]) -> list[str]:
 
 def number(value: float) -> str:
     return f"{value:.2f}" if abs(value) < 100 else f"{value:,.0f}"
+
+
+def _spaced(samples: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return samples[:: max(1, len(samples) // SAMPLES)][:SAMPLES]
+
+
+def _sources(metrics: dict[str, Any]) -> dict[str, dict[str, float]]:
+    """Return each source's held-out results, from the metrics that are named source/NAME/MEASURE."""
+    table: dict[str, dict[str, float]] = defaultdict(dict)
+    for key in filter(lambda key: key.startswith("source/"), metrics):
+        _, name, measure = key.split("/")
+        table[name][measure] = metrics[key]
+    return table
 
 
 def _tone(outcome: dict[str, Any], metrics: dict[str, Any]) -> str:

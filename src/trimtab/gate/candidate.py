@@ -8,18 +8,18 @@ from trimtab.config.schema import Config
 from trimtab.data.roles import Roles
 from trimtab.data.sources import Sources
 from trimtab.data.token_tables import Prompts
+from trimtab.gate.recipe import subject_digest
+from trimtab.methods.teachers import Teacher
 from trimtab.models.roles import Models
+from trimtab.registry.versions import MADE_WITH, RELEASE
 from trimtab.rollouts.environment import Environment
 from trimtab.rollouts.source import Loaders
 from trimtab.scorers.loading import Scorers
 from trimtab.store.artifacts import Artifact, Store
-from trimtab.store.hashing import digest
 from trimtab.tracking.events import Subscriber
 from trimtab.tracking.run import Run
 from trimtab.versions import __version__
 
-TAG = "trimtab.made_with."
-RELEASE = "trimtab.code_version"  # digests of settings can be compared only within one release
 SUBJECTS = {
     "model": "the base model",
     "reward": "the reward",
@@ -70,6 +70,8 @@ class Candidate(Protocol):
     @property
     def roles(self) -> Roles: ...
 
+    def teacher(self) -> Teacher: ...
+
     @property
     def measures(self) -> Loaders: ...
 
@@ -87,7 +89,7 @@ def made_with(run: Candidate) -> dict[str, str]:
         "data": [values["data"], values["label"]],
         "environment": values["environment"],
     }
-    return {TAG + subject: digest(value)[:16] for subject, value in subjects.items()} | {RELEASE: __version__}
+    return {MADE_WITH + subject: subject_digest(value) for subject, value in subjects.items()} | {RELEASE: __version__}
 
 
 def changes_since(champion: Mapping[str, str], challenger: Mapping[str, str]) -> str:
@@ -97,6 +99,6 @@ def changes_since(champion: Mapping[str, str], challenger: Mapping[str, str]) ->
     changed = [
         words
         for subject, words in SUBJECTS.items()
-        if champion.get(TAG + subject) not in (None, challenger[TAG + subject])
+        if champion.get(MADE_WITH + subject) not in (None, challenger[MADE_WITH + subject])
     ]
     return f"Changed since the champion was made: {', '.join(changed) or 'nothing'}."

@@ -31,6 +31,7 @@ from trimtab.gate.sequential import (
     Criterion,
     Entry,
     Finding,
+    Look,
     Scored,
     draw_for,
     hold_contest,
@@ -78,6 +79,8 @@ class Challenge:
         signs, readings = self._examine(criteria)
         settled = self._by_likelihood(readings)
 
+        if self.referee.kind == "teacher":  # it compares distributions, and greedy decoding has none
+            criteria.pop(GREEDY, None)
         if not self._has_scorer:
             criteria = {name: each for name, each in criteria.items() if name not in (LEAD, GREEDY)}
         elif isinstance(lead := criteria[LEAD], LeadCriterion):
@@ -106,7 +109,7 @@ class Challenge:
         few = min(gate.samples, HEALTH_SAMPLES)
         looks = plan_looks(gate.samples, gate.sample_limit) if self._has_scorer else plan_looks(few, few)
         measure = MEASURES[self.referee.kind or "likelihood"]
-        lead = LeadCriterion(measure, ids, looks, self._allows_length_lead, None, self._are_the_whole_task(ids))
+        lead = replace(self._lead(measure, ids, looks), allow_length_lead=self._allows_length_lead)
         if self.referee.kind == "constraints":  # they describe a distribution, which greedy decoding does not follow
             wanted = [constraint.wanted for constraint in config.policy.named_constraints().values()]
             lead = replace(lead, targets=torch.tensor(wanted, dtype=torch.float64))
@@ -118,6 +121,10 @@ class Challenge:
             ids = torch.tensor([prompt_id(prompt.content) for prompt in self.contestants.prompts[f"suite/{name}"]])
             looks = plan_looks(max(gate.samples, len(ids)), gate.sample_limit)
             yield f"suite/{name}", SuiteCriterion(name, ids, looks, suite.max_drop)
+
+    def _lead(self, measure: str, ids: Tensor, looks: Sequence[Look]) -> LeadCriterion:
+        earlier = ledger.held_out if (ledger := self.run.sources.ledger) else ()
+        return LeadCriterion(measure, ids, looks, only_these_prompts=self._are_the_whole_task(ids), earlier=earlier)
 
     def _examine(self, criteria: Mapping[str, Criterion]) -> tuple[list[Sign], dict[str, Readings]]:
         """Return the challenger's health, and every model's readings."""
@@ -136,7 +143,7 @@ class Challenge:
             return {}
         keys = torch.tensor([each.key for each in self.rows.examples])
         rows, [look] = torch.arange(len(keys)), plan_looks(len(keys), len(keys))
-        lead = LeadCriterion(MEASURES["likelihood"], keys, [look], only_these_prompts=self._are_the_whole_task(keys))
+        lead = self._lead(MEASURES["likelihood"], keys, [look])
         ours = -readings[CHALLENGER]["text_loss"]
         findings = {
             Entry(LEAD, rival): lead.weigh(ours, -readings[rival]["text_loss"], rows, rival, look)
@@ -161,7 +168,7 @@ class Challenge:
         checks = (self._scorer and self._scorer.checks_answers) or (
             self.run.config.environment and not self._is_learned
         )
-        return self.gate.allow_length_lead or bool(checks)
+        return self.gate.allow_length_lead or bool(checks) or self.referee.kind == "teacher"
 
     def _are_the_whole_task(self, ids: Tensor) -> bool:
         """Whether these few prompts are the whole task, and not a sample from it."""

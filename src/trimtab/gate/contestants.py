@@ -3,10 +3,13 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
+from trimtab.data.codec import Codec
 from trimtab.data.content import Prompt
 from trimtab.errors import InputError
 from trimtab.evaluation.health import Health, Readings
@@ -15,7 +18,9 @@ from trimtab.evaluation.suites import encoded_for, suite_scorer
 from trimtab.gate.candidate import Candidate
 from trimtab.gate.length import lengths_of
 from trimtab.gate.sequential import CHALLENGER, Draw, Entry, Scored
+from trimtab.methods.teachers import has_same_tokens, kl_to
 from trimtab.models.policy import Policy
+from trimtab.models.roles import original_codec
 from trimtab.rollouts.source import Loaders, Rollouts, RolloutSource
 from trimtab.sampling.sampler import sampling_as
 from trimtab.training.randomness import generator
@@ -56,15 +61,25 @@ class Contestants:
             del policy
         scored: dict[Entry, Scored] = {}
         for scorer in dict.fromkeys(map(_scorer_of, draws)):
-            source, entries = self._source(scorer), [entry for entry in draws if _scorer_of(entry) == scorer]
-            for entry, each in zip(entries, source.score(*map(rollouts.__getitem__, entries)), strict=True):
-                scores = torch.stack([each.scores[name] for name in source.scorers], 1)
-                scores = scores if scorer == LEAD and self.referee == "constraints" else scores[:, 0]
+            entries = [entry for entry in draws if _scorer_of(entry) == scorer]
+            for entry, (each, scores) in zip(entries, self._score(scorer, [rollouts[e] for e in entries]), strict=True):
                 lengths, raw = lengths_of(each.texts, each.sampled.sum(1)), each.scores.get("reward_raw")
                 scored[entry] = Scored(draws[entry].rows, each.texts, lengths, scores, raw)
         if not self.spread and (sampled := [each.scores for entry, each in scored.items() if entry.criterion == LEAD]):
             self.spread = torch.cat(sampled)[~torch.cat(sampled).isnan()].std(correction=0).nan_to_num().item()
         return scored
+
+    @cached_property
+    def _codec(self) -> Codec:
+        return original_codec(self.run.whole_config, self.run.sources)
+
+    def _score(self, scorer: str, batches: list[Rollouts]) -> list[tuple[Rollouts, Tensor]]:
+        if scorer == LEAD and self.referee == "teacher":
+            teacher = self.run.teacher()
+            return [(each, -kl_to(teacher, each) / each.sampled.sum(1).cpu()) for each in batches]
+        source, are_features = self._source(scorer), scorer == LEAD and self.referee == "constraints"
+        tables = [(each, torch.stack([each.scores[n] for n in source.scorers], 1)) for each in source.score(*batches)]
+        return [(each, scores if are_features else scores[:, 0]) for each, scores in tables]
 
     def _load(self, model: str) -> Policy:
         models = self.run.models
@@ -87,6 +102,8 @@ class Contestants:
         log.info("Sampling %d responses from %s.", len(draw.rows), entry.model)
         prompts = [self.prompts[entry.criterion][row] for row in draw.rows.tolist()]
         try:
+            if self.referee == "teacher" and not has_same_tokens(policy.codec, self._codec):
+                raise InputError("The teacher cannot read its tokens.")
             prompts = encoded_for(policy, prompts, self.run.config.data.max_length)
             if self.run.environment:
                 self.run.environment.check(policy.codec, policy.generation.max_new_tokens)

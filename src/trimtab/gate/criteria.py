@@ -40,6 +40,7 @@ class LeadCriterion:
     targets: Tensor | None = None  # with these, scores are features, and the model whose means are closer wins
     only_these_prompts: bool = False  # they stand for no others, so each response is evidence of its own
     any_length: Collection[str] = ()  # rivals over which a lead in length counts, since demonstrations taught it
+    earlier: Collection[int] = ()  # the conversations that earlier nights held out
 
     def judge(self, ours: Scored, theirs: Scored, rival: str, look: Look) -> Finding:
         if self.targets is not None:
@@ -79,6 +80,11 @@ class LeadCriterion:
             f"its lead in {self.measure} is {lead}, from {len(rows)} responses to {_count(prompts, 'prompt')}. "
             f"It scores {ours.mean():.3g}, against {theirs.mean():.3g}."
         )
+        is_earlier = torch.tensor([id_ in self.earlier for id_ in self.prompt_ids[rows].tolist()])
+        if PROMPTS_FOR_A_LEAD <= len(self.prompt_ids[rows[is_earlier]].unique()) < prompts:
+            kept = self._estimate((ours - theirs)[is_earlier], rows[is_earlier], look)
+            figures |= kept.as_metrics("earlier/lead")
+            its_lead += f" On the prompts of earlier nights alone, its lead is {kept}."
         not_better = f"It is not beyond noise better than {rival}: {its_lead}"
         small = SMALL_LEAD * torch.cat([ours, theirs]).std().item()
 

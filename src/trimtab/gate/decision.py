@@ -16,10 +16,14 @@ from trimtab.gate.held_out import held_out, seen_by
 from trimtab.gate.referee import choose_referee
 from trimtab.gate.sequential import Entry, Finding
 from trimtab.models.lineage import tuned_by
+from trimtab.registry.ledger import WORSE
 
 Metrics = Mapping[str, Any]  # by the names that `promote.limits` takes
 
 OWN_REFEREE = "The referee is the reward that it was tuned to, which it may have gamed. Set evaluate.judge."
+
+SET_ASIDE = "Its new rows did harm, so later runs leave them out."
+WAITING = "Its new rows wait, and a later run trains on them with the next ones."
 
 
 class Champion(NamedTuple):
@@ -64,7 +68,22 @@ def decide(run: Candidate, champion: Champion | None) -> Decision:
     reasons += [*faults, *leads] if faults else [*leads, held]
     figures = _figures(findings, challenge.rivals[0]) | _health_figures(signs)
     figures |= {"champion_version": champion.number if champion else 0, "tokens": challenge.contestants.tokens}
+    if start := run.sources.start:
+        # If another run has been promoted meanwhile, this one may trail it through no fault of its rows.
+        own_start = BASE if not start.version else champion and champion.number == start.version and challenge.rivals[0]
+        is_worse = bool(broken or alarms or _fell_behind(findings, own_start))
+        figures |= {WORSE: is_worse, "start_version": start.version}
+        notes += [SET_ASIDE if is_worse else WAITING] * bool(faults)
     return Decision(not faults, [*reasons, *notes, *changes], figures)
+
+
+def _fell_behind(findings: Mapping[Entry, Finding], start: object) -> bool:
+    """Return whether it is clearly worse than the model that it started from, and not merely no better."""
+    return any(
+        finding.figures.get("lead_high", 0) < 0 if entry.criterion == LEAD else finding.passed is False
+        for entry, finding in findings.items()
+        if entry.model == start
+    )
 
 
 def _challenge(run: Candidate, gate: Promote, champion: Champion | None) -> Challenge:
@@ -117,8 +136,9 @@ def _figures(findings: Mapping[Entry, Finding], first_rival: str) -> dict[str, f
 def _is_own_referee(challenge: Challenge) -> bool:
     config = challenge.run.config
     is_copy = challenge.referee.kind == "judge" and config.evaluate.judge == config.reward.scorer
-    # A method that learns from graded responses is measured by the reward, but not tuned to it.
-    return (challenge.referee.kind == "reward" or is_copy) and not challenge.run.whole_config.policy_data
+    # A method that learns from graded responses or a teacher is measured by the reward, but not tuned to it.
+    is_tuned_to_it = not (challenge.run.whole_config.policy_data or config.policy.named_teacher())
+    return (challenge.referee.kind == "reward" or is_copy) and is_tuned_to_it
 
 
 def _broken_limits(gate: Promote, metrics: Metrics) -> list[str]:

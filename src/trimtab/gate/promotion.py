@@ -8,16 +8,20 @@ import time
 from dataclasses import replace
 
 from trimtab.data.adapter_folders import is_adapter
-from trimtab.gate.candidate import RELEASE, Candidate, made_with
+from trimtab.gate.candidate import Candidate, made_with
 from trimtab.gate.decision import Champion, decide
+from trimtab.gate.recipe import foundations, settings_digest
 from trimtab.models.lineage import tuned_by
 from trimtab.models.policy_files import save_generation
 from trimtab.registry.champion_log import ChampionLog
 from trimtab.registry.client import POLICY, Registry, write_manifest
+from trimtab.registry.ledger import ROWS, Ledger, record_new_rows
 from trimtab.registry.versions import (
     ARTIFACT_URI,
     BASE_DIGEST,
     FILES_DIGEST,
+    PARENT,
+    RELEASE,
     SETTINGS,
     Change,
     Standing,
@@ -27,19 +31,21 @@ from trimtab.registry.versions import (
     standing,
 )
 from trimtab.serving import package
-from trimtab.store.hashing import digest
-from trimtab.versions import __version__
-
-_TUNING_SECTIONS = ("model", "sft", "label", "reward", "normalize", "generation", "policy")
+from trimtab.tracking.history import HISTORY
+from trimtab.versions import __version__, to_json
 
 
 def promote(run: Candidate) -> Standing:
     registry = Registry(run.config.tracking_uri, run.config.name)
     version = registry.holding(run.inputs[tuned_by(run.inputs)].digest)
+    inherited = run.sources.ledger or Ledger()
+    ledger = _with_own_rows(inherited, run)
     if version and not version.is_expired:
         registry.verify(version)
     else:
-        version = _register(run, registry)
+        version = _register(run, registry, ledger)
+    if run.sources.start:
+        record_new_rows(registry, run.store, version, ledger.seen - inherited.seen)
 
     champion_log = ChampionLog(registry, run.store)
     while not _settle(run, champion_log, version.number):
@@ -85,7 +91,7 @@ def _decide(run: Candidate, registry: Registry, version: Version, champion: Vers
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
-    doubts = [each for each in rolled_back if _casts_doubt(each, _settings_digest(run), champion)]
+    doubts = [each for each in rolled_back if _casts_doubt(each, settings_digest(run.hashed_settings), champion)]
     if passed and doubts:
         was = "was" if _known_settings(doubts[-1]) else "may have been"
         reasons = [f"Version {doubts[-1].number} {was} made with the same settings, and was rolled back.", *reasons]
@@ -107,26 +113,34 @@ def _known_settings(version: Version) -> str | None:
     return version.tags.get(SETTINGS) if version.tags.get(RELEASE) == __version__ else None
 
 
-def _settings_digest(run: Candidate) -> str:
-    """Return a digest of how the model was tuned, whatever the data, the plan that follows from it, and the seed."""
-    values = run.hashed_settings
-    return digest([values.get(section) for section in _TUNING_SECTIONS])[:16]
+def _with_own_rows(inherited: Ledger, run: Candidate) -> Ledger:
+    seen, held_out, roles = set(inherited.seen), set(inherited.held_out), run.roles
+    for role in run.whole_config.learned_roles:
+        for each, is_held_out in roles.sided(roles.own(role), with_ids=True):
+            seen |= {each.id} if each.copies else set()
+            held_out |= {roles.key(each)} if is_held_out else set()
+    return Ledger(seen, held_out)
 
 
-def _register(run: Candidate, registry: Registry) -> Version:
+def _register(run: Candidate, registry: Registry, ledger: Ledger) -> Version:
     config, tuned = run.config, tuned_by(run.inputs)
     tags = {ARTIFACT_URI + stage: artifact.uri for stage, artifact in run.inputs.items()} | made_with(run)
     tags |= {"trimtab.method": run.whole_config.method_name, "trimtab.base_model": config.model}
-    tags[SETTINGS] = _settings_digest(run)
+    tags[SETTINGS] = settings_digest(run.hashed_settings)
     if normalize := run.inputs.get("normalize"):
         tags |= {f"trimtab.{name}": repr(normalize.manifest.metrics[name]) for name in ("gain", "bias")}
     if is_adapter(run.input(tuned)):
-        tags[BASE_DIGEST] = " ".join(run.sources.digests_beneath(config.model))
+        tags["trimtab.adapter_base"] = run.models.adapter_base().name  # cleaning keeps the artifacts that tags name
+        tags |= {BASE_DIGEST: digests} if (digests := " ".join(run.models.digests_beneath_adapter())) else {}
+    tags |= foundations(run.whole_config, run.hashed_settings)
+    tags |= {PARENT: str(run.sources.start.version)} if run.sources.start else {}
     model = run.sources.scratch / "model"
     prompts = run.prompts.evaluation
     tuned_on_chat = bool(config.data.as_chat) or any(not isinstance(prompt.content, str) for prompt in prompts)
     package(run.input(tuned), model, tuned_on_chat)
     try:
+        (model / POLICY / ROWS).write_bytes(to_json(ledger.as_json()))
+        (model / POLICY / HISTORY).unlink(missing_ok=True)  # its samples quote the data, and a model gets passed on
         if tuned == "sft":  # it is served as it was evaluated
             save_generation(model / POLICY, config.generation)
         tags[FILES_DIGEST] = write_manifest(model / POLICY, run.inputs[tuned].manifest)

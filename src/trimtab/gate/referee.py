@@ -1,7 +1,7 @@
 """Choose the one referee that scores every contestant."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from trimtab.gate.candidate import Candidate
 
@@ -10,12 +10,13 @@ MEASURES = {
     "judge": "the judge's score",
     "reward": "reward",
     "referee": "the score of a reward model that was trained on your data",
+    "teacher": "closeness to the teacher, in nats a token,",
     "likelihood": "log-likelihood of good held-out responses, in bits per byte,",
 }
 
 
 class Referee(NamedTuple):
-    kind: Literal["constraints", "judge", "reward", "referee", "likelihood"] | None  # None if nothing can decide
+    kind: str | None  # one of `MEASURES`, or None if nothing can decide
     is_trained: bool = False  # on this run's data
     doubt: str | None = None  # why a trained one may not decide
 
@@ -26,6 +27,8 @@ def choose_referee(run: Candidate) -> Referee:
         return Referee("constraints")
     if config.evaluate.judge:
         return Referee("judge")
+    if config.policy.named_teacher() and not has_reward:
+        return Referee("teacher")
     if not (trained := run.inputs.get("train-reward")):
         return Referee("reward" if has_reward else "likelihood")
     assert config.promote

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from trimtab.config.methods import Method
 from trimtab.data.batching import INFERENCE_TOKENS
 from trimtab.data.content import Prompt
+from trimtab.methods.teachers import Teacher
 from trimtab.models.memory import Memory
 from trimtab.models.policy import Policy
 from trimtab.rollouts.environment import Environment
@@ -35,6 +36,7 @@ class Task:
     held_out_rows: "Records[Any] | None" = None
     check_rows: "Records[Any] | None" = None  # for the monitor
     environment: Environment | None = None
+    teacher: Teacher | None = None
 
     def source(self, reference: Policy | None, budget: int = INFERENCE_TOKENS, group_size: int = 1) -> RolloutSource:
         scorers = loaded(reward=self.reward)

@@ -4,6 +4,7 @@ Rows are packed without attending to each other, and rows that open with the sam
 """
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -79,9 +80,19 @@ class SFT(Learner[Trajectories]):
         self.losses = self._held_out_losses()
         return {"loss": self.losses.mean().item(), "loss_base": self.base_losses.mean().item()}
 
+    def held_out_metrics(self, rows: Sequence[int]) -> dict[str, float]:
+        tokens = self._held_out_tokens
+        scale = tokens.mean() / tokens[list(rows)].mean()  # see `row_losses`
+        losses = {"loss": self.losses, "loss_base": self.base_losses.cpu()}
+        return {name: (scale * each[list(rows)].mean()).item() for name, each in losses.items()}
+
     def held_out_gains(self) -> Gains:
         gains = self.base_losses.cpu() - self.losses
         return Gains(gains, -self.losses, gains.abs().mean().item())
+
+    @cached_property
+    def _held_out_tokens(self) -> Tensor:
+        return torch.tensor([sum(row.trained) for row in self.held_out], dtype=torch.float64)
 
     def _held_out_losses(self) -> Tensor:
         return row_losses(self.policy, self.held_out, self.settings.tokens_a_pass).double()

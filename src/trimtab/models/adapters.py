@@ -12,7 +12,7 @@ import torch
 from peft import LoraConfig, PeftConfig, PeftModel, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -47,6 +47,25 @@ def add(backbone: PreTrainedModel, rank: int, alpha: float, seed: int) -> None:
             inject_adapter_in_model(config, backbone)
         except ValueError as error:
             raise InputError(f"peft cannot adapt this model, so remove lora_rank: {error}") from error
+
+
+@torch.no_grad()
+def resume(lm: PreTrainedModel, folder: Path) -> None:
+    """Give a model's new adapters the values of one that `Adapter` saved for the same model."""
+    saved, own = json.loads((folder / CONFIG).read_bytes()), backbone_of(lm).peft_config[NAME]
+    if (saved["r"], saved["lora_alpha"]) != (own.r, own.lora_alpha):
+        raise InputError(
+            f"The champion's adapter has lora_rank {saved['r']} and lora_alpha {saved['lora_alpha']:g}, and this run "
+            "goes on with it. Set those, or run once with --set start=model."
+        )
+    weights, tables = load_file(folder / WEIGHTS), changed_tables(lm)
+    for name, weight in lm.named_parameters():
+        layer = name.removesuffix(".weight")
+        if _is_adapter_weight(name):
+            weight.copy_(weights[_saved_name(name)])
+        elif (rows := tables.get(weight)) and (tokens := saved.get("trainable_token_indices", {}).get(layer)):
+            places = [rows.tokens.tolist().index(token) for token in tokens]
+            rows.change[places] = weights[_saved_rows(layer)].to(rows.change) - weight[tokens].float()
 
 
 def switch_off(backbone: nn.Module) -> None:
@@ -123,16 +142,16 @@ class Adapter:
             "inference_mode": True,
         } | ({"target_parameters": sorted(own.target_parameters)} if own.target_parameters else {})
         weights = {
-            PREFIX + name.replace(f".{NAME}.", "."): full_tensor(weight.detach()).cpu()
+            _saved_name(name): full_tensor(weight.detach()).cpu()
             for name, weight in lm.named_parameters()
-            if ".lora_" in name and ".lora_rows." not in name
+            if _is_adapter_weight(name)
         }
         tables = changed_tables(lm)
         for name, table in lm.named_parameters():  # of tied tables, only the embedding is listed, as peft expects
             if rows := tables.get(table):
                 layer = name.removesuffix(".weight")
                 config.setdefault("trainable_token_indices", {})[layer] = rows.tokens.tolist()
-                weights[f"{PREFIX}{layer}.token_adapter.trainable_tokens_delta"] = rows.values(table).cpu()
+                weights[_saved_rows(layer)] = rows.values(table).cpu()
         return cls(config, weights, base)
 
     def save(self, folder: Path) -> None:
@@ -140,6 +159,18 @@ class Adapter:
         (folder / CONFIG).write_text(json.dumps(self.config, indent=1))
         save_file(self.weights, folder / WEIGHTS, {"format": "pt"})
         self.base.save(folder)
+
+
+def _is_adapter_weight(name: str) -> bool:
+    return ".lora_" in name and ".lora_rows." not in name
+
+
+def _saved_name(name: str) -> str:
+    return PREFIX + name.replace(f".{NAME}.", ".")
+
+
+def _saved_rows(layer: str) -> str:
+    return f"{PREFIX}{layer}.token_adapter.trainable_tokens_delta"
 
 
 @torch.no_grad()

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from trimtab.store.artifacts import ORIGIN
 from trimtab.versions import from_json
-
-ORIGIN = "_origin.json"  # the underscore keeps it out of the policy's digest, since it holds paths
 
 
 @dataclass(frozen=True)

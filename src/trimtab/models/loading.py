@@ -45,7 +45,8 @@ def load_to_train(
 ) -> PreTrainedModel:
     """Load a model that `Network.prepare` will get the same settings for. Only what is trained becomes fp32."""
     sharded = sharding.is_wanted(settings)
-    device = CPU if sharded or new_heads else best_device()  # new heads are drawn from the CPU's seeded generator
+    # New heads are drawn from the CPU's seeded generator, and a GPU may have room only for quantized matrices.
+    device = CPU if sharded or new_heads or settings.quantize else best_device()
     if settings.lora_rank:
         return load_frozen(auto_class, source, new_heads, device, **overrides)
     model = _load(auto_class, source, new_heads, device, as_stored=sharded, **overrides)

@@ -16,6 +16,7 @@ from trimtab.models.vocabulary import CHUNK_LOGITS
 LIBRARIES = 0.9e9  # bytes that torch, transformers and MLflow take before any model is loaded
 TRAINED_BYTES = 16  # for each trained parameter: the weight, its gradient and Adam's two moments
 ACTIVATION_OVERHEAD = 1.5  # covers their gradients and the allocator's fragmentation
+NF4_BYTES = 0.516  # for each weight, with its share of the scales
 LOGIT_CHUNKS = 4  # alive at once
 GATHERED_BLOCKS = 3  # under FSDP: the block that runs, the next one, and a gradient
 
@@ -38,6 +39,7 @@ class Size:
     width: int
     vocabulary: int
     key_width: int
+    linear: int = 0  # the parameters of the backbone's linear layers alone, which QLoRA quantizes
 
     @classmethod
     def of(cls, source: str | Path, auto_class: Any = None) -> Self:
@@ -66,6 +68,7 @@ class Size:
             width=width,
             vocabulary=vocabulary,
             key_width=head_width * (getattr(config, "num_key_value_heads", None) or heads),
+            linear=sum(weight.numel() for weight in linear),
         )
 
     @classmethod
@@ -83,7 +86,7 @@ class Memory:
 
     @property
     def shards(self) -> int:
-        return self.hardware.ranks if self.settings.fsdp else 1
+        return self.hardware.ranks if self.settings.fsdp and not self.settings.quantize else 1
 
     @property
     def bytes_per_value(self) -> int:
@@ -91,7 +94,10 @@ class Memory:
 
     def frozen(self) -> float:
         """The weights of a model that is loaded frozen."""
-        return self._weights(self.size.in_half or self.size.matrices * self.hardware.bf16)
+        in_half = self.size.in_half or self.size.matrices * self.hardware.bf16
+        # On a CPU the original matrices stay mapped, but the system can drop them at any time.
+        saved = self.size.linear * ((2 if in_half else 4) - NF4_BYTES) if self.settings.quantize else 0
+        return self._weights(in_half) - saved
 
     def trained(self) -> float:
         """The weights, with the gradients and the optimiser's state of those that are trained."""
@@ -118,6 +124,8 @@ class Memory:
 
     def publishing(self) -> float:
         """Under FSDP, rank 0's shard, the weights that it gathers and their rounded copy. A GPU holds none of them."""
+        if self.settings.quantize and not self.hardware.gpu:  # the adapters are merged into the original matrices
+            return self._weights(self.size.in_half)
         if self.shards == 1 or self.hardware.gpu:
             return 0
         if self.settings.lora_rank:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -40,7 +41,8 @@ class Network(nn.Module):
         super().__init__()
         self.codec, self.bf16 = codec, uses_bf16(precision, best_device())
         self.fixed: list[str] = []  # permanently frozen parameters; copies share them and checkpoints omit them
-        self.adapted = self.sharded = self.dithered = False
+        self.adapted = self.sharded = self.dithered = self.quantized = False
+        self.starts_adapted = False  # whether its adapters began as the champion's, and not as zero
         self.fast_paths = FastPaths()
         # cuDNN's attention makes a new plan for each length, and here almost every pass has another.
         torch.backends.cuda.enable_cudnn_sdp(False)
@@ -97,13 +99,24 @@ class Network(nn.Module):
                 head.requires_grad_(False)
             if unlearned := token_rows.never_learned(self.transformer, self.codec, tokens):
                 token_rows.add(self.transformer, unlearned)
-            self.adapted = True
+            if memory_settings.quantize:
+                from trimtab.models import quantization
+
+                quantization.quantize(self.backbone, best_device())
+            self.adapted, self.quantized = True, bool(memory_settings.quantize)
             self._mark_frozen_as_fixed()
         if memory_settings.gradient_checkpointing:
             # gradient_checkpointing_enable() works only in training mode, which would also turn dropout on.
             for block in sharding.blocks_of(self.backbone):
                 block.forward = partial(_checkpointed_forward, block.forward)
         return self if self.sharded else self.to(best_device())
+
+    def resume_adapter(self, folder: Path) -> Self:
+        from trimtab.models import adapters
+
+        adapters.resume(self.transformer, folder)
+        self.starts_adapted = True
+        return self
 
     def shard(self) -> None:
         """Apply FSDP. Call this after all copies are made, since a sharded model cannot be copied."""
@@ -126,8 +139,8 @@ class Network(nn.Module):
         return deepcopy(self, aliases | {id(each): each for each in shared}).requires_grad_(False)
 
     def freeze(self) -> Self:
-        """Freeze all parameters permanently. LoRA adapters are disabled, which leaves the base model."""
-        if self.adapted:
+        """Freeze all parameters permanently. New adapters are disabled, which leaves the starting model."""
+        if self.adapted and not self.starts_adapted:
             from trimtab.models import adapters
 
             adapters.switch_off(self.backbone)
@@ -139,6 +152,10 @@ class Network(nn.Module):
         """Unshard the weights, merge the LoRA adapters and undo the dither, for saving. Every rank must call this."""
         if self.sharded:
             sharding.unshard(self)
+        if self.quantized:
+            from trimtab.models import quantization
+
+            quantization.restore(self)
         if self.adapted:
             from trimtab.models import adapters
 
@@ -146,7 +163,8 @@ class Network(nn.Module):
             token_rows.merge(self.transformer)
         for matrix in self._trained_matrices() if self.dithered else ():
             matrix.data.copy_(matrix.data.bfloat16())  # the very weights that the last pass computed with
-        self.fixed, self.adapted, self.sharded, self.dithered = [], False, False, False
+        self.fixed = []
+        self.adapted = self.sharded = self.dithered = self.quantized = False
 
     def _trained_matrices(self) -> set[Tensor]:
         """Return the trained weights that autocast rounds."""

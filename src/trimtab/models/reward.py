@@ -1,8 +1,9 @@
 """A reward model: one output on a causal backbone or an encoder."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -69,11 +70,19 @@ class RewardModel(Network):
         return model.prepare(memory_settings, seed)
 
     @staticmethod
-    def load(folder: Path, precision: Precision = "auto") -> "RewardModel":
+    def resume(folder: Path, precision: Precision, seed: int, memory_settings: MemorySettings) -> "RewardModel":
+        """Load a saved reward model to train it further."""
+        model = RewardModel.load(folder, precision, partial(load_to_train, settings=memory_settings))
+        if model.head.bias is not None:
+            model.head.bias.requires_grad_(False)
+        return model.prepare(memory_settings, seed)
+
+    @staticmethod
+    def load(folder: Path, precision: Precision = "auto", load: Callable[..., Any] = load_frozen) -> "RewardModel":
         codec = Codec.restore(folder, from_json((folder / SETTINGS).read_bytes(), folder / SETTINGS))
         if not (folder / SCORE).exists():
-            return _wrap(load_frozen(AutoModelForSequenceClassification, folder), codec, precision)
-        model = LanguageModelWithScore(load_frozen(lm_class(folder), folder), codec, precision)
+            return _wrap(load(AutoModelForSequenceClassification, folder), codec, precision)
+        model = LanguageModelWithScore(load(lm_class(folder), folder), codec, precision)
         with explaining_load_errors(folder / SCORE):
             model.head.load_state_dict(load_file(folder / SCORE))
         return model

@@ -1,7 +1,8 @@
 """A run's models, by role.
 
 original   the config's `model`, with `data.chat_template` and its arguments
-start      what tuning starts from: the model of `sft` if there is one, else the original
+inherited  what the run starts from: the champion with `start: champion`, if there is one, else the original
+start      what tuning starts from: the model of `sft` if there is one, else the inherited one
 reference  the start, frozen, which the KL is measured from
 backbone   what the reward model is built on
 tuned      what the run made
@@ -14,7 +15,7 @@ from pathlib import Path
 from trimtab.config.core import Generation, MemorySettings
 from trimtab.config.data import Data, is_template_text
 from trimtab.config.schema import Config
-from trimtab.data.adapter_folders import is_adapter
+from trimtab.data.adapter_folders import Base, adapters_in, is_adapter, trained_tokens, without_last_adapter
 from trimtab.data.codec import Codec
 from trimtab.data.sources import Sources
 from trimtab.data.tokenizer import load_config, load_tokenizer
@@ -37,17 +38,40 @@ class Models:
     def original(self, weights: bool = True) -> Path:
         return original_model(self.config.model, self.config.data, self.sources, weights)
 
+    @property
+    def champion(self) -> str | None:
+        """The URI of the version that this run goes on from."""
+        return self.sources.start and self.sources.start.champion
+
+    def inherited(self) -> Path:
+        return self.sources.model(self.champion) if self.champion else self.original()
+
     def start(self) -> Path:
-        return self.sources.artifact(self.inputs["sft"]) if "sft" in self.inputs else self.original()
+        return self.sources.artifact(self.inputs["sft"]) if "sft" in self.inputs else self.inherited()
 
     @property
     def name_of_start(self) -> str:
-        return self.inputs["sft"].uri if "sft" in self.inputs else self.config.model
+        return self.inputs["sft"].uri if "sft" in self.inputs else self.champion or self.config.model
+
+    def inherited_adapter(self) -> Path | None:
+        """If the start is the champion's adapter, a new adapter goes on from it, so that they do not pile up."""
+        is_start = self.champion and "sft" not in self.inputs
+        return next(reversed(adapters_in(self.inherited())), None) if is_start else None
+
+    def adapter_base(self) -> Base:
+        """Return what an adapter of this run records of the model beneath it."""
+        adapter = self.inherited_adapter()
+        return Base.read(adapter) if adapter else self.sources.as_base(self.name_of_start)
+
+    def digests_beneath_adapter(self) -> list[str]:
+        if "sft" in self.inputs:
+            return []  # the model of `sft` is whole, and in the store
+        return self.sources.digests_beneath(self.name_of_start)[bool(self.inherited_adapter()) :]
 
     def tuned(self) -> Path:
         """An adapter comes joined with this run's start, since it may be from a run that had that elsewhere."""
         tuned = self.sources.artifact(self.inputs[tuned_by(self.inputs)])
-        return self.sources.with_base(tuned, base=self.start()) if is_adapter(tuned) else tuned
+        return self.sources.with_base(tuned, base=self._beneath_adapter()) if is_adapter(tuned) else tuned
 
     def policy_to_tune(
         self,
@@ -59,9 +83,13 @@ class Models:
         """Load the start, by default to sample as the config says. `tokens` are those of the data."""
         config, data = self.config, self.config.data
         generation, as_chat = generation or config.generation, bool(data.as_chat)
-        return base_policy(
-            self.start(), data.prompt_template, generation, config.precision, memory, config.seed, kind, as_chat, tokens
+        adapter = self.inherited_adapter() if getattr(memory, "publish", None) == "adapter" else None
+        folder = self._beneath_adapter() if adapter else self.start()
+        how = generation, config.precision, memory, config.seed, kind, as_chat
+        policy = base_policy(
+            folder, data.prompt_template, *how, {*tokens, *(trained_tokens(adapter) if adapter else ())}
         )
+        return policy.resume_adapter(adapter) if adapter else policy
 
     def reference(self) -> Policy:
         return self.load_plain(self.start())
@@ -80,6 +108,9 @@ class Models:
     def load_tuned(self, folder: Path) -> Policy:
         """Load a tuned policy or adapter, frozen. It reads prompts as it was tuned to, and samples as this run does."""
         return load_policy(self.sources.with_base(folder), self.config.precision, self.config.generation).freeze()
+
+    def _beneath_adapter(self) -> Path:
+        return without_last_adapter(self.start()) if self.inherited_adapter() else self.start()
 
 
 def original_model(model: str, data: Data, sources: Sources, weights: bool = True) -> Path:

@@ -118,12 +118,35 @@ def token_logprobs(head: Head, states: Tensor, tokens: Tensor, size: int, temper
         pairs = zip(pieces, tokens.split(len(pieces[0])), strict=True)
         return torch.cat([checkpoint(logprobs, *pair, use_reentrant=False) for pair in pairs])
 
+    return _in_chunks(chunk_logprobs, states, tokens, size)
+
+
+def token_divergences(
+    ours: tuple[Head, Tensor], theirs: tuple[Head, Tensor], size: int, temperature: float = 1
+) -> Tensor:
+    """Return KL(ours || theirs) over the first `size` tokens at each state: [tokens]. Theirs gets no gradient."""
+    (head, states), (their_head, their_states) = ours, theirs
+
+    def divergences(logits: Tensor, their_logits: Tensor) -> Tensor:
+        logp, their_logp = ((at_least_fp32(each) / temperature).log_softmax(1) for each in (logits, their_logits))
+        return (logp.exp() * (logp - their_logp)).sum(1)
+
+    def chunk_divergences(states: Tensor, their_states: Tensor) -> Tensor:
+        with torch.no_grad():
+            their_logits = their_head(their_states)
+        pieces = (row_chunks(logits[:, :size], states.device) for logits in (head(states), their_logits))
+        return torch.cat([checkpoint(divergences, *pair, use_reentrant=False) for pair in zip(*pieces, strict=True)])
+
+    return _in_chunks(chunk_divergences, states, their_states, size)
+
+
+def _in_chunks(compute: Callable[[Tensor, Tensor], Tensor], states: Tensor, others: Tensor, size: int) -> Tensor:
     rows = max(1, CHUNK_LOGITS // size)
-    starts = list(range(len(tokens) % rows or rows, len(tokens), rows))  # so that the last chunk is a full one
-    *earlier, last = zip(states.tensor_split(starts), tokens.tensor_split(starts), strict=True)
+    starts = list(range(len(states) % rows or rows, len(states), rows))  # so that the last chunk is a full one
+    *earlier, last = zip(states.tensor_split(starts), others.tensor_split(starts), strict=True)
     # The backward pass recomputes each chunk's logits, except the last's, which it needs first anyway.
-    parts = [checkpoint(chunk_logprobs, *chunk, use_reentrant=False) for chunk in earlier]
-    return torch.cat([*parts, chunk_logprobs(*last)])
+    parts = [checkpoint(compute, *chunk, use_reentrant=False) for chunk in earlier]
+    return torch.cat([*parts, compute(*last)])
 
 
 def draw(probabilities: Tensor, uniform: Tensor) -> Tensor:

@@ -32,6 +32,7 @@ def clean(config: Config, older_than: float | None, delete: bool) -> dict[str, A
         "unused": list(garbage.folders),
         "versions": sorted(expiring),
         "runs": [run.execution.name for run in garbage.runs],
+        "erased": [run.execution.name for run in garbage.outdated],
         "sizes": {place: sizes[place] for place in places},
         "bytes": sum(sizes[place] for place in places),
         "deleted": delete,

@@ -26,6 +26,17 @@ WORD_PROBLEMS = {
     "There are {a} boxes with {b} {things} in each. How many {things} is that?": "*",
     "A factory makes {a} {things} a day. How many does it make in {b} days?": "*",
 }
+TOPICS = """astronomy baking bees bicycles bridges chess climate coffee compost databases democracy dinosaurs
+earthquakes electricity exercise gardening glaciers gravity inflation jazz knitting languages libraries magnets maps
+meditation mountains novels nutrition oceans painting photography poetry pottery recycling rivers robots sailing sleep
+swimming taxes tea trains vaccines volcanoes weather whales woodworking""".split()  # noqa: SIM905
+REQUESTS = (
+    *("Explain {} to a child.", "Tell me a fact about {}.", "Why should I care about {}?", "Write a line about {}."),
+    *("What is a common myth about {}?", "How do I start learning about {}?", "Describe {} in one sentence."),
+    *("Suggest a title for a talk on {}.", "What is the history of {}?", "Ask me a quiz question on {}."),
+    *("What is hard about {}?", "Name three words to do with {}.", "Write a slogan for {}.", "Who studies {}?"),
+    *("What will {} be like in the future?", "Give me one tip about {}."),
+)
 CALCULATOR = {
     "name": "calculator",
     "description": "Do arithmetic.",
@@ -42,7 +53,8 @@ def write_recipe(recipe: str, folder: Path) -> list[str]:
     """Write a recipe's files, and return their names. Nothing is overwritten."""
     starter = files("trimtab").joinpath("starter", recipe)
     contents = {file.name: file.read_text("utf-8") for file in starter.iterdir() if file.is_file()}
-    for name, rows in {"chat": _chat, "verifier": _sums, "agent": _problems}.get(recipe, dict)().items():
+    makers = {"chat": _chat, "verifier": _sums, "agent": _problems, "flywheel": _thumbs, "distill": _requests}
+    for name, rows in makers.get(recipe, dict)().items():
         contents[name] = "".join(json.dumps(row) + "\n" for row in rows)
     if taken := [name for name in contents if (folder / name).exists()]:
         raise InputError(f"{folder / taken[0]} exists already, and is left as it is. Name another folder.")
@@ -58,6 +70,20 @@ def write_recipe(recipe: str, folder: Path) -> list[str]:
 def _sums() -> dict[str, Rows]:
     pairs = product(range(1, 21), repeat=2)
     return {"sums.jsonl": [{"prompt": [_turn("user", f"What is {a} + {b}?")], "result": a + b} for a, b in pairs]}
+
+
+def _thumbs() -> dict[str, Rows]:
+    """Feedback from before the application logged traces, and a suite of other questions."""
+    rng, feedback = random.Random(0), []
+    pairs = rng.sample(list(product(range(1, 41), repeat=2)), 224)
+    for number, (a, b) in enumerate(pairs[:160]):
+        answer = f"{a} + {b} = {a + b}" if number % 2 else "To find the answer, we need to add the two numbers."
+        feedback.append({"prompt": f"What is {a} + {b}?", "completion": answer, "label": bool(number % 2)})
+    return {"feedback.jsonl": feedback, "suite.jsonl": [{"prompt": f"What is {a} + {b}?"} for a, b in pairs[160:]]}
+
+
+def _requests() -> dict[str, Rows]:
+    return {"requests.jsonl": [{"prompt": text.format(topic)} for text in REQUESTS for topic in TOPICS]}
 
 
 def _problems() -> dict[str, Rows]:

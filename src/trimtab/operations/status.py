@@ -65,7 +65,7 @@ def _run(execution: Execution) -> Record:
     outcome = execution.read("outcome")
     if not outcome and execution.was_killed():
         outcome = read_outcome(execution, abandoned=True) | {"ended": None, "report": None}
-    stages, done = list(execution.read("plan").get("stages", ["start"])), execution.results()
+    stages, done = list(execution.read("plan").get("stages") or ["start"]), execution.results()
     stage = execution.read("failure").get("step") or next((name for name in stages if name not in done), stages[-1])
     outcome = outcome or {"status": "RUNNING", "verdict": f"Running {stage}", "reasons": []}
     return {

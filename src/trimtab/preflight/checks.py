@@ -15,14 +15,14 @@ from trimtab.config.scorers import ScorerSpec
 from trimtab.data.codec import Codec
 from trimtab.data.content import Prompt
 from trimtab.data.demonstrations import write_demonstrations
-from trimtab.data.prompts import columns_json
 from trimtab.data.records import Reader
-from trimtab.data.roles import Exchange, Roles
+from trimtab.data.roles import Exchange, Roles, columns_json
 from trimtab.data.sources import Sources
 from trimtab.data.tally import Report
 from trimtab.errors import InputError, TransientError
 from trimtab.evaluation.suites import read_suites
-from trimtab.models.families import check_reward_backbone
+from trimtab.methods.teachers import check_local_teacher
+from trimtab.models.families import check_policy, check_reward_backbone
 from trimtab.models.lineage import Origin
 from trimtab.models.roles import check_new_tokens, original_codec
 from trimtab.rollouts.environment import Environment
@@ -50,6 +50,25 @@ def check_models(config: Config, sources: Sources) -> None:
             _check_corpus_scorer(config, context)
         _check_columns(where, {name for spec in specs.values() for name in spec.needed_columns(context)}, prompts)
     _check_drift_limit(config, sources)
+    check_teacher(config, sources)
+
+
+def check_teacher(config: Config, sources: Sources) -> None:
+    if not (named := config.policy.named_teacher()):
+        return
+    codec, generation = original_codec(config, sources), config.generation
+    if isinstance(named, str):
+        check_policy(folder := sources.model(named, weights=False), named)
+        check_local_teacher(codec, Codec.load(folder), config.data.max_length + generation.max_new_tokens)
+        return
+    if generation.temperature != 1:
+        raise InputError("A server gives a teacher's probabilities at temperature 1. Remove generation.temperature.")
+    try:
+        named.load(_context(config, sources)).check(codec)
+    except TransientError as fault:
+        if not config.platform:
+            raise
+        log.warning("The teacher is not checked, since its server may be in reach only of the cluster. %s", fault)
 
 
 def check_environment(config: Config, sources: Sources) -> list[dict[str, Any]]:
@@ -158,7 +177,8 @@ def _check_columns(where: str, needed: set[str], prompts: Iterable[Prompt]) -> N
 def _check_drift_limit(config: Config, sources: Sources) -> None:
     limits = config.promote.limits if config.promote else {}
     bounds_drift = any(name.removeprefix("evaluate/").startswith("kl_original") for name in limits)
-    if bounds_drift and not (config.data.demonstrations or Origin.read(sources.model(config.model, weights=False))):
+    goes_on = config.data.demonstrations or config.start == "champion"
+    if bounds_drift and not (goes_on or Origin.read(sources.model(config.model, weights=False))):
         raise InputError(
             "promote.limits: this run will not measure kl_original, since it starts from a model that trimtab has not "
             "tuned, and has no demonstrations. Use kl."

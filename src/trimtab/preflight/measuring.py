@@ -3,6 +3,7 @@
 import heapq
 import re
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
@@ -19,7 +20,7 @@ from trimtab.errors import TransientError
 from trimtab.models.families import check_policy, check_reward_backbone, reward_class
 from trimtab.models.loading import load_skeleton
 from trimtab.models.roles import original_codec
-from trimtab.preflight.plan import DataFacts, Facts
+from trimtab.preflight.plan import DataFacts, Facts, plan_data
 from trimtab.rollouts.environment import Environment
 
 SAMPLE = 1024  # rows of each role
@@ -43,12 +44,26 @@ def measure(config: Config, sources: Sources, prompts: Iterable[Exchange] = ()) 
     codec = replace(codec, as_chat=config.data.as_chat is not False)  # the longer reading, if the plan is to choose
     roles = Roles(config.data, sources, Reader.of(config.data, codec.tokenizer))
     rows = {"prompts": prompts} | {role: roles.read(roles.own(role)) for role in config.data.roles}
-    data = {role: facts for role, exchanges in rows.items() if (facts := _measure_role(exchanges, codec))}
+    data = {role: found for role, exchanges in rows.items() if (found := _measure_role(exchanges, codec))}
     is_chat, tool_tokens = bool(codec.tokenizer.chat_template), 0
     if config.environment and is_chat:
         with suppress(TransientError) if config.platform else nullcontext():  # only the cluster may reach a server
             tool_tokens = Environment.of(config.environment, sources).tool_tokens(codec)
-    return Facts(parameters, backbone_parameters, codec.context, is_chat, data, tool_tokens)
+    starts_reward_anew = bool(sources.start and not sources.start.reward)
+    facts = Facts(parameters, backbone_parameters, codec.context, is_chat, data, tool_tokens, starts_reward_anew)
+    planned = plan_data(config, facts).config.data  # it says which rows are held out
+    roles = Roles(planned, sources, Reader.of(planned, codec.tokenizer))
+    return replace(facts, data={role: _with_selection(each, role, roles) for role, each in data.items()})
+
+
+def _with_selection(facts: DataFacts, role: str, roles: Roles) -> DataFacts:
+    ledger, sources = roles.sources.ledger, roles.data.sources_of(role)
+    if not (ledger or any(source.weight != 1 for source in sources)):
+        return facts
+    rows = roles.identified(roles.own(role)) if ledger and ledger.aside else ()
+    aside = Counter(why for each in rows if ledger and (why := ledger.aside.get(each.id)))
+    selection = roles.selection(role)
+    return replace(facts, chosen_rows=selection.rows, new_rows=selection.new, set_aside=dict(aside))
 
 
 def _measure_role(exchanges: Iterable[Exchange], codec: Codec) -> DataFacts | None:

@@ -62,7 +62,9 @@ class Estimator:
                 rows = config.promote.sample_limit if config.promote and stage == "promote" else config.evaluate.samples
                 suites = [self._models(suite.scorer) for suite in config.evaluate.suites.values()]
                 scorers = [self._reward(config), self._models(config.evaluate.judge), self._features(config), *suites]
-                return self._in_turn(config, hardware, rows, scorers, policies=2)
+                row, teachers = self._sample_tokens(config), self._teacher(config)
+                teaching = [sampling_peak(each, config.generation, rows, row, hardware, True) for each in teachers]
+                return max([self._in_turn(config, hardware, rows, scorers, policies=2), *teaching])
         return LIBRARIES
 
     def _tuning(self, config: Config, hardware: Hardware) -> float:
@@ -73,6 +75,7 @@ class Estimator:
             row = self._comparison_tokens(config) if role == "preferences" else self._tokens(config, role)
         judge = self._models(config.evaluate.judge) if config.monitor.is_on else []
         scorers = [*(self._reward(config) if config.has_reward else ()), *self._features(config), *judge]
+        scorers += self._teacher(config)
         size, is_monitored = self._size(config.model), config.monitor.is_on
         peak = policy_peak(size, config.policy, config.generation, row, hardware, scorers, is_monitored)
         adds_reference = is_monitored and config.evaluate.judge and role != "prompts"
@@ -105,6 +108,9 @@ class Estimator:
         return (
             [self._size(config.backbone, scores=True)] if config.trains_reward else self._models(config.reward.scorer)
         )
+
+    def _teacher(self, config: Config) -> list[Size]:
+        return [self._size(teacher)] if isinstance(teacher := config.policy.named_teacher(), str) else []
 
     def _features(self, config: Config) -> list[Size]:
         features = config.policy.named_constraints() | config.policy.named_features()

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from trimtab.config.changing import value_at, with_settings
+from trimtab.config.core import Generation
 from trimtab.config.platform import Platform
 from trimtab.config.schema import Config
 from trimtab.config.sizing import Choice
@@ -90,6 +91,8 @@ def _remedies(config: Config, stage: str) -> Iterator[Settings]:
     yield from ({"generation.batch_size": rows} for rows in (64, 32, 16))
     if section:
         yield from ({f"{section}.fsdp": True}, {f"{section}.lora_rank": 16}, {f"{section}.micro_batch_tokens": 256})
+    if section and not getattr(config, section).fsdp and config.generation.engine == Generation.engine:
+        yield {f"{section}.quantize": "4bit", f"{section}.lora_rank": getattr(config, section).lora_rank or 16}
     yield from ({"generation.batch_size": rows} for rows in (8, 4, 2, 1))
     if section and config.platform and gpus_of(stage, config.platform):
         yield from ({f"{section}.fsdp": True} | more for more in _more_gpus(config.platform, stage))

@@ -19,6 +19,7 @@ from trimtab.stages.catalog import SECTIONS
 FEWEST_NEW_TOKENS, SHORTEST_MAX_LENGTH = 16, 512
 TURN_TOKENS, CONVERSATION_TOKENS = 256, 2048  # the least room that is planned in an environment
 FEW_PROMPTS, MANY_PROMPTS = 1500, 50_000
+FIT_ALIKE = "the gate's referee must fit where the policy does"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ class DataFacts:
     median_response: int
     continuations: int  # plain-text rows whose response goes on with the prompt's sentence
     answers: int  # the other plain-text rows that have a response
+    # Where weights or `start: champion` choose among the rows: those that are trained on, with their copies.
+    chosen_rows: int | None = None
+    new_rows: int = 0
+    set_aside: dict[str, int] = field(default_factory=dict)  # rows, by the reason
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,7 @@ class Facts:
     has_chat_template: bool
     data: dict[str, DataFacts] = field(default_factory=dict)  # by role, in the order of `Data.roles`
     tool_tokens: int = 0  # that an environment adds to each prompt
+    starts_reward_anew: bool = False  # with `start: champion`, whether a reward model needs the old rows too
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:
@@ -77,17 +83,27 @@ class Plan:
 
 def make_plan(config: Config, facts: Facts, stages: Collection[str]) -> Plan:
     """Plan all that changes the result of these stages. `memory_plan.py` adds what only makes them fit."""
-    plan = Plan(config)
-    plan.choose({"data.as_chat": _chat(facts), "generation.max_new_tokens": _new_tokens(config, facts)})
-    plan.choose({"data.max_length": _max_length(plan.config, facts), "data.validation_share": _share(facts)})
+    plan = plan_data(config, facts)
+    if config.trains_referee and config.policy.quantize and not config.reward.fsdp:
+        plan.choose({"reward.quantize": Choice(config.policy.quantize, FIT_ALIKE)})
     if config.trains_referee and (rank := config.policy.lora_rank):
-        plan.choose({"reward.lora_rank": Choice(rank, "the gate's referee must fit where the policy does")})
+        plan.choose({"reward.lora_rank": Choice(rank, FIT_ALIKE)})
     for stage, section in SECTIONS.items():
         if stage in stages:
+            if getattr(plan.config, section).quantize:
+                plan.choose({f"{section}.lora_rank": Choice(16, "quantized weights are frozen, so adapters learn")})
             choices = getattr(plan.config, section).choices(_workload(plan.config, facts, stage))
             plan.choose({f"{section}.{name}": choice for name, choice in choices.items()})
     if "evaluate" in stages:
         plan.choose({"evaluate.samples": _evaluation_samples(config)})
+    return plan
+
+
+def plan_data(config: Config, facts: Facts) -> Plan:
+    """Plan how the data is read and split."""
+    plan = Plan(config)
+    plan.choose({"data.as_chat": _chat(facts), "generation.max_new_tokens": _new_tokens(config, facts)})
+    plan.choose({"data.max_length": _max_length(plan.config, facts), "data.validation_share": _share(facts)})
     return plan
 
 
@@ -145,24 +161,25 @@ def _share(facts: Facts) -> Choice:
 
 
 def _evaluation_samples(config: Config) -> Choice:
-    if config.has_reward or config.evaluate.judge or config.evaluate.suites or config.policy.named_constraints():
+    if config.has_reward or config.evaluate.judge or config.evaluate.suites or config.policy.has_own_aim:
         return Choice(256, "enough to compare the two models' scores")
     return Choice(32, "nothing scores the responses, so a few are enough to read and to measure")
 
 
 def _workload(config: Config, facts: Facts, stage: str) -> Workload:
-    role = config.role_of(stage)
-    if role in facts.data:
-        rows = facts.data[role].rows
+    role, source = config.role_of(stage), facts.source_of_prompts
+    trained_share = 1 if config.data.validation else 1 - config.data.validation_share
+    if data := facts.data.get(role):
+        takes_all = data.chosen_rows is None or (stage == "train-reward" and facts.starts_reward_anew)
+        rows = data.rows * trained_share if takes_all else data.chosen_rows or 0
     elif role == "preferences" and config.label:
-        rows = config.label.comparisons
+        rows = config.label.comparisons * trained_share
     else:
-        rows = facts.source_of_prompts.prompts if facts.source_of_prompts else 1
-    is_split = not config.data.validation
+        rows = min(source.prompts * trained_share, source.chosen_rows or math.inf) if source else 1
     scorers = config.reward.scorer.leaves("").values() if config.reward.scorer else ()
     return Workload(
         parameters=facts.backbone_parameters if stage == "train-reward" else facts.parameters,
-        rows=nearest_power_of_two(rows * (1 - is_split * config.data.validation_share)),
+        rows=nearest_power_of_two(rows),
         reward_is_learned=(config.trains_reward and config.has_reward) or any(each.is_learned for each in scorers),
     )
 

@@ -3,10 +3,10 @@
 from dataclasses import asdict
 from typing import Any
 
-from trimtab.config.locations import dump
 from trimtab.config.schema import Config
 from trimtab.data.sources import Sources
 from trimtab.imports import importing
+from trimtab.preflight.news import account_of_start
 from trimtab.preflight.plan import DataFacts, Facts, make_plan
 from trimtab.stages.catalog import stages_of
 from trimtab.stages.keys import Keys
@@ -29,6 +29,8 @@ def validate(config: Config, sources: Sources, result: dict[str, Any]) -> None:
     facts = facts_of(config, sources)
     plan, estimator = make_plan(config, facts, stages), Estimator(sources, facts)
     checks.check_models(plan.config, sources)
+    if sources.start:
+        result.update(start=account_of_start(config, facts, sources.start))
     if config.environment:
         result.update(tools=checks.check_environment(plan.config, sources))
     result.update(data=checks.check_data(plan.config, sources), stages=stages)
@@ -44,9 +46,8 @@ def facts_of(config: Config, sources: Sources) -> Facts:
     """Measuring takes torch and a pass over the data, so the store keeps the facts for a night with nothing new."""
     if not (store := sources.store):
         return _measured(config, sources)
-    inputs = dump(
-        config, sources.digest, include={"model": True, "data": True, "environment": True, "reward": {"model"}}
-    )
+    hashed = Keys(config, sources).hashed
+    inputs = [*(hashed[name] for name in ("model", "start", "data", "environment")), hashed["reward"]["model"]]
     key = digest([__version__, list(DataFacts.__annotations__), inputs, config.trains_reward])[:32]
     if record := store.read(f"facts/{key}.json"):
         return Facts.from_record(record)

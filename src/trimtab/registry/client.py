@@ -34,7 +34,7 @@ from trimtab.tracking.server import (
     is_absent,
     long_transfer,
 )
-from trimtab.versions import to_json
+from trimtab.versions import from_json, to_json
 
 CHAMPION = "champion"
 MODEL = "model"  # the folder among the run's artifacts
@@ -126,6 +126,15 @@ class Registry:
         if damage := damage_in(folder, version.tags.get(FILES_DIGEST, version.digest)):
             raise _damaged(version, damage)
         return folder
+
+    def read(self, version: Version, name: str) -> dict[str, Any]:
+        """Return one JSON file of the policy, or nothing if it has none of that name."""
+        with explained(self.uri), long_transfer(), tempfile.TemporaryDirectory(prefix="trimtab-") as scratch:
+            files, path = artifacts_at(version.source, self.uri), f"{POLICY}/{name}"
+            if not (listed := [entry.path for entry in files.list_artifacts(POLICY)]):
+                raise _damaged(version, "its files are missing")
+            stored = Path(files.download_artifacts(path, scratch)).read_bytes() if path in listed else None
+        return from_json(stored, f"{name} of {version.uri}") if stored else {}
 
     def verify(self, version: Version) -> None:
         """Fail unless the version's files are all there, and unchanged."""

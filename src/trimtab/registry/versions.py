@@ -12,6 +12,11 @@ DIGEST = "trimtab.policy_digest"  # of the artifact that it was registered from
 FILES_DIGEST = "trimtab.files_digest"  # of its own files, which may have other sampling settings
 BASE_DIGEST = "trimtab.base_digest"  # of each model that it cannot be loaded without, parted by spaces
 SETTINGS = "trimtab.recipe"  # a digest of the settings that made it, whatever the data
+PARENT = "trimtab.parent"  # with `start: champion`, the version that it went on from, or 0
+FOUNDATION = "trimtab.foundation"  # a digest of the original model and its chat template
+REWARD_FOUNDATION = "trimtab.reward_foundation"  # the same for its reward model, with the kind of data
+RELEASE = "trimtab.code_version"  # digests of settings can be compared only within one release
+MADE_WITH = "trimtab.made_with."
 ARTIFACT_URI = "trimtab.uri."
 PREVIOUS = "trimtab.previous_champion"
 ROLLED_BACK = "trimtab.rolled_back_to"
@@ -72,6 +77,11 @@ class Version:
     def previous(self) -> int | None:
         """The champion that it last replaced, or None if trimtab never made it the champion."""
         return _number(self.tags.get(PREVIOUS))
+
+    @property
+    def parent(self) -> int | None:
+        """None unless it was made with `start: champion`."""
+        return _number(self.tags.get(PARENT))
 
     @property
     def rolled_back_to(self) -> int | None:
@@ -143,6 +153,15 @@ def predecessors(champion: Version, versions: list[Version]) -> list[Version]:
     while earlier := unvisited.pop(chain[-1].previous or NO_VERSION, None):
         chain.append(earlier)
     return [version for successor, version in pairwise(chain) if not _stays_rolled_back(version, successor)]
+
+
+def ancestry(number: int, versions: list[Version]) -> list[Version]:
+    """Return a version, the one that it went on from, and so on."""
+    unvisited, line = {version.number: version for version in versions}, []
+    while version := unvisited.pop(number, None):
+        line.append(version)
+        number = version.parent or NO_VERSION
+    return line
 
 
 def _stays_rolled_back(version: Version, successor: Version) -> bool:

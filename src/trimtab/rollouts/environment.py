@@ -8,7 +8,7 @@ import os
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from trimtab.data.codec import Codec
@@ -19,7 +19,6 @@ from trimtab.errors import InputError, TransientError
 from trimtab.forks import ForkedWorker
 from trimtab.redaction import without_credentials, without_secrets
 from trimtab.rollouts.toolbox import Description, Opening, Outcome, Result, Setup, Toolbox, failure, use
-from trimtab.user_code import UserCode
 from trimtab.worker import Fault, TimedOut, Worker
 
 if TYPE_CHECKING:  # the training core runs without pydantic
@@ -47,10 +46,7 @@ class Environment:
 
     @classmethod
     def of(cls, settings: "EnvironmentSettings", sources: "Sources", max_length: int | None = None) -> Self:
-        def located(source: str) -> UserCode:
-            code = sources.code(source, settings.files)
-            return UserCode(source, code.file, tuple(code.helpers))
-
+        located = partial(sources.user_code, declared=settings.files)
         setup = Setup(
             functions=tuple(located(tool) for tool in settings.tools if isinstance(tool, str)),
             mcp=tuple(tool.mcp for tool in settings.tools if not isinstance(tool, str)),

@@ -2,21 +2,25 @@
 
 import logging
 import math
+import time
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from trimtab.config.schema import Config
+from trimtab.data.snapshots import SNAPSHOTS
 from trimtab.errors import TrimtabError
 from trimtab.registry.champion_log import ChampionLog
-from trimtab.registry.client import Registry
+from trimtab.registry.client import MODEL, Registry
 from trimtab.registry.versions import Version
 from trimtab.runtime.execution import Execution
-from trimtab.runtime.usage import PastRun, Usage
+from trimtab.runtime.outcome import REPORT
+from trimtab.runtime.usage import MODELS, PastRun, Usage
 from trimtab.stages.catalog import STAGES, stages_of
 from trimtab.store.artifacts import Store
-from trimtab.tracking.run import delete_run
+from trimtab.tracking.history import HISTORY
+from trimtab.tracking.run import delete_run, delete_texts
 from trimtab.tracking.server import delete_artifacts
 
 log = logging.getLogger(__name__)
@@ -29,6 +33,7 @@ class Garbage:
     folders: dict[str, list[str]]  # each STORE/STAGE/KEY, with the files that it held when it was listed
     versions: list[Version]
     runs: list[PastRun]
+    outdated: list[PastRun]  # they stay, but lose all that quotes their traces
 
 
 def find_garbage(config: Config, days: float = math.inf) -> Garbage:
@@ -42,8 +47,10 @@ def find_garbage(config: Config, days: float = math.inf) -> Garbage:
     unused = {_key(folder) for folder in stored} - usage.needed_keys(days)
     if days == math.inf:
         unused &= {key for run in usage.old_runs for key in run.keys}
+    if any(run.days_over < 0 and not run.plan for run in usage.runs):  # its snapshot comes before its plan
+        unused -= {_key(folder) for folder in stored if folder.split("/")[-2] == SNAPSHOTS}
     folders = {folder: files for folder, files in sorted(stored.items()) if _key(folder) in unused}
-    return Garbage(folders, usage.expiring_versions, usage.expiring_runs)
+    return Garbage(folders, usage.expiring_versions, usage.expiring_runs, _outdated(usage, days))
 
 
 def delete_garbage(config: Config, garbage: Garbage, days: float = math.inf) -> Garbage:
@@ -65,7 +72,7 @@ def delete_garbage(config: Config, garbage: Garbage, days: float = math.inf) -> 
         versions = [version for version in usage.expiring_versions if version.number in numbers]
         if not _mark_expired(config, versions):
             log.info("An old version is becoming the champion again, so nothing was deleted.")
-            return Garbage({}, [], [])
+            return Garbage({}, [], [], [])
         folders = {folder: files for folder, files in garbage.folders.items() if _key(folder) not in needed}
     finally:
         doomed = {uri for files in folders.values() for uri in files}
@@ -84,7 +91,26 @@ def delete_garbage(config: Config, garbage: Garbage, days: float = math.inf) -> 
         run.execution.mark_logged()
         run.execution.erase("begun")
         storage.delete(run.execution.folder)
-    return Garbage(folders, versions, runs)
+    for run in (outdated := _outdated(usage, days)):
+        _erase_quotes(run, config.tracking_uri, spared={key for each in usage.live_runs(days) for key in each.keys})
+    return Garbage(folders, versions, runs, outdated)
+
+
+def _outdated(usage: Usage, days: float) -> list[PastRun]:
+    staying = [run for run in usage.outdated_runs(days) if run not in usage.expiring_runs]
+    return [run for run in staying if not run.execution.read("erased")]
+
+
+def _erase_quotes(run: PastRun, tracking_uri: str, spared: set[str]) -> None:
+    """Delete a run's report and samples. Its models, records and metrics stay."""
+    store = run.execution.store
+    for stage, key in run.keys_of(*MODELS).items():
+        if key not in spared and (artifact := store.find(stage, key)):
+            store.remove_hidden(artifact, HISTORY)
+    store.storage.delete(f"{run.execution.folder}/{REPORT}")
+    if run.in_mlflow:
+        delete_texts(tracking_uri, run.in_mlflow, but=MODEL)
+    run.execution.write("erased", {"time": time.time()})
 
 
 def _mark_expired(config: Config, versions: list[Version]) -> bool:
@@ -106,10 +132,11 @@ def apply_retention(execution: Execution) -> None:
     """Clean up after a run of the whole pipeline. A failure to do so is no failure of the run."""
     try:
         config = execution.config
-        if not config.retention or execution.read("plan").get("stages", {}).keys() != stages_of(config).keys():
+        stages = execution.read("plan").get("stages", {"start": []})  # none, if nothing was new
+        if not config.retention or (stages and stages.keys() != stages_of(config).keys()):
             return
         garbage = find_garbage(config)
-        if garbage.folders or garbage.versions or garbage.runs:
+        if garbage.folders or garbage.versions or garbage.runs or garbage.outdated:
             gone = delete_garbage(config, garbage)
             counts = len(gone.folders), len(gone.versions), len(gone.runs)
             log.info("Retention deleted %d artifacts, the files of %d versions, and %d runs.", *counts)
@@ -120,7 +147,7 @@ def apply_retention(execution: Execution) -> None:
 def _listing(store: Store) -> dict[str, list[str]]:
     """Return the files of each STORE/STAGE/KEY."""
     listing = defaultdict(list)
-    for kind in (*STAGES, "checkpoints"):
+    for kind in (*STAGES, SNAPSHOTS, "checkpoints"):
         for uri in store.storage.files(root := f"{store.root}/{kind}"):
             listing[f"{root}/{uri.removeprefix(root).split('/')[1]}"].append(uri)
     return listing

@@ -17,9 +17,11 @@ MOSTLY_TIED = 0.9
 def has_learned(results: Mapping[str, Record]) -> bool | None:
     """Return whether any stage found the model better than its start. None means that no stage could tell."""
     metrics = [result["metrics"] for result in results.values()]
-    if any(each.get("learned") or each.get("base/lead_low", 0) > 0 for each in metrics):  # the gate samples more
+    gate = results.get("promote", {}).get("metrics", {})
+    lead = "lead_low" if gate.get("start_version") else "base/lead_low"
+    if any(each.get("learned") for each in metrics) or gate.get(lead, 0) > 0:  # the gate samples more
         return True
-    return False if any("learned" in each for each in metrics) else None
+    return False if any("learned" in each for each in metrics) or (lead == "lead_low" and lead in gate) else None
 
 
 def why_nothing(config: Config, results: Mapping[str, Record]) -> list[str]:

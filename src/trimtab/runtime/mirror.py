@@ -5,6 +5,7 @@ from typing import Any
 
 import yaml
 
+from trimtab.data.sources import pin_name
 from trimtab.runtime.execution import Execution, Record
 from trimtab.stages.catalog import STAGES
 from trimtab.store.artifacts import Artifact
@@ -39,8 +40,10 @@ def mirror(execution: Execution, outcome: Record, histories: dict[str, History],
     run = announce(execution)
     with explained(config.tracking_uri):
         for role in config.data.roles:
-            if pin := pins.get(f"data {getattr(config.data, role)}"):
-                run.log_dataset(role, getattr(config.data, role), pin["digest"])
+            for source in config.data.sources_of(role):
+                if pin := pins.get(pin_name(role, source)):
+                    name = f"{role}/{source.name}" if source.name else role
+                    run.log_dataset(name, source.path or f"traces:/{source.traces}", pin["digest"])
         curves: dict[str, list[Record]] = {}
         tables: dict[str, list[Record]] = {}
         for stage, history in histories.items():

@@ -8,6 +8,7 @@ import time
 
 from trimtab.config.platform import Platform
 from trimtab.errors import Stopped
+from trimtab.preflight.news import in_sentences
 from trimtab.redaction import redacted
 from trimtab.runtime import pod_environment
 from trimtab.runtime.execution import Execution, Record
@@ -56,7 +57,7 @@ def read_outcome(execution: Execution, abandoned: bool = False) -> Record:
     failure = Failure(**recorded) if recorded else None
     if abandoned and "promote" in results:  # nobody heard this run, so another one reports its promotion
         results["promote"]["metrics"]["champion_changed"] = False
-    if failure or not (stages and results.keys() >= stages.keys()):
+    if failure or stages is None or not results.keys() >= stages.keys():
         step = failure.step if failure else next((stage for stage in stages or () if stage not in results), "start")
         if abandoned:
             failure = failure or Failure(step, SILENT if execution.is_local else ABANDONED, Stopped.exit_status)
@@ -68,7 +69,10 @@ def read_outcome(execution: Execution, abandoned: bool = False) -> Record:
     outcome["plan"] = execution.choices
     if not failure:
         outcome["reasons"] = [*outcome["reasons"], *why_nothing(execution.config, results)]
-    return outcome | execution.read("advice") | ({} if "promote" in results else look_up_champion(execution))
+    if account := execution.read("plan").get("start"):
+        outcome |= {"start": account, "reasons": [*outcome["reasons"], *in_sentences(account)]}
+    champion = {} if "promote" in results else look_up_champion(execution, tells_news=stages == {} and not abandoned)
+    return outcome | execution.read("advice") | champion
 
 
 def in_words(outcome: Record) -> str:
@@ -93,7 +97,7 @@ def _verdict(results: dict[str, Record], failure: Failure | None, status: str) -
         if evaluate["reasons"]:
             return "Tuned, with an alarm", evaluate["reasons"]
         return "Tuned, but learned nothing" if has_learned(results) is False else "Tuned", []
-    return f"Ran until {list(results)[-1]}", []
+    return f"Ran until {list(results)[-1]}" if results else "Nothing is new", []
 
 
 def argo_failures() -> list[Record]:

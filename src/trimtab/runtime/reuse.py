@@ -105,12 +105,17 @@ def release_unheard_news(execution: Execution) -> None:
                 ChampionLog(_registry(other), execution.store).release_news(run_id)
 
 
-def look_up_champion(execution: Execution) -> Record:
-    """Name the champion for a run that did not get as far as the gate."""
+def look_up_champion(execution: Execution, tells_news: bool) -> Record:
+    """Name the champion for a run without a gate. With `tells_news`, it reports a promotion that nobody has."""
+    if not (run_id := execution.read("mlflow").get("run_id")):
+        return {}
+    registry = _registry(execution)
     try:
-        return {"champion": number_of(_registry(execution).champion())} if execution.read("mlflow") else {}
+        champion = number_of(registry.champion())
+        has_news = tells_news and champion and ChampionLog(registry, execution.store).claim_news(run_id, champion)
     except TrimtabError:
         return {}
+    return {"champion": champion, "champion_changed": bool(has_news)}
 
 
 def describe(result: Record) -> str:

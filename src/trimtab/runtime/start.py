@@ -8,6 +8,7 @@ from dataclasses import asdict
 from trimtab.data.sources import temporary_sources
 from trimtab.errors import InputError, TransientError, TrimtabError
 from trimtab.imports import importing
+from trimtab.preflight.news import account_of_start
 from trimtab.preflight.plan import Facts, Plan, in_lines, make_plan
 from trimtab.preflight.validation import facts_of
 from trimtab.runtime.execution import Execution, Record
@@ -66,6 +67,9 @@ def planned(execution: Execution, until: str = "") -> Record:
         facts = facts_of(config, sources)
         plan = make_plan(config, facts, stages_of(config))
         keys = Keys(plan.config, sources)
+    account = sources.start and account_of_start(config, facts, sources.start)
+    if account and not account["new_rows"] and not execution.begun.get("force"):
+        stages = {}
     drafts: dict[str, Manifest] = {}
     for name, upstream in stages.items():
         inputs = {stage: drafts[stage] for stage in upstream}
@@ -73,7 +77,7 @@ def planned(execution: Execution, until: str = "") -> Record:
             execution.store.force(keys.unforced(STAGES[name], inputs).key, salt=execution.name)
         drafts[name] = keys.manifest(STAGES[name], inputs)
     record = {"pins": sources.pins, "stages": stages, "keys": {name: made.key for name, made in drafts.items()}}
-    record |= {"facts": asdict(facts), "choices": plan.as_json()}
+    record |= {"facts": asdict(facts), "choices": plan.as_json() if stages else {}, "start": account}
     execution.write_plan(record)
     return record
 

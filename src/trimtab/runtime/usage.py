@@ -10,16 +10,17 @@ from typing import Any
 
 from trimtab.config.schema import Config
 from trimtab.errors import InputError
-from trimtab.models.lineage import ORIGIN, tuned_by
+from trimtab.models.lineage import tuned_by
 from trimtab.redaction import redacted
 from trimtab.registry.client import Registry, search_versions
 from trimtab.registry.versions import ARTIFACT_URI, BASE_DIGEST, DIGEST, Version, number_of, predecessors
 from trimtab.runtime.execution import Execution, Record, executions
 from trimtab.stages.catalog import STAGES
-from trimtab.store.artifacts import Artifact
+from trimtab.store.artifacts import ORIGIN, Artifact
 from trimtab.tracking.run import find_run
 
 DAY = 86400
+MODELS = ("sft", "train-reward", "normalize", "tune-policy")  # their artifacts outlast the traces that they learned
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +40,15 @@ class PastRun:
 
     @property
     def keys(self) -> set[str]:
-        return set(self.plan.get("keys", {}).values())
+        return set(self.plan.get("keys", {}).values()) | self.snapshots
+
+    @property
+    def snapshots(self) -> set[str]:
+        pins = [pin for name, pin in self.plan.get("pins", {}).items() if name.startswith("traces ")]
+        return {uri.split("/")[-3] for pin in pins for uri in pin["files"]}
+
+    def keys_of(self, *stages: str) -> dict[str, str]:
+        return {stage: key for stage, key in self.plan.get("keys", {}).items() if stage in stages}
 
     @property
     def policy_key(self) -> str | None:
@@ -108,13 +117,22 @@ class Usage:
 
     def needed_keys(self, days: float) -> set[str]:
         """Return the keys that a kept version uses, or a run that ended less than `days` ago."""
-        runs = [run for run in self.runs if run.days_over < days or run in self.gated_elsewhere]
-        if self.retention:
-            runs += [run for run in self.runs if run.name == self.config.name]
-        runs = [run for run in runs if run not in self.old_runs]
+        runs = self.live_runs(days)
         uris = [uri for version in self.kept_versions for uri in version.tags.values()]
         uris += [uri for run in runs for uri in _pinned(run.plan)]
-        return {key for run in runs for key in run.keys} | set(self._keys_behind(uris))
+        quoting = {key for run in self.outdated_runs(days) for key in run.keys - {*run.keys_of(*MODELS).values()}}
+        return {key for run in runs for key in run.keys} | (set(self._keys_behind(uris)) - quoting)
+
+    def live_runs(self, days: float) -> list[PastRun]:
+        runs = [run for run in self.runs if run.days_over < days or run in self.gated_elsewhere]
+        own = [run for run in self.runs if run.name == self.config.name]
+        runs += own if self.retention else [run for run in own[:1] if run.snapshots]  # the next snapshot builds on its
+        return [run for run in runs if run not in self.old_runs]
+
+    def outdated_runs(self, days: float) -> list[PastRun]:
+        """The runs on traces that no live run reads any more. Some of those may since have been deleted."""
+        current = {key for run in self.live_runs(days) for key in run.snapshots}
+        return [run for run in self.runs if not run.snapshots <= current]
 
     def _wanted(self, own: list[Version]) -> set[int]:
         """Return the versions that `retention` keeps for their own sake."""

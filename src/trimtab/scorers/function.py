@@ -15,7 +15,6 @@ from trimtab.config.scorers import Spec
 from trimtab.errors import InputError
 from trimtab.scorers.base import Completions, Scorer, Scores, quoted
 from trimtab.scorers.calling import Needs, Reference
-from trimtab.user_code import UserCode
 from trimtab.worker import Fault, TimedOut, Worker
 
 if TYPE_CHECKING:
@@ -63,7 +62,7 @@ class FunctionSpec(Spec):
     def _imported(self, context: "Scorers") -> tuple[Worker, Reference, Needs]:
         code = context.sources.code(self.function, self.files)
         worker = _worker_for(code.file, frozenset(code.digests.items()))
-        function = Reference(UserCode(self.function, code.file, tuple(code.helpers)), context.template)
+        function = Reference(context.sources.user_code(self.function, self.files), context.template)
         try:
             return worker, function, worker.call(function.needs, timeout=self.timeout)
         except Fault as fault:

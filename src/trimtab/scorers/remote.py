@@ -80,7 +80,7 @@ class Server:
             raise self._error_for(replies[0])
         self.has_accepted |= any(reply.status < 300 for reply in replies)
         if replies and not self.has_accepted:
-            error = AllRefused(f"{self._account_of(replies[0])} It refused every request. Check the scorer's settings.")
+            error = AllRefused(f"{self.account_of(replies[0])} It refused every request. Check the scorer's settings.")
             error.said = replies[0].text
             raise error
         return replies
@@ -89,13 +89,13 @@ class Server:
         """Count a response whose score could not be read. Warn at the 1st, 10th, 100th and so on."""
         self.unreadable += 1
         if math.log10(self.unreadable).is_integer():
-            account = self._account_of(reply, shown)
+            account = self.account_of(reply, shown)
             log.warning("%s No score can be read from that. Responses left unscored: %d.", account, self.unreadable)
 
     def _error_for(self, reply: Reply) -> TrimtabError:
         if reply.status in TRANSIENT:
             attempts = self.settings.retries + 1
-            return TransientError(f"{self._account_of(reply)} Attempts made: {attempts}. Check the server.")
+            return TransientError(f"{self.account_of(reply)} Attempts made: {attempts}. Check the server.")
         if reply.status < 400:
             remedy = "Redirects are not followed, so give the final URL."
         elif reply.status in (401, 403) and self.key_variable:
@@ -104,7 +104,7 @@ class Server:
             remedy = "It was sent no key. Put one in an environment variable, and name that in the scorer's key_env."
         else:
             remedy = "Check the scorer's URL and settings."
-        return InputError(f"{self._account_of(reply)} {remedy}")
+        return InputError(f"{self.account_of(reply)} {remedy}")
 
     def _headers(self) -> dict[str, str]:
         require_keys(self.settings.key_variables())
@@ -113,7 +113,7 @@ class Server:
             raise InputError(f"{self.key_variable} holds characters that no key has. Set it again.")
         return {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
 
-    def _account_of(self, reply: Reply, shown: object = None) -> str:
+    def account_of(self, reply: Reply, shown: object = None) -> str:
         """A server may echo the key, which must be masked before a cut could split it."""
         said = quoted(redacted(str(reply.text if shown is None else shown)))
         return f"{self.url} {f'answered {reply.status}' if reply.status else 'did not answer'}: {said}."

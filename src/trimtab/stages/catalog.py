@@ -13,12 +13,13 @@ from trimtab.errors import InputError
 
 # The settings that several stages read.
 _CHAT = ("data.chat_template", "data.chat_template_args", "data.as_chat")
-_MODEL = ("model", "precision", "data.prompt_template", *_CHAT)
+_MODEL = ("model", "start", "precision", "data.prompt_template", *_CHAT)
 _SAMPLING = (*_MODEL, "generation", "seed", "environment")
 _SCORING = (*_SAMPLING, "reward.scorer")
 _READING = (
     *("data.prompt_template", "data.columns", "data.prefill", "data.winner_values"),
     *("data.max_length", "data.validation_share", "data.validation", "data.max_dropped_share"),
+    *("start", "data.replay"),
 )
 _OPENINGS = ("data.texts", "data.clean_spacing", "data.opening_words")  # a text's first words serve as its prompt
 
@@ -67,6 +68,7 @@ def _evaluation_metrics(config: Config) -> list[str]:
     of_both += ["reward", "reward_raw", "reward_unscored"] if config.has_reward else []
     of_both += [f"reward/{part}" for part in config.reward.scorer.part_names()] if config.reward.scorer else []
     of_both += ["turns", "tool_calls", "tool_errors"] if config.environment else []
+    of_both += ["teacher_kl"] if config.policy.named_teacher() else []
     of_both += ["judge"] if judge else []
     of_both += ["judge_positive"] if judge and judge.is_log_odds else []
     of_both += [*config.policy.named_constraints(), *(f"suite/{name}" for name in config.evaluate.suites)]
@@ -93,7 +95,7 @@ class Stage:
     parts: Callable[[Config], Mapping[str, Sequence[str]]] = lambda config: {}
     part: Callable[[Config], str | None] = lambda config: "prompts"
     gpus: Literal["none", "one", "all"] = "one"
-    version: int = 5  # raise it when the same inputs would give another result
+    version: int = 7  # raise it when the same inputs would give another result
 
 
 _IN_ORDER = (
@@ -106,7 +108,7 @@ _IN_ORDER = (
             *(*_split_settings(c), *_monitor_settings(c)),
         ),
         is_needed=lambda c: c.data.demonstrations,
-        headline=("loss_base", "loss", "kept_step"),
+        headline=("loss_base", "loss", "kept_step", "new_rows", "replayed_rows"),
         metrics=lambda c: ("loss", "loss_base"),
         gpus="all",
     ),
@@ -126,6 +128,7 @@ _IN_ORDER = (
         reads=lambda c: (
             "data",
             "model",
+            "start",
             "backbone",
             "rewards_in_texts",
             "policy_data",
@@ -145,7 +148,7 @@ _IN_ORDER = (
         "train-reward",
         "Fit a scalar reward model to the comparisons.",
         prefix="reward",
-        reads=lambda c: ("reward_training", "backbone", "precision", "seed", "data.prompt_template", *_CHAT),
+        reads=lambda c: ("reward_training", "backbone", "start", "precision", "seed", "data.prompt_template", *_CHAT),
         upstream=("tokenize", "sft"),
         ignores=lambda c: ("sft",) if c.reward.model else (),
         is_needed=lambda c: c.trains_reward,
@@ -184,11 +187,10 @@ _IN_ORDER = (
         reads=lambda c: ("policy", *_SCORING, *_monitor_settings(c, "evaluate.judge")),
         upstream=("tokenize", "normalize", "cache-rewards", "sft"),
         is_needed=lambda c: c.tunes_policy,
-        headline=("steps", "kept_step", "beta", "accuracy"),
+        headline=("steps", "kept_step", "beta", "accuracy", "new_rows", "replayed_rows"),
         metrics=lambda c: ("accuracy",) if c.policy_data else (),
         part=_part_for_tuning,
         gpus="all",
-        version=6,
     ),
     Stage(
         "evaluate",
@@ -196,7 +198,7 @@ _IN_ORDER = (
         prefix="evaluate",
         reads=lambda c: ("evaluate", "policy", "data", *_SCORING),
         upstream=("tokenize", "normalize", "tune-policy", "sft"),
-        headline=("kl", "win_rate"),
+        headline=("kl", "win_rate", "teacher_kl_base", "teacher_kl"),
         metrics=_evaluation_metrics,
     ),
     Stage(
@@ -242,7 +244,12 @@ def gpus_of(step: str, platform: Platform) -> int:
 
 
 def _check_names(config: Config, needed: Sequence[str]) -> None:
-    """Refuse a config that names a stage or a metric that does not exist."""
+    """Refuse a config that names a stage or a metric that does not exist, or its own champion as its model."""
+    if config.model == f"models:/{config.name}@champion":
+        raise InputError(
+            f"model: {config.model} is this config's own champion, so each night would tune it on the same rows again. "
+            "Set `model` to the original model, and add `start: champion`."
+        )
     steps = ["start", *STAGES, "finish"]
     for name in config.platform.stages if config.platform else ():
         if name not in steps:

@@ -21,6 +21,7 @@ from trimtab.evaluation.health import REMEDY, Health, Readings, faults_in
 from trimtab.evaluation.intervals import Estimate, Resampling
 from trimtab.evaluation.measurement import (
     Columns,
+    by_source,
     closeness,
     comparable,
     estimate_mean,
@@ -33,6 +34,7 @@ from trimtab.evaluation.measurement import (
 from trimtab.evaluation.scores import BASE, WORSE, worst_drops
 from trimtab.evaluation.suites import encoded_for, read_suites, suite_scorer
 from trimtab.methods.base import learner_class
+from trimtab.methods.teachers import kl_to
 from trimtab.models.lineage import Origin, tuned_by
 from trimtab.models.policy import Policy
 from trimtab.models.roles import original_codec
@@ -46,6 +48,7 @@ from trimtab.training.randomness import generator
 log = logging.getLogger(__name__)
 
 VARIANT_SCORES = ("reward", "reward_raw", "judge", "judge_positive")
+SOURCE_SCORES = ("reward_raw", "judge", "teacher_kl")
 
 
 class Answers(NamedTuple):
@@ -72,6 +75,7 @@ def run(job: Job) -> Results:
 
     scored = source.score(base.main, tuned.main, *tuned.variants.values())
     before, after, *variants = (_columns_of(job, rollouts) for rollouts in scored)
+    teachers = _consult_teacher(job, source, (base.main, before), (tuned.main, after))
     _keep_samples(job, base.main, tuned.main, before, after)
 
     resampling = Resampling(prompts)
@@ -85,8 +89,10 @@ def run(job: Job) -> Results:
     figures |= _score_suites(job, base.suites, tuned.suites)
 
     results: Results = {key: value for name, each in figures.items() for key, value in each.as_metrics(name).items()}
+    results |= teachers | _by_source(prompts, before, after)
     results |= {f"{name}_target": spec.wanted for name, spec in config.policy.named_constraints().items()}
-    if (gains := _gains(job, before, after)) is not None:
+    # These gains are over the original model. Only the gate can tell a gain over the champion.
+    if not job.models.champion and (gains := _gains(job, before, after)) is not None:
         moved = max(results["kl"], results.get("kl_original", 0) if "sft" in job.inputs else 0)
         results |= improvement(gains, prompts, moved)
     for (name, rollouts), columns in zip(tuned.variants.items(), variants, strict=True):
@@ -122,9 +128,8 @@ def _ask_both(job: Job, source: RolloutSource, health: Health) -> tuple[Answers,
     prompts, suites = health.prompts, read_suites(job.whole_config, job.sources)
 
     def answer_suite(policy: Policy, name: str) -> Rollouts:
-        drawn = draw_prompts(suites[name], max(len(suites[name]), config.evaluate.samples), seed)
-        rng = generator("answer", (seed, name))
-        return source.sample(policy, encoded_for(policy, drawn, max_length), rng)
+        drawn = encoded_for(policy, _drawn(job, suites[name]), max_length)
+        return source.sample(policy, drawn, generator("answer", (seed, name)))
 
     def ask_tuned(policy: Policy) -> Answers:
         main, variants = source.sample(policy, prompts, generator("evaluate", seed)).reread(policy), {}
@@ -141,15 +146,18 @@ def _ask_both(job: Job, source: RolloutSource, health: Health) -> tuple[Answers,
     base = Answers(main, health.readings(policy, main), {name: answer_suite(policy, name) for name in suites}, {})
     against_base, vocabulary = tuned.main.with_reference(policy), policy.vocabulary
     del policy
-    starts_from_sft = {"sft", "tune-policy"} <= job.inputs.keys()
-    tuned = tuned._replace(main=tuned.main.with_reference(job.models.reference()) if starts_from_sft else against_base)
+    start = job.models.start if "tune-policy" in job.inputs else job.models.inherited
+    if job.models.champion or {"sft", "tune-policy"} <= job.inputs.keys():
+        tuned = tuned._replace(main=tuned.main.with_reference(job.models.load_plain(start())))
+    else:
+        tuned = tuned._replace(main=against_base)
     return tuned, base, _original_logp(job, tuned.main, against_base.reference_logp, vocabulary)
 
 
 def _original_logp(job: Job, tuned: Rollouts, base_logp: Tensor, vocabulary: int) -> Tensor | None:
     """For a model that was tuned from a tuned model, read its responses with the first model of that line."""
     if not (parent := Origin.read(job.sources.model(job.config.model))):
-        return base_logp if "sft" in job.inputs else None
+        return base_logp if "sft" in job.inputs or job.sources.start else None
     model = parent.original["model"]
     try:
         folder = replace(job.sources, pins={f"model {model}": parent.original["pin"]}).model(model)
@@ -165,6 +173,41 @@ def _original_logp(job: Job, tuned: Rollouts, base_logp: Tensor, vocabulary: int
 def _columns_of(job: Job, rollouts: Rollouts) -> Columns:
     columns, judge = measurements(rollouts), job.config.evaluate.judge
     return columns | ({"judge_positive": above(columns["judge"], 0)} if judge and judge.is_log_odds else {})
+
+
+def _by_source(prompts: Sequence[Prompt], before: Columns, after: Columns) -> Results:
+    results: Results = {}
+    for source, rows in by_source([prompt.source for prompt in prompts]).items():
+        for suffix, columns in (("_base", before), ("", after)):
+            own = measured({name: columns[name][rows] for name in SOURCE_SCORES if name in columns})
+            results |= {f"{source}/{name}{suffix}": values.nanmean().item() for name, values in own.items()}
+        results[f"{source}/samples"] = len(rows)
+    return results
+
+
+def _consult_teacher(job: Job, source: RolloutSource, *models: tuple[Rollouts, Columns]) -> Results:
+    """Add `teacher_kl` to each model's columns, and return the teacher's own results on the same prompts."""
+    config = job.config
+    if not config.policy.named_teacher():
+        return {}
+    teacher, rng = job.teacher(), generator("evaluate teacher", config.seed)
+    for rollouts, columns in models:  # over the mean length, so that the mean is in nats a token
+        columns["teacher_kl"] = kl_to(teacher, rollouts) / columns["length"].mean()
+    if not (main := teacher.sample(source, models[0][0].prompts, rng)):
+        return {}
+    suites = read_suites(job.whole_config, job.sources)
+    answers = {name: teacher.sample(source, _drawn(job, prompts), rng) for name, prompts in suites.items()}
+    del teacher
+    columns = _columns_of(job, source.score(main)[0])
+    for name, own in answers.items():
+        scoring = RolloutSource(config.generation, suite_scorer(config, job.scorers, name))
+        columns |= {f"suite/{name}": scoring.score(own)[0].scores["score"]} if own else {}
+    job.emit(FreshSamples(0, sample_table(main), table="teacher"))
+    return {f"teacher/{name}": values.nanmean().item() for name, values in measured(columns).items() if name != "kl"}
+
+
+def _drawn(job: Job, suite: Sequence[Prompt]) -> list[Prompt]:
+    return draw_prompts(suite, max(len(suite), job.config.evaluate.samples), job.config.seed)
 
 
 def _score_suites(job: Job, base: Mapping[str, Rollouts], tuned: Mapping[str, Rollouts]) -> dict[str, Estimate]:
@@ -188,6 +231,8 @@ def _gains(job: Job, before: Columns, after: Columns) -> Tensor | None:
         targets = torch.tensor([spec.wanted for spec in constraints.values()], dtype=torch.float64)
         ours, theirs = (torch.stack([each[name] for name in constraints], 1) for each in (after, before))
         return closeness(ours, targets) - closeness(theirs, targets)
+    if "teacher_kl" in after:
+        return before["teacher_kl"] - after["teacher_kl"]
     name = next((name for name in ("reward", "judge") if name in after), None)
     return torch.sub(*comparable(after[name], before[name])) if name else None
 

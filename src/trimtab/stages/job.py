@@ -11,7 +11,8 @@ from trimtab.data.records import Reader
 from trimtab.data.roles import Roles
 from trimtab.data.sources import Sources
 from trimtab.data.token_tables import Prompts
-from trimtab.models.lineage import ORIGIN, Origin
+from trimtab.methods.teachers import Teacher, load_teacher
+from trimtab.models.lineage import Origin
 from trimtab.models.roles import Models, original_codec
 from trimtab.rollouts.environment import Environment
 from trimtab.rollouts.source import Loaders
@@ -19,7 +20,7 @@ from trimtab.scorers.base import Scorer
 from trimtab.scorers.loading import Scorers
 from trimtab.stages.catalog import by_full_name
 from trimtab.stages.keys import Keys, View
-from trimtab.store.artifacts import Artifact, Store
+from trimtab.store.artifacts import ORIGIN, Artifact, Store
 from trimtab.tracking.events import Subscriber
 from trimtab.tracking.run import Run
 from trimtab.training.checkpoints import Checkpoints
@@ -50,7 +51,9 @@ class Job:
 
     def record_origin(self, trained_prompts: Iterable[int], target: dict[str, Any] | None = None) -> None:
         model = self.config.model
-        parent = Origin.read(self.input("sft") if "sft" in self.inputs else self.sources.model(model))
+        parent = Origin.read(
+            self.input("sft") if "sft" in self.inputs else self.sources.model(self.models.champion or model)
+        )
         itself = {"model": model, "pin": asdict(self.sources.pin("model", model))}
         origin = Origin(
             base=self.models.name_of_start,
@@ -61,6 +64,17 @@ class Job:
             scorers=self.scorers.record(),
         )
         self.write(ORIGIN, vars(origin))
+
+    def row_counts(self, role: str | None) -> Results:
+        """Return how many of a role's rows are new to the champion, and how many old ones are replayed."""
+        if not (self.sources.start and role in self.whole_config.data.roles):
+            return {}
+        selection = self.roles.selection(str(role))
+        return {"new_rows": selection.new, "replayed_rows": selection.replayed}
+
+    def teacher(self) -> Teacher:
+        """It is loaded each time, so that it is in memory no longer than it is needed."""
+        return load_teacher(self.whole_config, self.models, self.scorers)
 
     @cached_property
     def models(self) -> Models:

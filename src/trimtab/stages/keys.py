@@ -8,6 +8,7 @@ from trimtab.config.schema import Config
 from trimtab.data.sources import Sources
 from trimtab.redaction import without_login
 from trimtab.stages.catalog import Stage
+from trimtab.stages.champion_start import pin_start
 from trimtab.store.artifacts import Manifest
 from trimtab.store.hashing import digest
 
@@ -22,6 +23,12 @@ class Keys:
     def __init__(self, config: Config, sources: Sources) -> None:
         self.config, self.sources = config, sources
         self.hashed = dump(config, sources.digest, for_key=True, exclude={"platform": True, **MEMORY_ONLY})
+        self.hashed["start"] = pin_start(config, sources, self.hashed)
+        data = self.hashed["data"]
+        for role, source in config.data.traced():
+            name = role if source in config.data.sources_of(role) else "validation"
+            is_own = source.traces == config.name  # that experiment is made by the first run
+            data[name] = [data[name], sources.pin_traces(role, source, may_be_absent=is_own).digest]
 
     def manifest(self, stage: Stage, upstream: Mapping[str, Manifest]) -> Manifest:
         """Return the start of the manifest that the stage would write."""

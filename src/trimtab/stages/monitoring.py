@@ -9,7 +9,7 @@ from trimtab.data.examples import good_examples
 from trimtab.data.split import is_for_gate
 from trimtab.data.token_tables import Split
 from trimtab.evaluation.health import Health
-from trimtab.evaluation.measurement import improvement
+from trimtab.evaluation.measurement import by_source, improvement
 from trimtab.evaluation.monitor import MonitoredLearner
 from trimtab.models.policy import Policy
 from trimtab.rollouts.source import RolloutSource, draw_prompts
@@ -63,5 +63,9 @@ def _held_out_results(learner: Learner[Any], rows: Split) -> Results:
     gains, keys = learner.held_out_gains(), rows.validation.column("prompt_id")
     assert gains
     results = improvement(gains.rows, keys, gains.moved, rows.held_out)
+    for name, own in by_source(rows.validation.column("source")).items():
+        results |= {
+            f"{name}/{key}": value for key, value in (learner.held_out_metrics(own) | {"rows": len(own)}).items()
+        }
     not_the_gates = [row for row, key in enumerate(keys) if not is_for_gate(key)]
     return results | ({"sweep_score": gains.scores[not_the_gates].mean().item()} if not_the_gates else {})

@@ -7,12 +7,14 @@ from dataclasses import replace
 from trimtab.data.token_tables import Split
 from trimtab.distributed import ranks
 from trimtab.evaluation.diagnostics import diagnose
+from trimtab.evaluation.measurement import by_source
 from trimtab.methods.feedback_modelling import FeedbackModelling
 from trimtab.methods.reward_modelling import Comparison, RewardModelling
 from trimtab.models.reward import RewardModel
 from trimtab.models.roles import backbone_model
 from trimtab.stages.job import Job, Results
 from trimtab.stages.tokenize import REFEREE
+from trimtab.store.artifacts import Artifact
 from trimtab.tracking.events import FreshSamples
 from trimtab.training.loop import train
 
@@ -22,10 +24,7 @@ log = logging.getLogger(__name__)
 def run(job: Job) -> Results:
     config, whole, tokens = job.config, job.whole_config, job.input("tokenize")
     rows = Split.read(tokens / REFEREE if whole.trains_referee else tokens)
-    backbone = job.input("sft") if "sft" in job.inputs else backbone_model(whole, job.sources)
-    data, settings = config.data, config.reward_training
-    model = RewardModel.new(backbone, data.prompt_template, config.precision, config.seed, settings, bool(data.as_chat))
-    model.codec = replace(model.codec, closes_texts=whole.trains_referee)
+    settings, model = config.reward_training, _model_to_train(job)
     method = (FeedbackModelling if whole.data.feedback else RewardModelling)(
         model, rows.train.map(Comparison), settings
     )
@@ -35,6 +34,10 @@ def run(job: Job) -> Results:
     seconds = time.monotonic() - started
 
     metrics, calibration = diagnose(model, rows.validation.map(Comparison), rows.validation.column("prompt_id"))
+    for name, own in by_source(rows.validation.column("source")).items():
+        part = rows.validation.take(own)
+        found = diagnose(model, part.map(Comparison), part.column("prompt_id")).metrics
+        metrics |= {f"{name}/{key}": found[key] for key in ("accuracy", "validation_rows") if key in found}
     model.make_plain()
     if ranks.is_rank_zero():
         model.save(job.folder)
@@ -51,3 +54,17 @@ def run(job: Job) -> Results:
         "steps": method.steps,
         "resumed_from": resumed_from,
     }
+
+
+def _model_to_train(job: Job) -> RewardModel:
+    config, whole, start = job.config, job.whole_config, job.sources.start
+    data, settings, as_chat = config.data, config.reward_training, bool(config.data.as_chat)
+    if start and start.reward:
+        earlier = job.sources.artifact(Artifact.open(start.reward))
+        model = RewardModel.resume(earlier, config.precision, config.seed, settings)
+    else:
+        backbone = job.input("sft") if "sft" in job.inputs else backbone_model(whole, job.sources)
+        model = RewardModel.new(backbone, data.prompt_template, config.precision, config.seed, settings, as_chat)
+    closes_texts = whole.trains_referee
+    model.codec = replace(model.codec, template=data.prompt_template, as_chat=as_chat, closes_texts=closes_texts)
+    return model

@@ -31,7 +31,8 @@ def run(job: Job) -> Results:
     _publish(job, policy)
     if ranks.is_rank_zero():
         job.record_origin(_conversations(job, task, rows, not has_own_prompts), _target(job, learner))
-    return results
+    data = job.whole_config.data
+    return results | job.row_counts(job.whole_config.policy_data or data.role_of_prompts)
 
 
 def _publish(job: Job, policy: Policy) -> None:
@@ -40,7 +41,7 @@ def _publish(job: Job, policy: Policy) -> None:
     if job.config.policy.publish == "adapter":
         from trimtab.models.adapters import Adapter
 
-        adapter = Adapter.of(policy.lm, job.sources.as_base(job.models.name_of_start))
+        adapter = Adapter.of(policy.lm, job.models.adapter_base())
     else:
         policy.make_plain()
     if ranks.is_rank_zero():
@@ -57,6 +58,8 @@ def _task(job: Job, policy: Policy, rows: Split | None) -> Task:
         task = replace(task, rows=texts.divided(checked.__contains__)[1] or texts)
     elif rows:
         task = replace(task, rows=rows.train, held_out_rows=rows.validation, check_rows=rows.check)
+    if settings.named_teacher():
+        task = replace(task, teacher=job.teacher())
     features = [job.scorers.feature(name, spec) for name, spec in settings.named_features().items()]
     return replace(task, constraints=job.scorers.constraints(settings.named_constraints()), features=features)
 

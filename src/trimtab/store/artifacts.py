@@ -20,6 +20,7 @@ from trimtab.versions import from_json, to_json
 log = logging.getLogger(__name__)
 
 OWN_MANIFEST = ".manifest.json"  # hidden, so that `datasets` and pyarrow pass over it
+ORIGIN = "_origin.json"  # a policy's provenance; the underscore keeps it out of the digest, since it holds paths
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,14 @@ class Store:
                     self.storage.delete(artifact.uri)
                 return winner
         return artifact
+
+    def remove_hidden(self, artifact: Artifact, name: str) -> None:
+        """Delete a file that is no part of the artifact's digest. The manifests go first, so it stays whole."""
+        made = artifact.manifest
+        made.files.pop(name, None)
+        for uri in (self._record(made.stage, made.key), f"{artifact.uri}/{OWN_MANIFEST}"):
+            self.storage.write(uri, to_json(asdict(made)))
+        self.storage.delete(f"{artifact.uri}/{name}")
 
     def forget(self, stage: str, key: str) -> None:
         self.storage.delete(self._record(stage, key))

@@ -11,3 +11,8 @@ def digest(value: Any) -> str:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def short_id(value: Any) -> int:
+    """63 bits. Stored ledgers hold these, so they must never change."""
+    return int(digest(value)[:16], 16) >> 1

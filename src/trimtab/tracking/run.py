@@ -20,6 +20,7 @@ from trimtab.tracking.server import (
 )
 
 EXECUTION_TAG = "trimtab.execution"
+RUN_TAG = "trimtab.run"  # on the traces that show its samples
 _TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}  # else the UI opens on traces, not runs
 _PROBE = ".probe"
 LONGEST_VALUE = 5000  # of a parameter or a tag
@@ -96,7 +97,8 @@ class Run:
     def log_dataset(self, role: str, source: str, digest: str) -> None:
         from mlflow.entities import Dataset, DatasetInput, InputTag
 
-        kind = "s3" if source.startswith("s3://") else "local" if source.startswith("/") else "hugging_face"
+        kinds = {"s3://": "s3", "/": "local", "traces:/": "traces", "": "hugging_face"}
+        kind = next(kind for start, kind in kinds.items() if source.startswith(start))
         dataset = Dataset(role, digest[:32], kind, json.dumps({"uri": source}))
         context = "evaluation" if role == "validation" else "training"
         tags = [InputTag("mlflow.data.context", context), InputTag("sha256", digest)]
@@ -168,7 +170,26 @@ def find_run(uri: str, experiment: str, execution: str) -> Any | None:
 
 def delete_run(uri: str, run: Any) -> None:
     """Delete the run's files, and mark it as deleted. Only `mlflow gc` can drop its rows from the database."""
-    delete_artifacts(run.artifact_uri, uri)
+    delete_texts(uri, run)
     if run.lifecycle_stage == "active":
         with explained(uri):
             connect(uri).delete_run(run.run_id)
+
+
+def datasets_of(uri: str, run_id: str) -> dict[str, str]:
+    """Return the digest of each source that a run read, by its name."""
+    with explained(uri):
+        inputs = connect(uri).get_run(run_id).inputs.dataset_inputs
+    return {each.dataset.name: tag.value for each in inputs for tag in each.tags if tag.key == "sha256"}
+
+
+def delete_texts(uri: str, run: Any, but: str | None = None) -> None:
+    """Delete all of a run that can quote its data: its sample traces, and its files `but` one folder."""
+    with explained(uri):
+        client, condition = connect(uri), f"tags.`{RUN_TAG}` = '{run.run_id}'"
+        traces = client.search_traces(locations=[run.experiment_id], filter_string=condition, include_spans=False)
+        if traces:
+            client.delete_traces(run.experiment_id, trace_ids=[trace.info.trace_id for trace in traces])
+        paths = [entry.path for entry in client.list_artifacts(run.run_id) if entry.path != but] if but else [None]
+    for path in paths:
+        delete_artifacts(run.artifact_uri, uri, path)

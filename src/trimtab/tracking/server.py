@@ -63,7 +63,7 @@ def artifacts_at(location: str, uri: str) -> Any:
     return get_artifact_repository(location, tracking_uri=uri)
 
 
-def delete_artifacts(location: str, uri: str) -> None:
+def delete_artifacts(location: str, uri: str, path: str | None = None) -> None:
     """A copy of a SQLite database still names the original's folder, whose files are not the copy's to delete."""
     database, folder = database_file(uri), Path(unquote(location.removeprefix("file://")))
     roots = [parent.resolve() for parent in folder.parents if parent.name == ARTIFACTS and folder.is_absolute()]
@@ -71,7 +71,7 @@ def delete_artifacts(location: str, uri: str) -> None:
         log.warning("%s lies beside another database than %s, so it was not deleted.", folder, database)
         return
     with explained(uri), long_transfer():
-        artifacts_at(location, uri).delete_artifacts()
+        artifacts_at(location, uri).delete_artifacts(path)
 
 
 @contextmanager
@@ -93,6 +93,17 @@ def server_lists(uri: str, run_id: str) -> list[str]:
     endpoint = "/api/2.0/mlflow/artifacts/list"
     answer = http_request_safe(get_default_host_creds(uri), endpoint, "GET", params={"run_id": run_id})
     return [file["path"] for file in answer.json().get("files", [])]
+
+
+def server_version(uri: str) -> str:
+    """A database that is opened directly is served by this process's own MLflow."""
+    if not uri.startswith(("http://", "https://")):
+        return import_mlflow().__version__
+    from mlflow.utils.credentials import get_default_host_creds
+    from mlflow.utils.rest_utils import http_request
+
+    answer = http_request(get_default_host_creds(uri), "/version", "GET")
+    return answer.text.strip() if answer.ok and answer.text[:1].isdigit() else "0"
 
 
 def database_file(uri: str) -> Path | None:

@@ -4,11 +4,10 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from trimtab.tracking.run import Run
+from trimtab.tracking.run import RUN_TAG, Run
 
 SHOWN = 8
 URI_VARIABLE = "MLFLOW_TRACKING_URI"
-RUN_TAG = "trimtab.run"
 
 
 def log_conversations(run: Run, samples: Sequence[dict[str, Any]]) -> None:

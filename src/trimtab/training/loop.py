@@ -96,6 +96,10 @@ class Learner(nn.Module, Generic[B]):
         """Do any work that follows the last step, and return metrics for the stage."""
         return {}
 
+    def held_out_metrics(self, rows: Sequence[int]) -> dict[str, float]:
+        """After `finish`, return its metrics for some of the held-out rows alone."""
+        return {}
+
     def held_out_gains(self) -> Gains | None:
         """After `finish`, return how the model has improved on held-out rows, if it learns from rows."""
         return None

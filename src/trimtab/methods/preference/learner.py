@@ -117,6 +117,10 @@ class PreferenceLearner(PolicyLearner[Any]):
         self.held_out_ratios = self.read(self.held_out) - self.held_out_reference_logp
         return {"accuracy": self.accuracy(self.held_out_ratios, self.held_out).mean().item()}
 
+    def held_out_metrics(self, rows: Sequence[int]) -> dict[str, float]:
+        own = [self.held_out[row] for row in rows]
+        return {"accuracy": self.accuracy(self.held_out_ratios[list(rows)], own).mean().item()}
+
     def held_out_gains(self) -> Gains:
         """The starting model's log-ratios are all 0, so its accuracy is that of chance."""
         ratios = self.held_out_ratios
