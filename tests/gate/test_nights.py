@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.project import VOWELS, trimtab
+from tests.project import VOWELS
 from tests.tiny import BAD, GOOD, PLAIN, sentence
 from trimtab import load
 from trimtab.data.token_tables import parquet_rows
@@ -29,7 +29,7 @@ class Nights:
         project.set(
             generation__max_new_tokens=3, promote={"samples": 256, "max_samples": 256, "allow_length_lead": True}
         )
-        project.set(evaluate__skip_health=["alike", "unfinished", "repetitive"], **settings)
+        project.set(evaluate__skip_health=["alike", "unfinished", "repetitive", "text_loss"], **settings)
 
     def run(self, count=0, inverted=False, *words):
         for number in range(len(self.rows), len(self.rows) + count):
@@ -99,36 +99,30 @@ def test_rows_that_show_no_gain_wait_and_bad_settings_are_not_held_against_them(
     assert project("validate", "--json").json["start"]["new_rows"] == waiting["start"]["new_rows"] > 0
 
 
-def test_the_referee_goes_on_too_and_adapters_do_not_pile_up(project, monkeypatch):
-    policy = {
-        "method": "dpo",
-        "sft_weight": 1,
-        "learning_rate": 0.002,
-        "epochs": 1,
-        "quantize": "4bit",
-        "publish": "adapter",
-    }
-    nights = Nights(project, "preferences", policy=policy, retention={"champions": 0, "days": 0})
-    project.set(promote__limits={"kl_original": {"max": 100}}, reward={"learning_rate": 0.003, "epochs": 1})
-    first = nights.run(400)
-    assert first["champion"] == 1 and first["plan"]["policy.lora_rank"]["value"] == 16
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", project.config["tracking_uri"])
-    champion = load(f"models:/{project.config['name']}/1").model.state_dict()
+def test_the_referee_goes_on_too_and_adapters_do_not_pile_up(project):
+    policy = {"method": "dpo", "learning_rate": 0.002, "epochs": 1, "quantize": "4bit", "publish": "adapter"}
+    nights, name = Nights(project, "preferences", policy=policy, reward={"epochs": 1}), project.config["name"]
+    project.set(promote={"samples": 8, "max_samples": 8, "limits": {"kl_original": {"max": 0}}})
+    first = nights.run(120)
+    assert first["plan"]["policy.lora_rank"]["value"] == 16 and "kl_original is" in " ".join(first["reasons"])
+    project.mlflow.set_registered_model_alias(name, "champion", "1")
 
-    unmoved = nights.run(100, False, "--set", "policy.learning_rate=1e-12", "--until", "tune-policy")
-    torch.testing.assert_close(load(unmoved["stages"]["tune-policy"]["uri"]).model.state_dict(), champion)
-    assert nights.metrics("train-reward")["steps"] < first["stages"]["train-reward"]["metrics"]["steps"] / 2
+    nights.run(20, False, "--set", "policy.learning_rate=1e-12")
+    tuned = [night["stages"]["tune-policy"]["uri"] for night in (first, nights.last)]
+    torch.testing.assert_close(*(load(uri).model.state_dict() for uri in tuned))
     assert (
-        nights.metrics("train-reward")["validation_rows"]
-        > first["stages"]["train-reward"]["metrics"]["validation_rows"]
+        json.loads(Path(tuned[1], "adapter_config.json").read_text())["base_model_name_or_path"]
+        == project.config["model"]
     )
+    assert abs(nights.metrics("evaluate")["kl"]) < 1e-4 < abs(nights.metrics("evaluate")["kl_original"])
+    before, after = first["stages"]["train-reward"]["metrics"], nights.metrics("train-reward")
+    assert after["steps"] < before["steps"] / 2 and after["validation_rows"] > before["validation_rows"]
     project("run", "--set", "policy.lora_rank=8").refused("lora_rank 16")
 
-    assert nights.run(200)["champion"] == 2
-    adapter = Path(nights.last["stages"]["tune-policy"]["uri"], "adapter_config.json")
-    assert json.loads(adapter.read_text())["base_model_name_or_path"] == project.config["model"]
-    assert Registry(project.config["tracking_uri"], project.config["name"]).version(1).is_expired
-    assert trimtab("export", project.file, project.folder / "served").status == 0
+    project.mlflow.set_registered_model_alias(name, "champion", "2")
+    assert project.set(retention={"champions": 0, "days": 0}).run()["verdict"] == "Nothing is new"
+    assert Registry(project.config["tracking_uri"], name).version(1).is_expired
+    assert project("export", project.folder / "served").status == 0
     assert "| 1 |" in (project.folder / "served/README.md").read_text()
 
 

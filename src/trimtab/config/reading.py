@@ -2,7 +2,8 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,7 @@ def checked(kind: Any, values: Any, where: object, base: Path | None = None) -> 
     try:
         return adapter.validate_python(values, context=base)
     except ValidationError as error:
-        schema = adapter.json_schema()
+        schema = cache(adapter.json_schema)  # it takes long to make, and only an unknown key needs it
         faults = [_explain(fault, schema) for fault in error.errors()[:FAULTS_SHOWN]]
         raise InputError("\n".join(f"{where}: {fault}" for fault in faults)) from None
     except (OSError, RuntimeError) as error:  # a name that is too long, a loop of links, or ~ with no such user
@@ -151,11 +152,11 @@ def assign(values: dict[str, Any], path: str, value: Any) -> None:
     values[key] = value
 
 
-def _explain(fault: ErrorDetails, schema: dict[str, Any]) -> str:
+def _explain(fault: ErrorDetails, schema: Callable[[], dict[str, Any]]) -> str:
     place = [str(part) for part in fault["loc"] if str(part)[:1] not in "<["]
     key, message = ".".join(place), fault["msg"].removeprefix("Value error, ")
     if fault["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
-        return f"{key} is not a known key. {_advice(schema, fault['loc'][:-1], str(fault['loc'][-1])[:100])}"
+        return f"{key} is not a known key. {_advice(schema(), fault['loc'][:-1], str(fault['loc'][-1])[:100])}"
     if fault["type"].startswith("missing"):
         return f"{key} is required. Add it."
     if fault["type"] == "string_type":

@@ -5,6 +5,8 @@ python app.py http://localhost:8000/v1 served
 
 import argparse
 import random
+from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
 
 import mlflow
 from openai import OpenAI
@@ -20,17 +22,23 @@ options = parser.parse_args()
 
 mlflow.set_experiment("sums-bot")
 mlflow.openai.autolog()
-client, rng, passed = OpenAI(base_url=options.url, api_key="none"), random.Random(options.seed), {}
+client, rng = OpenAI(base_url=options.url, api_key="none"), random.Random(options.seed)
 
-for number in range(options.requests):
-    question = f"What is {rng.randint(1, 40)} + {rng.randint(1, 40)}?"
-    request = {"model": options.model, "messages": [{"role": "user", "content": question}], "max_tokens": 16}
-    if number % 2:
-        answer = client.chat.completions.create(**request, temperature=1).choices[0].message.content
-    else:
-        chunks = client.chat.completions.create(**request, temperature=1, stream=True)
-        answer = "".join(choice.delta.content or "" for chunk in chunks for choice in chunk.choices)
-    passed[mlflow.get_last_active_trace_id()] = is_good(question, answer or "")
+
+def ask(question, stream):
+    """Return the answer's trace, and whether its user likes it."""
+    messages = [{"role": "user", "content": question}]
+    reply = client.chat.completions.create(
+        model=options.model, messages=messages, max_tokens=16, temperature=1, stream=stream
+    )
+    parts = [each.delta for chunk in reply for each in chunk.choices] if stream else [reply.choices[0].message]
+    answer = "".join(part.content or "" for part in parts)
+    return mlflow.get_last_active_trace_id(thread_local=True), is_good(question, answer)
+
+
+questions = [f"What is {rng.randint(1, 40)} + {rng.randint(1, 40)}?" for _ in range(options.requests)]
+with ThreadPoolExecutor(32) as users:
+    passed = dict(users.map(ask, questions, cycle([False, True])))
 
 mlflow.flush_trace_async_logging()
 for trace, is_up in passed.items() if options.thumbs != "none" else ():
