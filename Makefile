@@ -68,7 +68,10 @@ bench-data: $(ENV)
 	$(BIN)/python -m benchmarks.caching
 	$(BIN)/python -m benchmarks.scaling
 
-bench-families bench-gate bench-gradients bench-limits bench-startup: bench-%: $(ENV)
+bench-nights bench-quantization: bench-%: $(ENV)
+	$(BIN)/python -m benchmarks.$* $(or $(PAIRS),$(error Set PAIRS to a file of pairs))
+
+bench-families bench-flywheel bench-gate bench-gradients bench-limits bench-startup bench-traces: bench-%: $(ENV)
 	$(BIN)/python -m benchmarks.$*
 
 image:

@@ -6,6 +6,7 @@ It needs TRL, so `make bench-agreement` runs it. It fails if a loss differs by m
 import json
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -19,6 +20,7 @@ from trimtab.config.core import Generation, SFTSettings
 from trimtab.config.data import Data
 from trimtab.config.reading import checked
 from trimtab.config.schema import PolicyConfig
+from trimtab.data.batching import pad
 from trimtab.data.comparisons import ComparisonWriter
 from trimtab.data.demonstrations import write_demonstrations
 from trimtab.data.records import Reader
@@ -26,7 +28,9 @@ from trimtab.data.sources import Sources
 from trimtab.data.token_tables import Split
 from trimtab.data.turns import Demonstration
 from trimtab.methods.base import Task
+from trimtab.methods.distill import DistillSettings
 from trimtab.methods.sft import SFT
+from trimtab.methods.teachers import LocalTeacher
 from trimtab.models.policy_files import base_policy
 from trimtab.training.loop import Step
 
@@ -112,8 +116,38 @@ def moved(reference):
     return model
 
 
+def distillation_gaps(folder, temperature):
+    """Return how far the loss and its gradient are from those of TRL's trainer, on the same sampled tokens."""
+    generation = Generation(max_new_tokens=12, temperature=temperature)
+    student = base_policy(save_model(folder / "student", "llama"), "{prompt}", generation, "fp32")
+    teacher = base_policy(
+        save_model(folder / "teacher", "llama", seed=1, hidden_size=64), "{prompt}", generation, "fp32"
+    )
+    task = Task(student, [student.codec.prompt(row["prompt"]) for row in pairs(ROWS)], None, 0)
+    learner = DistillSettings(batch_size=ROWS, steps=1).build(replace(task, teacher=LocalTeacher(teacher.freeze())))
+    batch = next(learner.batches(Step(1, 0, lambda event: None)))
+    ours = learner.means(batch)["loss"]
+
+    config = trl.DistillationConfig(folder, report_to=[], use_cpu=True, bf16=False, temperature=temperature)
+    model, data = AutoModelForCausalLM.from_pretrained(folder / "student"), Dataset.from_list(pairs(ROWS))
+    trainer = trl.DistillationTrainer(model, teacher_model=str(folder / "teacher"), args=config, train_dataset=data)
+    ids, mask = pad([prompt.ids for prompt in batch.prompts], student.device, left=True)
+    inputs = {"prompt_ids": ids, "prompt_mask": mask.long()}
+    inputs |= {"completion_ids": batch.tokens, "completion_mask": batch.mask.long()}
+    theirs = trainer.compute_loss(model.eval(), inputs, num_items_in_batch=batch.mask.sum())
+    print(f"distill, {temperature=}: {ours:.6f} beside TRL {trl.__version__}'s {theirs:.6f}")
+    [own], [other] = (
+        torch.autograd.grad(loss, lm.get_input_embeddings().weight)
+        for loss, lm in ((ours, student.lm), (theirs, model))
+    )
+    return abs(ours - theirs).item(), (own - other).abs().max().item()
+
+
 def main():
     worst = 0.0
+    for temperature in (1.0, 0.7):
+        with tempfile.TemporaryDirectory() as name:
+            worst = max(worst, *distillation_gaps(Path(name), temperature))
     for chat in (False, True):
         for method, options, trl_options in CASES:
             with tempfile.TemporaryDirectory() as name:

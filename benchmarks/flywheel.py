@@ -18,17 +18,7 @@ from tests import servers
 
 DAYS = ("honest", "none", "inverted", "honest", "honest")  # the thumbs of each
 RISE = 0.3
-BATCHING = [
-    "--dtype",
-    "float32",
-    "--continuous-batching",
-    "--cb-block-size",
-    "16",
-    "--cb-num-blocks",
-    "256",
-    "--cb-max-batch-tokens",
-    "256",
-]
+BATCHING = ["--continuous-batching", "--cb-block-size=16", "--cb-num-blocks=256", "--cb-max-batch-tokens=256"]
 
 
 def trimtab(*words):
@@ -40,7 +30,7 @@ def play_day(folder, model, *options):
     """Return the share of answers that pass the rule."""
     port = servers.free_port()
     command = [Path(sys.executable).with_name("transformers"), "serve", model, "--host", "127.0.0.1", "--port", port]
-    with servers.Server(folder, port, [*command, *BATCHING], "/health") as server:
+    with servers.Server(folder, port, [*command, "--dtype=float32", *BATCHING], "/health") as server:
         app = [sys.executable, "app.py", f"{server.url}/v1", *map(str, (model, *options))]
         return float(subprocess.run(app, cwd=folder, check=True, stdout=subprocess.PIPE, text=True).stdout.split()[-1])
 

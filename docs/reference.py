@@ -11,6 +11,7 @@ SCHEMA = Config.model_json_schema()
 SECTIONS = {
     "data": "Data",
     "data.validation": "Validation",
+    "data.ROLE[]": "Source",
     "environment": "EnvironmentSettings",
     "sft": "SFTSettings",
     "label": "Label",

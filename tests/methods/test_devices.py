@@ -14,11 +14,13 @@ from trimtab.config.core import Generation, SFTSettings
 from trimtab.config.registry import METHODS
 from trimtab.data.turns import Demonstration
 from trimtab.methods.base import Task
+from trimtab.methods.distill import DistillSettings
 from trimtab.methods.dpo import DPOSettings
 from trimtab.methods.kto import KTOSettings
 from trimtab.methods.kto import learner as kto
 from trimtab.methods.reward_modelling import Comparison
 from trimtab.methods.sft import SFT
+from trimtab.methods.teachers import LocalTeacher
 from trimtab.models.policy_files import base_policy, load_policy, save_policy
 from trimtab.sampling.sampler import sample
 from trimtab.training.loop import train
@@ -33,6 +35,10 @@ def learner_for(name, folder, precision="fp32", **changes):
     changes |= {"checkpoint_every": 1}
     if name in SETTINGS:
         return build(folder, replace(SETTINGS[name], **changes, **TWO_STEPS[name == "reward"]), precision)
+    if name == "distill":
+        student, teacher = (base_policy(folder, "{prompt}", Generation(max_new_tokens=4), precision) for _ in range(2))
+        task = Task(student, prompts_of(2, 5), None, 0, teacher=LocalTeacher(teacher.freeze()))
+        return planned(DistillSettings(batch_size=2, steps=2, **changes)).build(task)
     settings = planned(OFFLINE[name](batch_size=2, epochs=1, **changes))
     policy = base_policy(folder, "{prompt}", Generation(max_new_tokens=4), precision, settings)
     if name == "sft":

@@ -61,6 +61,8 @@ def test_every_setting_changes_a_key_unless_it_only_bounds_memory(project, metho
     project.set(data__texts=project.write("texts.jsonl", texts(20)))
     if hasattr(resolve_name(METHODS[method]), "skip_tied_groups"):
         project.set(policy__kl_coef=0)  # without which it is refused
+    if "teacher" in resolve_name(METHODS[method]).__dataclass_fields__:
+        project.set(policy__teacher=project.config["model"])
     learns_from = resolve_name(METHODS[method]).learns_from
     if learns_from == "feedback":
         project.set(data={"feedback": "pairs.jsonl"})
