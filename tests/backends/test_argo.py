@@ -33,6 +33,12 @@ def in_process(command, folder):
         return trimtab(*command[1:]).status == 0
 
 
+def as_pod(command, folder):
+    """All stages start alike, so only the first and the last pay for a process of their own."""
+    is_plain = not {"train-reward", "normalize", "tune-policy", "evaluate"}.isdisjoint(command[:4])
+    return (in_process if is_plain else as_process)(command, folder)
+
+
 def pretending(command, folder):
     (folder / "outputs").mkdir()
     for name in ("uri", "pending", "verdict", "outcome"):
@@ -45,7 +51,7 @@ def test_the_templates_command_lines_end_in_a_promoted_model(remote, models):
     remote.set(model=str(reviews.fluent(models(), remote.folder / "base")), generation__max_new_tokens=24)
     remote.set(data={"preferences": remote.write("pairs.jsonl", reviews.rows(400))}, reward={"learning_rate": 0.003})
     remote.set(evaluate__judge=None, policy__learning_rate=0.002)
-    workflow = Workflow(compiled(remote), as_process)
+    workflow = Workflow(compiled(remote), as_pod)
     assert workflow.run() and len(workflow.started) == 8
     [run] = remote.runs()
     assert run.data.metrics["promote/promoted"], run.data.tags["trimtab.reasons"]

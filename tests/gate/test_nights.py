@@ -31,6 +31,11 @@ class Nights:
         )
         project.set(evaluate__skip_health=["alike", "unfinished", "repetitive", "text_loss"], **settings)
 
+    def with_suite(self):
+        suite = self.project.write("suite.jsonl", [{"prompt": sentence(self.rng, PLAIN, 3)} for _ in range(20)])
+        self.project.set(evaluate__suites={"liking": {"prompts": suite, "scorer": RULE}})
+        return self
+
     def run(self, count=0, inverted=False, *words):
         for number in range(len(self.rows), len(self.rows) + count):
             good, bad = (f" {sentence(self.rng, words, 3)}" for words in ((BAD, GOOD) if inverted else (GOOD, BAD)))
@@ -53,9 +58,7 @@ class Nights:
 
 
 def test_a_lineage_learns_what_is_new_and_sets_aside_what_did_harm(project):
-    nights = Nights(project, "demonstrations", sft={"learning_rate": 0.002, "epochs": 1, "batch_size": 8})
-    suite = project.write("suite.jsonl", [{"prompt": sentence(nights.rng, PLAIN, 3)} for _ in range(20)])
-    project.set(evaluate__suites={"liking": {"prompts": suite, "scorer": RULE}})
+    nights = Nights(project, "demonstrations", sft={"learning_rate": 0.002, "epochs": 1, "batch_size": 8}).with_suite()
     first = nights.run(160)
     assert first["champion"] == 1 and nights.metrics("sft")["replayed_rows"] == 0
     held_out = {row["prompt_id"] for row in nights.table("prompts") if row["held_out"]}
@@ -85,10 +88,11 @@ def test_a_lineage_learns_what_is_new_and_sets_aside_what_did_harm(project):
     account = nights.run()["start"]
     assert account["version"] == 1 and sorted(account["set_aside"].values()) == [60, 80, 200]
     assert nights.last["stages"] == {}
+    project("sweep", "--grid", "sft.learning_rate=[0.1,0.2]").refused("Nothing is new")
 
 
 def test_rows_that_show_no_gain_wait_and_bad_settings_are_not_held_against_them(project):
-    nights = Nights(project, "demonstrations", sft={"learning_rate": 0.003, "epochs": 1, "batch_size": 8})
+    nights = Nights(project, "demonstrations", sft={"learning_rate": 0.003, "epochs": 1, "batch_size": 8}).with_suite()
     assert nights.run(120, False, "--set", "sft.learning_rate=2")["champion"] == 0
     assert nights.metrics("promote")["worse"]
     assert nights.run()["champion"] == 2 and nights.last["start"]["set_aside"] == {}
@@ -97,6 +101,10 @@ def test_rows_that_show_no_gain_wait_and_bad_settings_are_not_held_against_them(
     assert waiting["champion"] == 2 and "rows wait" in " ".join(waiting["reasons"])
     assert all(each["cached"] for each in nights.run(0, False, "--set", "sft.learning_rate=1e-12")["stages"].values())
     assert project("validate", "--json").json["start"]["new_rows"] == waiting["start"]["new_rows"] > 0
+
+    nights.run(200, True, "--set", "data.replay=0")
+    account = project("validate", "--json").json["start"]
+    assert list(account["set_aside"].values()) == [200] and account["new_rows"] == waiting["start"]["new_rows"]
 
 
 def test_the_referee_goes_on_too_and_adapters_do_not_pile_up(project):

@@ -265,6 +265,14 @@ def test_a_recipe_runs_as_it_is_written(tmp_path, models, database, recipe, last
     assert list(result.json["stages"])[-1] == last
 
 
+@pytest.mark.parametrize(("recipe", "key"), [("flywheel", "model"), ("distill", "policy.teacher")])
+def test_a_recipe_is_valid_before_any_run_or_trace(tmp_path, models, database, recipe, key):
+    assert trimtab("init", tmp_path, "--recipe", recipe).status == 0
+    model = models("llama", "chat", max_position_embeddings=256)
+    sets = ("--set", f"model={model}", "--set", f"{key}={model}", "--set", f"tracking_uri={database}")
+    assert trimtab("validate", tmp_path / "trimtab.yaml", "--json", *sets).json["gate"]["rows"] > 20
+
+
 def test_with_a_validation_file_kto_is_evaluated_on_that_files_prompts(project):
     dev = [row | {"prompt": f"new {n // 2}"} for n, row in enumerate(thumbs(7))]
     data = {"feedback": project.write("thumbs.jsonl", thumbs(60)), "validation": project.write("dev.jsonl", dev)}

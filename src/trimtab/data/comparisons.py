@@ -13,7 +13,7 @@ from trimtab.data.content import Content, Response, as_context, is_empty, shared
 from trimtab.data.leaks import aliases
 from trimtab.data.records import Preference, Reader
 from trimtab.data.repeats import Repeats
-from trimtab.data.roles import OVERLAP, Exchange, Part, Roles
+from trimtab.data.roles import OVERLAP, Exchange, OldRows, Part, Roles
 from trimtab.data.rows import Row, blaming
 from trimtab.data.sources import DataFile, Sources
 from trimtab.data.tally import Report, Tally
@@ -65,7 +65,7 @@ class ComparisonWriter:
                 name = "label" if is_label else f"data.{part.name}"
                 tally = Tally(name + purpose, COMPARISON_REMARKS, reader.survey(part.files))
                 rows = (
-                    roles.sided(part, tally, reader) if is_label else roles.chosen(part, tally, reader, self._every_old)
+                    roles.sided(part, tally, reader) if is_label else roles.chosen(part, tally, reader, self._old_rows)
                 )
                 for exchange, held, comparisons in self._comparisons(rows, tally):
                     held_count += held
@@ -88,10 +88,10 @@ class ComparisonWriter:
         return report
 
     @property
-    def _every_old(self) -> list[bool]:
+    def _old_rows(self) -> OldRows:
         """A reward model is tested on all old rows, and trained on all unless it goes on from the champion's."""
         start = self.sources.start
-        return [] if self.policy_data else [True] if start and start.reward else [True, False]
+        return "replayed" if self.policy_data else "replayed or held out" if start and start.reward else "all"
 
     def _comparisons(
         self, exchanges: Iterable[tuple[Exchange, bool]], tally: Tally

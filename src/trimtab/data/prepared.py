@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import fields, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from trimtab.data.rows import Row
 from trimtab.errors import InputError
@@ -48,23 +47,16 @@ class Transform:
 def _transformed(code: UserCode, rows: list[Row]) -> list[Row]:
     function = code.load()
 
-    def call(row: Row, cells: dict[str, Any]) -> dict[str, Any] | None:
-        try:
-            result = function(cells)
-        except Exception as error:
-            fault = Fault.of(error)
-            raise row.error(f"the transform {code.source} {fault.what}. Mend it.{fault.lines}") from None
-        if not isinstance(result, dict | None):
-            raise row.error(f"the transform {code.source} returned a {type(result).__name__}. Return a dict or None.")
-        return result
-
     def transformed(row: Row) -> Row:
         if row.left_out or row.unreadable:
             return row
-        # The opening goes first, and as a copy, since a transform may change its row in place.
-        opening = row.opening and call(row, json.loads(json.dumps(row.cells | row.opening)))
-        if (cells := call(row, row.cells)) is None or (row.opening and opening is None):
-            return Row(row.where, {}, left_out=BY_TRANSFORM)
-        return replace(row, cells=cells, opening=opening)
+        try:
+            cells = function(row.cells)
+        except Exception as error:
+            fault = Fault.of(error)
+            raise row.error(f"the transform {code.source} {fault.what}. Mend it.{fault.lines}") from None
+        if not isinstance(cells, dict | None):
+            raise row.error(f"the transform {code.source} returned a {type(cells).__name__}. Return a dict or None.")
+        return Row(row.where, {}, left_out=BY_TRANSFORM) if cells is None else replace(row, cells=cells)
 
     return list(map(transformed, rows))

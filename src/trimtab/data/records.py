@@ -28,6 +28,7 @@ from trimtab.data.repeats import Groups
 from trimtab.data.rows import MAX_RESPONSES, Row, plain_name
 from trimtab.data.tally import Survey, Tally
 from trimtab.data.trajectories import split_dialogues
+from trimtab.data.turns import check_thinking
 
 if TYPE_CHECKING:
     from trimtab.data.sources import DataFile
@@ -96,11 +97,10 @@ class Reader(Columns):
             prompt, responses, _ = self._rated(row, None)[0]
         else:
             prompt, responses, _ = self._preference(self.fields(row, layouts.COMPARISONS), None)
-        if row.opening:
-            self.prompt(Row(row.where, row.opening))
         if self.codec and self.codec.tokenizer.chat_template and not isinstance(prompt, str):
             for turns in [turns_of(response) for response in responses] or [[]]:
                 self.codec.render(prompt + turns, add_generation_prompt=not turns)
+            check_thinking(self.codec, as_context(prompt), responses)
 
     def prompt(self, row: Row) -> Content:
         fields = self.fields(row, layouts.PROMPTS)

@@ -8,11 +8,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from trimtab.config.data import ROLES, Data
 from trimtab.config.sources import Source, sources_in
-from trimtab.data.content import Content, Response
+from trimtab.data.content import Content, Response, turns_of
+from trimtab.data.messages import as_turns
 from trimtab.data.records import Reader, clean_spacing
 from trimtab.data.repeats import Seen
 from trimtab.data.rows import Row
@@ -25,6 +26,7 @@ from trimtab.errors import InputError
 from trimtab.registry.ledger import Ledger
 from trimtab.store.hashing import short_id
 
+OldRows = Literal["replayed", "replayed or held out", "all"]  # which of those that the champion has seen
 OVERLAP = "sharing a conversation with data.validation"
 
 
@@ -96,7 +98,8 @@ class Roles:
         earlier = Seen()
         for each in self.read(part, tally, reader):
             columns = columns_json(self.columns(each)) if part.role == "prompts" else None
-            content = short_id([part.role, each.prompt, each.responses, list(map(float, each.grades)), columns])
+            said = [_words(each.prompt), *(_words(turns_of(response)) for response in each.responses)]
+            content = short_id([part.role, said, list(map(float, each.grades)), columns])
             yield each._replace(id=short_id([content, earlier.count(content)]))
 
     def sided(
@@ -121,14 +124,13 @@ class Roles:
                 yield each._replace(copies=copies_of(key, each.source.weight if each.source else 1)), False
 
     def chosen(
-        self, part: Part, tally: Tally | None = None, reader: Reader | None = None, every_old: Sequence[bool] = ()
+        self, part: Part, tally: Tally | None = None, reader: Reader | None = None, old: OldRows = "replayed"
     ) -> Iterator[tuple[Exchange, bool]]:
-        """Yield the rows that this run learns from, or tests on. See `sided`.
-
-        Old rows come only if they are replayed, except on the sides in `every_old`. True is the held-out side.
-        """
+        """Yield the rows that this run learns from, or tests on. See `sided`."""
         for each, held in self.sided(part, tally, reader):
-            is_due = part.is_validation or held in every_old or self._is_new(each)
+            is_due = (
+                part.is_validation or old == "all" or (held and old == "replayed or held out") or self._is_new(each)
+            )
             if each.copies and (is_due or self.selection(part.role).replays(each.id)):
                 yield each, held
             elif tally:
@@ -148,17 +150,19 @@ class Roles:
 
     def key(self, exchange: Exchange) -> int:
         row, prompt, responses, *_ = exchange
-        if row.opening:
-            prompt = self.reader_of(exchange.source).prompt(Row(row.where, row.opening))
-        elif self.data.texts and len(responses) == 1 and isinstance(responses[0], str):
+        if row.session_key is not None:
+            return row.session_key
+        if self.data.texts and len(responses) == 1 and isinstance(responses[0], str):
             prompt = opening(prompt, responses[0], self.data.opening_words)  # a model may be asked to continue it
         return split_key(prompt, responses, self.data.prompt_template)
 
-    def prompts(self, tally: Tally | None = None) -> Iterator[tuple[Exchange, bool]]:
+    def prompts(
+        self, tally: Tally | None = None, old: OldRows = "replayed or held out"
+    ) -> Iterator[tuple[Exchange, bool]]:
         """Yield the rows of `data.prompts`, or else the other data's prompts, or else just "". See `sided`."""
         if not (role := self.data.role_of_prompts):
             return iter([(Exchange(Row("the empty prompt", {}), ""), False)])
-        return self._prompts_of(self.own(role), tally)
+        return self._prompts_of(self.own(role), tally, old)
 
     def validation_prompts(self, tally: Tally | None = None) -> Iterator[tuple[Exchange, bool]]:
         if not self.validation:
@@ -213,20 +217,20 @@ class Roles:
             raise InputError(f"data.validation cannot be read as {' or '.join(wanted)}. {why}")
         return roles
 
-    def _prompts_of(self, part: Part, tally: Tally | None) -> Iterator[tuple[Exchange, bool]]:
+    def _prompts_of(self, part: Part, tally: Tally | None, old: OldRows = "all") -> Iterator[tuple[Exchange, bool]]:
         """Other data gives each distinct prompt once: a text its first words, and a dialogue its first question."""
         if part.role == "prompts":
-            yield from self.chosen(part, tally, every_old=[True])  # the gate needs them all, to see forgetting
+            yield from self.chosen(part, tally, old=old)
             return
         seen = Seen()
-        for each, held in self.chosen(part, every_old=[True]):
+        for each, held in self.chosen(part, old=old):
             row, prompt, responses, *_ = each
             if part.role == "texts":
                 prompt = opening(prompt, str(responses[0]), self.data.opening_words)
             elif part.role == "demonstrations":
                 prompt = first_prompt(prompt)
             if seen.add(prompt_id(prompt)):
-                bare = Row(row.where, {}, opening=row.opening)
+                bare = Row(row.where, {}, session_key=row.session_key)
                 yield Exchange(bare, prompt, source=each.source, copies=each.copies), held and bool(prompt)
 
     def _exchange(self, role: str, row: Row, reader: Reader) -> tuple[Content, list[Response]]:
@@ -236,6 +240,13 @@ class Roles:
         if role == "texts" and self.data.clean_spacing:
             return clean_spacing(prompt) if isinstance(prompt, str) else prompt, [clean_spacing(str(response))]
         return prompt, [response]
+
+
+def _words(content: Content) -> list[str]:
+    """One reader may make turns of what another keeps as text, and a row's id must not depend on which."""
+    turns = as_turns(content) if isinstance(content, str) else content
+    calls = (json.dumps(call["function"], sort_keys=True) for turn in turns for call in turn.get("tool_calls", ()))
+    return [*(word for turn in turns for word in turn["content"].split()), *calls]
 
 
 def columns_json(columns: dict[str, Any]) -> str:

@@ -30,7 +30,7 @@ class Row:
     left_out: str | None = None  # why a transform or the reader of traces has left it out
     unreadable: str | None = None  # why no row could be made of its trace
     is_traced: bool = False
-    opening: dict[str, Any] | None = None  # the cells of its session's first request, if its prompt lacks that
+    session_key: int | None = None  # the split key of its session's first request, if its prompt lacks that
 
     def __post_init__(self) -> None:
         if not isinstance(self.cells, dict):

@@ -14,16 +14,19 @@ import sqlite3
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from trimtab.config.sources import Source
+from trimtab.data.messages import read_messages
 from trimtab.data.pins import Pin
 from trimtab.data.prepared import Transform, as_line
 from trimtab.data.rows import Row
-from trimtab.data.traces import INCOMPLETE, Verdict, request_of, row_of, verdict_on
+from trimtab.data.split import split_key
+from trimtab.data.traces import INCOMPLETE, Rating, rating_of, request_of, row_of
+from trimtab.errors import InputError
 from trimtab.store.artifacts import Manifest, Store
 from trimtab.store.hashing import digest, file_digest
 from trimtab.tracking.production import SESSION, Hour, Production
@@ -100,28 +103,39 @@ class Snapshot:
 
     def _listed(self, hour: int) -> Iterator[Entry]:
         for page in self.production.pages(hour):
-            verdicts = {info.trace_id: verdict for info in page if (verdict := verdict_on(info, self.source))}
-            marks = {info.trace_id: digest([verdicts.get(info.trace_id), info.state])[:16] for info in page}
-            entries = {id_: old for id_ in verdicts for old in self._earlier("trace", id_) if old.mark == marks[id_]}
-            changed = [id_ for id_ in verdicts if id_ not in entries]
+            ratings = {info.trace_id: rating for info in page if (rating := rating_of(info, self.source))}
+            marks = {info.trace_id: digest([ratings.get(info.trace_id), info.state])[:16] for info in page}
+            entries = {id_: old for id_ in ratings for old in self._earlier("trace", id_) if old.mark == marks[id_]}
+            changed = [id_ for id_ in ratings if id_ not in entries]
             traces = self.production.whole(changed)
             self.fetched += len(traces)
-            rows = [self._row(id_, traces.get(id_), verdicts[id_]) for id_ in changed]
+            rows = [self._row(id_, traces.get(id_), ratings[id_]) for id_ in changed]
             for id_, row in zip(changed, self.transform(rows) if self.transform else rows, strict=True):
                 entries[id_] = Entry(hour, id_, marks[id_] if id_ in traces else None, as_line(row))
-            yield from (entries[id_]._replace(hour=hour) for id_ in verdicts)
+            yield from (entries[id_]._replace(hour=hour) for id_ in ratings)
 
-    def _row(self, id_: str, trace: Any, verdict: Verdict) -> Row:
+    def _row(self, id_: str, trace: Any, rating: Rating) -> Row:
         where = f"{self.source.traces}, trace {id_}"
-        if verdict.doubt or not trace:
-            return Row(where, {}, left_out=verdict.doubt or INCOMPLETE)
-        row = row_of(trace, verdict, self.role, self.source, where)
+        if rating.doubt or not trace:
+            return Row(where, {}, left_out=rating.doubt or INCOMPLETE)
+        row = row_of(trace, rating, self.role, self.source, where)
         if row.cells and (session := trace.info.trace_metadata.get(SESSION)):
-            # An application may send only the last turns, so the session's first request decides the row's side.
-            first = self.production.first_of(session)
-            opening = (first and request_of(first)) or [{"role": "user", "content": digest(session)}]
-            row = row if opening == row.cells["prompt"] else replace(row, opening={"prompt": opening})
+            row.session_key = self._session_key(session, row)
         return row
+
+    def _session_key(self, session: str, row: Row) -> int | None:
+        """An application may send only the last turns, so the session's first request decides a row's side."""
+        request = (first := self.production.first_of(session)) and request_of(first)
+        if request == row.cells["prompt"]:
+            return None
+        opening = Row(row.where, row.cells | {"prompt": request})
+        if request and self.transform:  # as it is for the row of that request itself
+            [opening] = self.transform([opening])
+        turns = opening.cells.get("prompt")
+        with suppress(InputError):
+            if turns and isinstance(turns, str | list):
+                return split_key(turns if isinstance(turns, str) else read_messages(opening, turns))
+        return split_key(session)
 
 
 def _due(hours: Mapping[int, Hour], listed: Mapping[int, tuple[str | None, float]]) -> set[int]:

@@ -11,7 +11,7 @@ from trimtab.data.tables import read_rows
 from trimtab.errors import InputError
 from trimtab.store.hashing import digest
 
-UNREADABLE = "being a trace whose messages or assessment cannot be read"
+UNREADABLE = "being a trace whose assessment or messages cannot be read, or do not suit the chat template"
 
 
 def files_of(role: str, source: Source, sources: Sources, reader: Reader) -> list[DataFile]:

@@ -23,14 +23,14 @@ from trimtab.data.prepared import Transform
 from trimtab.data.snapshots import Snapshot
 from trimtab.errors import InputError
 from trimtab.registry.client import Registry
-from trimtab.registry.ledger import Ledger
+from trimtab.registry.ledger import Blame, Ledger
 from trimtab.store.artifacts import Artifact, Store
 from trimtab.store.hashing import digest, file_digest
 from trimtab.store.storage import storage_for
 from trimtab.tracking.production import Production
 from trimtab.user_code import UserCode
 
-START = "start"  # its name among the pins
+START_PIN = "start"
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".heads")
 _MODEL_SUFFIXES = (".json", ".txt", ".jinja", ".model", ".tiktoken", *_WEIGHT_SUFFIXES)
 
@@ -50,7 +50,7 @@ class Start(NamedTuple):
     name: str  # of the registered model
     store: str
     version: int  # 0 if it starts from `model`
-    aside: dict[str, str]  # why some versions' rows are set aside, by their numbers
+    blamed: dict[str, Blame]  # the versions whose new rows are set aside
     reward: str | None  # the URI of that version's reward model, if this run's can go on from it
 
     @property
@@ -114,13 +114,13 @@ class Sources:
 
     @property
     def start(self) -> Start | None:
-        return Start(**self.pins[START]) if START in self.pins else None
+        return Start(**self.pins[START_PIN]) if START_PIN in self.pins else None
 
     @cached_property
     def ledger(self) -> Ledger | None:
         if not (start := self.start):
             return None
-        return Ledger.read(Registry(self.tracking_uri, start.name), Store(start.store), start.version, start.aside)
+        return Ledger.read(Registry(self.tracking_uri, start.name), Store(start.store), start.version, start.blamed)
 
     def user_code(self, source: str, declared: Sequence[str] = ()) -> UserCode:
         code = self.code(source, declared)

@@ -130,7 +130,7 @@ class Tally:
         reasons = "; ".join(f"{n} for {reason} (first at {self.places[reason][0]})" for reason, n in dropped.items())
         rows = self.lengths.total()
         if not (total := rows + self.skipped + self.dropped.total()) and not may_be_empty:
-            raise InputError(f"{self.name} has no rows{reasons and f', having dropped {reasons}'}. Check the file.")
+            raise InputError(f"{self.name} has no rows{reasons and f', having dropped {reasons}'}. Check its source.")
         if total == self.dropped.total() > 0 or self.dropped.total() > max_dropped_share * total:
             raise InputError(
                 f"{self.name}: too many of its {total} rows were dropped: {reasons}. "

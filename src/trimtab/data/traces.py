@@ -17,7 +17,7 @@ Turns = list[dict[str, Any]]
 INCOMPLETE = "being a trace whose spans are missing"
 
 
-class Verdict(NamedTuple):
+class Rating(NamedTuple):
     """What a trace's assessments come to."""
 
     value: Any = None
@@ -35,31 +35,31 @@ class Call(NamedTuple):
     has_ended: bool  # false if the server's limit cut the answer
 
 
-def verdict_on(info: Any, source: Source) -> Verdict | None:
+def rating_of(info: Any, source: Source) -> Rating | None:
     """People overrule judges. Of their thumbs the majority counts, and of their corrections the last."""
     if not (name := source.assessment or source.expectation):
-        return Verdict()
+        return Rating()
     kind = "feedback" if source.assessment else "expectation"
     given = [each for each in info.assessments if each.name == name and each.valid is not False]
     given = [each for each in given if getattr(each, kind) and each.value is not None]
     if not given:
         return None
     if not (given := [each for each in given if SESSION not in (each.metadata or ())]):
-        return Verdict(doubt="an assessment of a whole session, which says nothing of one turn")
+        return Rating(doubt="an assessment of a whole session, which says nothing of one turn")
     given = [each for each in given if each.source.source_type == "HUMAN"] or given
     last = max(given, key=lambda each: (each.last_update_time_ms, each.assessment_id))
     votes = Counter(thumb(each.value) for each in given if each.span_id == last.span_id)
     if source.expectation or None in votes:  # a transform may yet turn stars into thumbs
-        return Verdict(last.value, last.span_id)
+        return Rating(last.value, last.span_id)
     if votes[True] == votes[False]:
-        return Verdict(doubt="as many thumbs up as down")
-    return Verdict(votes[True] > votes[False], last.span_id)
+        return Rating(doubt="as many thumbs up as down")
+    return Rating(votes[True] > votes[False], last.span_id)
 
 
-def row_of(trace: Any, verdict: Verdict, role: str, source: Source, where: str) -> Row:
+def row_of(trace: Any, rating: Rating, role: str, source: Source, where: str) -> Row:
     if not (calls := _calls_in(trace)):
         return Row(where, {}, unreadable="being a trace with no request to a chat model")
-    assessed = next((call for call in calls if call.span == verdict.span), None)
+    assessed = next((call for call in calls if call.span == rating.span), None)
     last = assessed or _answering(calls, trace)
     first = assessed or _first_of_turn(calls, last)
     prompt, steps = first.messages, last.messages[len(first.messages) :]
@@ -68,16 +68,16 @@ def row_of(trace: Any, verdict: Verdict, role: str, source: Source, where: str) 
 
     cells: dict[str, Any]
     if role == "prompts":
-        cells = {"prompt": prompt} | ({source.expectation: verdict.value} if source.expectation else {})
+        cells = {"prompt": prompt} | ({source.expectation: rating.value} if source.expectation else {})
     elif role == "feedback":
-        cells = {"prompt": prompt, "completion": steps + last.answer, "label": verdict.value}
+        cells = {"prompt": prompt, "completion": steps + last.answer, "label": rating.value}
         cells["finished"] = [last.has_ended]
     elif role == "preferences":
-        cells = {"prompt": last.messages, "chosen": _as_turns(verdict.value), "rejected": last.answer}
+        cells = {"prompt": last.messages, "chosen": _as_turns(rating.value), "rejected": last.answer}
         cells["finished"] = [True, last.has_ended]
     elif source.expectation:
-        cells = {"prompt": last.messages, "completion": _as_turns(verdict.value)}
-    elif source.assessment and not thumb(verdict.value):
+        cells = {"prompt": last.messages, "completion": _as_turns(rating.value)}
+    elif source.assessment and not thumb(rating.value):
         return Row(where, {}, left_out="having no thumb up")
     elif not last.has_ended:
         return Row(where, {}, left_out="an answer that was cut off")

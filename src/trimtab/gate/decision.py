@@ -16,13 +16,13 @@ from trimtab.gate.held_out import held_out, seen_by
 from trimtab.gate.referee import choose_referee
 from trimtab.gate.sequential import Entry, Finding
 from trimtab.models.lineage import tuned_by
-from trimtab.registry.ledger import WORSE
+from trimtab.registry.ledger import DID_HARM
 
 Metrics = Mapping[str, Any]  # by the names that `promote.limits` takes
 
 OWN_REFEREE = "The referee is the reward that it was tuned to, which it may have gamed. Set evaluate.judge."
 
-SET_ASIDE = "Its new rows did harm, so later runs leave them out."
+SET_ASIDE = "Its new rows did harm, so later runs leave them out. To bring them back, delete this version in MLflow."
 WAITING = "Its new rows wait, and a later run trains on them with the next ones."
 
 
@@ -70,20 +70,18 @@ def decide(run: Candidate, champion: Champion | None) -> Decision:
     figures |= {"champion_version": champion.number if champion else 0, "tokens": challenge.contestants.tokens}
     if start := run.sources.start:
         # If another run has been promoted meanwhile, this one may trail it through no fault of its rows.
-        own_start = BASE if not start.version else champion and champion.number == start.version and challenge.rivals[0]
-        is_worse = bool(broken or alarms or _fell_behind(findings, own_start))
-        figures |= {WORSE: is_worse, "start_version": start.version}
+        met_its_start = start.version in (0, champion and champion.number)
+        has_fallen = met_its_start and _fell_behind(findings, challenge.rivals[0] if start.version else BASE)
+        is_worse = bool(broken or alarms or has_fallen)
+        figures |= {DID_HARM: is_worse, "start_version": start.version}
         notes += [SET_ASIDE if is_worse else WAITING] * bool(faults)
     return Decision(not faults, [*reasons, *notes, *changes], figures)
 
 
-def _fell_behind(findings: Mapping[Entry, Finding], start: object) -> bool:
-    """Return whether it is clearly worse than the model that it started from, and not merely no better."""
-    return any(
-        finding.figures.get("lead_high", 0) < 0 if entry.criterion == LEAD else finding.passed is False
-        for entry, finding in findings.items()
-        if entry.model == start
-    )
+def _fell_behind(findings: Mapping[Entry, Finding], rival: str) -> bool:
+    """Return whether it failed a criterion by being worse than the rival beyond noise, and not merely no better."""
+    failed = [finding.figures for entry, finding in findings.items() if entry.model == rival and not finding.passed]
+    return any(value < 0 for figures in failed for name, value in figures.items() if name.endswith("lead_high"))
 
 
 def _challenge(run: Candidate, gate: Promote, champion: Champion | None) -> Challenge:
@@ -143,4 +141,6 @@ def _is_own_referee(challenge: Challenge) -> bool:
 
 def _broken_limits(gate: Promote, metrics: Metrics) -> list[str]:
     limits = [("kl", Limit(max=gate.max_kl)), *gate.limits.items()]
+    if metrics.get("sft/steps") == 0:  # it passed the champion on, and so measured nothing
+        limits = [(name, limit) for name, limit in limits if not name.startswith("sft/")]
     return [fault for name, limit in limits if (fault := broken_limit(name, metrics, limit.min, limit.max))]

@@ -10,7 +10,7 @@ from dataclasses import replace
 from trimtab.data.adapter_folders import is_adapter
 from trimtab.gate.candidate import Candidate, made_with
 from trimtab.gate.decision import Champion, decide
-from trimtab.gate.recipe import foundations, settings_digest
+from trimtab.gate.recipe import lineage_tags, settings_digest
 from trimtab.models.lineage import tuned_by
 from trimtab.models.policy_files import save_generation
 from trimtab.registry.champion_log import ChampionLog
@@ -38,14 +38,13 @@ from trimtab.versions import __version__, to_json
 def promote(run: Candidate) -> Standing:
     registry = Registry(run.config.tracking_uri, run.config.name)
     version = registry.holding(run.inputs[tuned_by(run.inputs)].digest)
-    inherited = run.sources.ledger or Ledger()
-    ledger = _with_own_rows(inherited, run)
+    ledger, new_rows = _ledger(run)
     if version and not version.is_expired:
         registry.verify(version)
     else:
         version = _register(run, registry, ledger)
     if run.sources.start:
-        record_new_rows(registry, run.store, version, ledger.seen - inherited.seen)
+        record_new_rows(registry, run.store, version, new_rows)
 
     champion_log = ChampionLog(registry, run.store)
     while not _settle(run, champion_log, version.number):
@@ -113,13 +112,20 @@ def _known_settings(version: Version) -> str | None:
     return version.tags.get(SETTINGS) if version.tags.get(RELEASE) == __version__ else None
 
 
-def _with_own_rows(inherited: Ledger, run: Candidate) -> Ledger:
-    seen, held_out, roles = set(inherited.seen), set(inherited.held_out), run.roles
+def _ledger(run: Candidate) -> tuple[Ledger, set[int]]:
+    """Return the inherited ledger with this run's rows added, and those of them that are new."""
+    inherited, roles = run.sources.ledger or Ledger(), run.roles
+    seen, held_out, new = set(inherited.seen), set(inherited.held_out), set()
     for role in run.whole_config.learned_roles:
         for each, is_held_out in roles.sided(roles.own(role), with_ids=True):
-            seen |= {each.id} if each.copies else set()
-            held_out |= {roles.key(each)} if is_held_out else set()
-    return Ledger(seen, held_out)
+            key = roles.key(each)
+            if is_held_out:
+                held_out.add(key)
+            if each.copies:
+                seen.add(each.id)
+            if each.copies and not inherited.has_seen(each.id, key):
+                new.add(each.id)
+    return Ledger(seen, held_out), new
 
 
 def _register(run: Candidate, registry: Registry, ledger: Ledger) -> Version:
@@ -132,7 +138,7 @@ def _register(run: Candidate, registry: Registry, ledger: Ledger) -> Version:
     if is_adapter(run.input(tuned)):
         tags["trimtab.adapter_base"] = run.models.adapter_base().name  # cleaning keeps the artifacts that tags name
         tags |= {BASE_DIGEST: digests} if (digests := " ".join(run.models.digests_beneath_adapter())) else {}
-    tags |= foundations(run.whole_config, run.hashed_settings)
+    tags |= lineage_tags(run.whole_config, run.hashed_settings)
     tags |= {PARENT: str(run.sources.start.version)} if run.sources.start else {}
     model = run.sources.scratch / "model"
     prompts = run.prompts.evaluation

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trimtab.config.schema import Config
-from trimtab.registry.versions import FOUNDATION, REWARD_FOUNDATION
+from trimtab.registry.versions import FOUNDATION, REWARD_FOUNDATION, TRIAL
 from trimtab.store.hashing import digest
 
 _TUNING_SECTIONS = ("model", "sft", "label", "reward", "normalize", "generation", "policy")
@@ -22,8 +22,14 @@ def settings_digest(hashed: Mapping[str, Any]) -> str:
     return subject_digest([hashed.get(section) for section in _TUNING_SECTIONS])
 
 
-def foundations(config: Config, hashed: Mapping[str, Any]) -> dict[str, str]:
-    """Return the tags that must be the same for a later run to go on from a version, and from its reward model."""
-    original = [hashed["model"], hashed["data"]["chat_template"], hashed["data"]["chat_template_args"]]
+def lineage_tags(config: Config, hashed: Mapping[str, Any]) -> dict[str, str]:
+    """Return the tags by which a later run tells whether it can go on from a version, and whether to blame its rows."""
+    data = hashed["data"]
+    original = [hashed["model"], data["chat_template"], data["chat_template_args"]]
     reward = [original, hashed["reward"]["model"], config.trains_referee, bool(config.data.feedback)]
-    return {FOUNDATION: subject_digest(original), REWARD_FOUNDATION: subject_digest(reward)}
+    trial = [settings_digest(hashed), original, hashed["evaluate"], data["prompt_template"], data["as_chat"]]
+    return {
+        FOUNDATION: subject_digest(original),
+        REWARD_FOUNDATION: subject_digest(reward),
+        TRIAL: subject_digest(trial),
+    }

@@ -56,7 +56,7 @@ def resume(lm: PreTrainedModel, folder: Path) -> None:
     if (saved["r"], saved["lora_alpha"]) != (own.r, own.lora_alpha):
         raise InputError(
             f"The champion's adapter has lora_rank {saved['r']} and lora_alpha {saved['lora_alpha']:g}, and this run "
-            "goes on with it. Set those, or run once with --set start=model."
+            "goes on with it. Set those, or train on all rows again with --set start=model."
         )
     weights, tables = load_file(folder / WEIGHTS), changed_tables(lm)
     for name, weight in lm.named_parameters():

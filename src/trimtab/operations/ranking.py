@@ -59,6 +59,8 @@ def measure_for(runs: Sequence[SweepRun]) -> Measure:
     if all_have("win_rate"):
         log.warning("The runs have different rewards, so each is ranked by its own. Set evaluate.judge to use one.")
         return Measure("win_rate", lambda run: run.metrics["win_rate"])
+    if all_have("teacher_kl"):
+        return Measure("teacher_kl", lambda run: -run.metrics["teacher_kl"])
     title = "accuracy" if all_have("accuracy", "tune-policy") else "loss"
     return Measure(title, lambda run: run.stages[tuned_by(run.stages)]["metrics"].get("sweep_score", -math.inf))
 

@@ -77,7 +77,9 @@ def _run_all(runs: Sequence[SweepRun], execute: Runner, parent: Run) -> list[Swe
             _nest(run.outcome, run.label, parent.id, parent)
     if len(failures) == len(runs):
         raise failures[0]
-    return [run for run in runs if run.outcome.get("status") == "FINISHED"]
+    if not (trained := [run for run in runs if run.outcome.get("status") == "FINISHED" and run.stages]):
+        raise InputError("Nothing is new to the champion, so there are no runs to compare. Add --set start=model.")
+    return trained
 
 
 def _gate(best: SweepRun, execute: Runner, parent: Run) -> None:

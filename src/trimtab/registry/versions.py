@@ -15,6 +15,7 @@ SETTINGS = "trimtab.recipe"  # a digest of the settings that made it, whatever t
 PARENT = "trimtab.parent"  # with `start: champion`, the version that it went on from, or 0
 FOUNDATION = "trimtab.foundation"  # a digest of the original model and its chat template
 REWARD_FOUNDATION = "trimtab.reward_foundation"  # the same for its reward model, with the kind of data
+TRIAL = "trimtab.trial"  # a digest of how it was tuned and judged
 RELEASE = "trimtab.code_version"  # digests of settings can be compared only within one release
 MADE_WITH = "trimtab.made_with."
 ARTIFACT_URI = "trimtab.uri."

@@ -45,10 +45,11 @@ def find_garbage(config: Config, days: float = math.inf) -> Garbage:
     if elsewhere := usage.gated_elsewhere:
         log.info("%d runs registered their models in another MLflow, so their artifacts stay.", len(elsewhere))
     unused = {_key(folder) for folder in stored} - usage.needed_keys(days)
-    if days == math.inf:
-        unused &= {key for run in usage.old_runs for key in run.keys}
+    snapshots = {_key(folder) for folder in stored if folder.split("/")[-2] == SNAPSHOTS}
+    if days == math.inf:  # a run that failed early has left a snapshot that no plan names
+        unused &= {key for run in usage.old_runs for key in run.keys} | snapshots
     if any(run.days_over < 0 and not run.plan for run in usage.runs):  # its snapshot comes before its plan
-        unused -= {_key(folder) for folder in stored if folder.split("/")[-2] == SNAPSHOTS}
+        unused -= snapshots
     folders = {folder: files for folder, files in sorted(stored.items()) if _key(folder) in unused}
     return Garbage(folders, usage.expiring_versions, usage.expiring_runs, _outdated(usage, days))
 
@@ -102,11 +103,17 @@ def _outdated(usage: Usage, days: float) -> list[PastRun]:
 
 
 def _erase_quotes(run: PastRun, tracking_uri: str, spared: set[str]) -> None:
-    """Delete a run's report and samples. Its models, records and metrics stay."""
+    """Delete a run's report, samples and warnings. Its models, records and metrics stay."""
     store = run.execution.store
     for stage, key in run.keys_of(*MODELS).items():
         if key not in spared and (artifact := store.find(stage, key)):
+            artifact.manifest.warnings.clear()
             store.remove_hidden(artifact, HISTORY)
+    results = {stage: result | {"warnings": []} for stage, result in run.execution.results().items()}
+    for stage, result in results.items():
+        run.execution.write(stage, result)
+    if outcome := run.execution.read("outcome"):
+        run.execution.write("outcome", outcome | {"stages": results})
     store.storage.delete(f"{run.execution.folder}/{REPORT}")
     if run.in_mlflow:
         delete_texts(tracking_uri, run.in_mlflow, but=MODEL)

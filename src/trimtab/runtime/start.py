@@ -63,7 +63,7 @@ def planned(execution: Execution, until: str = "") -> Record:
     config, stages = execution.unplanned, stages_of(execution.unplanned, until)
     with temporary_sources(config.tracking_uri, config.allow_pickle) as sources:
         sources.store = execution.store
-        Keys(config, sources)  # a missing file need not wait for torch
+        Keys(config, sources)  # it pins the inputs, so that a missing one need not wait for torch
         facts = facts_of(config, sources)
         plan = make_plan(config, facts, stages_of(config))
         keys = Keys(plan.config, sources)

@@ -8,7 +8,7 @@ from trimtab.config.core import Precision
 from trimtab.config.locations import Kind, dump
 from trimtab.config.reading import checked
 from trimtab.config.scorers import ConstraintSpec, FeatureSpec, ScorerSpec
-from trimtab.data.sources import START, Sources
+from trimtab.data.sources import START_PIN, Sources
 from trimtab.scorers.base import Scorer
 from trimtab.scorers.neural import load_reward_model
 from trimtab.scorers.scoring import Constraint, Feature, Normalization, plus_environment
@@ -53,7 +53,7 @@ class Scorers:
     def record(self) -> dict[str, Any]:
         """What `as_recorded` needs to load the same scorers in another process, another day."""
         pins = {
-            name: pin for name, pin in self.sources.pins.items() if not name.startswith(("data ", "traces ", START))
+            name: pin for name, pin in self.sources.pins.items() if not name.startswith(("data ", "traces ", START_PIN))
         }
         prompts = {"prompt_template": self.template, "as_chat": self.as_chat}
         return {"pins": pins, "allow_pickle": self.sources.allow_pickle} | prompts

@@ -18,7 +18,7 @@ MEMORY_ONLY = {"generation": {"batch_size", "static", "refill"}} | dict.fromkeys
 
 
 class Keys:
-    """Creating one pins every file and model that the config names to its content."""
+    """Creating one pins all that the config names: its files and models, its traces, and the champion to go on from."""
 
     def __init__(self, config: Config, sources: Sources) -> None:
         self.config, self.sources = config, sources

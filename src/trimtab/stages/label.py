@@ -75,7 +75,9 @@ def _sampled(job: Job, settings: Label) -> Iterator[Samples]:
     """Yield batches of comparisons, with the responses of each next to each other."""
     config, policy = job.config, job.models.reference()
     roles = Roles(data := job.whole_config.data, job.sources, Reader.of(data, policy.codec.tokenizer))
-    given = [(each.prompt, roles.columns(each)) for each, _ in roles.prompts() for _ in range(each.copies)]
+    given = [
+        (each.prompt, roles.columns(each)) for each, _ in roles.prompts(old="replayed") for _ in range(each.copies)
+    ]
     limit = policy.codec.room_for_prompt(config.generation.max_new_tokens, config.data.max_length)
     total, rng = settings.comparisons, generator("label", config.seed)
     for start in range(0, total, COMPARISONS_PER_BATCH):
