@@ -1,5 +1,6 @@
 """Runs that go well."""
 
+import json
 import os
 import socket
 from urllib.parse import urlsplit
@@ -10,7 +11,8 @@ import yaml
 from tests.live.cluster import Workflow
 from tests.live.weights import undisturbed_weights, weights_of
 from tests.project import pairs, trimtab
-from tests.rollouts.agents import save_agent
+from tests.rollouts.agents import call, save_agent
+from trimtab.operations.recipes import CALCULATOR
 
 KFP_HOST = os.environ.get("TRIMTAB_KFP_HOST")
 QUICK_GATE = {"samples": 16, "max_samples": 16}
@@ -93,7 +95,9 @@ def test_the_agent_recipe_on_argo(live):
     assert trimtab("init", folder, "--recipe", "agent").status == 0
     own = {key: live.config[key] for key in ("name", "store", "tracking_uri", "platform")}
     live.config, live.file = yaml.safe_load((folder / "trimtab.yaml").read_text()) | own, folder / "trimtab.yaml"
-    live.set(model=str(save_agent(folder / "model")), data__max_length=1024, generation__max_new_tokens=96)
+    # The tokenizer makes single tokens of what the demonstrations have in common, so a tiny model can learn a call.
+    shared = [f"system\nTools:\n{json.dumps(CALCULATOR)}\n", *call("calculator", expression="@").split("@")]
+    live.set(model=str(save_agent(folder / "model", shared * 4)), data__max_length=1024, generation__temperature=0.5)
     live.set(sft={"epochs": 24, "learning_rate": 0.01}, policy__steps=2, monitor__checks=0, promote=QUICK_GATE)
     result = live.set(normalize__samples=8, evaluate__samples=16).submit("--wait").json
     assert list(result["stages"]) == ["sft", "tokenize", "normalize", "tune-policy", "evaluate", "promote"]
