@@ -8,7 +8,6 @@ One trace is logged through OpenAI's client. The others are copies of its rows i
 import multiprocessing
 import random
 import re
-import resource
 import sqlite3
 import sys
 import tempfile
@@ -31,7 +30,7 @@ def copy_trace(database, original, numbers, now):
             names = [column[1] for column in db.execute(f"PRAGMA table_info({table})")]
             key, listed = "trace_id" if "trace_id" in names else "request_id", ", ".join(f'"{n}"' for n in names)
             for row in db.execute(f"SELECT {listed} FROM {table} WHERE {key} = ?", [original]).fetchall():
-                copies = (copied(dict(zip(names, row, strict=True)), original, n, now) for n in numbers)
+                copies = ([*copied(dict(zip(names, row, strict=True)), original, n, now)] for n in numbers)
                 db.executemany(f"INSERT INTO {table} ({listed}) VALUES ({', '.join('?' * len(names))})", copies)
 
 
@@ -49,6 +48,11 @@ def copied(row, original, number, now):
 
 def id_of(number):
     return f"tr-{number % 2**64:032x}"
+
+
+def peak_megabytes():
+    """`getrusage` would give the peak of the process that started this one."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
 
 
 def snapshot(uri, folder):
@@ -69,11 +73,11 @@ def snapshot(uri, folder):
 
     requests.Session.send = counted
     connect(uri).search_experiments()
-    started, before = time.monotonic(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    started, before = time.monotonic(), peak_megabytes()
     with temporary_sources(uri) as sources:
         sources.store = Store(str(folder / "store"))
         [file] = sources.pin_traces("feedback", Source(traces="bot", assessment="thumbs")).files
-    rise = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1000
+    rise = peak_megabytes() - before
     with Path(file).open() as lines:
         rows = sum(1 for line in lines if re.search(r"question -?\d+", line))
     return rows, time.monotonic() - started, received[0] / 1e6, rise
@@ -98,6 +102,6 @@ def measure(count, folder):
 
 
 if __name__ == "__main__":
-    for count in map(int, sys.argv[1:] or ["10000", "100000"]):
+    for count in map(int, sys.argv[1:] or ["5000", "100000"]):
         with tempfile.TemporaryDirectory() as folder:
             measure(count, Path(folder))

@@ -1,26 +1,37 @@
-"""Another team's pipeline, which borrows trimtab's components to train and normalise a reward model."""
+"""Another team's pipeline, which borrows trimtab's components to train and normalise a reward model.
+
+It needs `pip install kfp-kubernetes`, and the Secret of infra/base/secret.template.yaml.
+"""
 
 from pathlib import Path
 
-from kfp import components, dsl
+from kfp import components, dsl, kubernetes
 
-IMAGE = "registry.example/trimtab:0.2.0"
+IMAGE, SECRET = "registry.example/trimtab:0.2.0", "trimtab"
+# KFP's launcher reads AWS_* too, so trimtab also takes those under other names.
+AWS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_DEFAULT_REGION", "AWS_ENDPOINT_URL")
+OTHERS = ("MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN", "HF_TOKEN")
+VARIABLES = {key: f"TRIMTAB_{key}" for key in AWS} | {key: key for key in OTHERS}
+
 FOLDER = Path(__file__).parent.parent / "components"
-tokenize, train_reward, normalize = (
+start, tokenize, train_reward, normalize, finish = (
     components.load_component_from_file(str(FOLDER / name / "component.yaml"))
-    for name in ("tokenize", "train_reward", "normalize")
+    for name in ("start", "tokenize", "train_reward", "normalize", "finish")
 )
 
 
 @dsl.pipeline(name="reward-only")
-def reward_only(config: str) -> str:
-    """Returns the URI of the normalised reward. `config` is the text of a trimtab config."""
+def reward_only(config: str):
+    """`config` is the text of a trimtab config. The normalised reward's URI is the output of `normalize`."""
 
     def task(component, **inputs):
         inputs |= {"config": config, "execution": dsl.PIPELINE_JOB_ID_PLACEHOLDER}
         # KFP's driver fails on an input that is left out, so the stages that are not used give an empty URI.
         made = component(**dict.fromkeys(component.component_spec.inputs, "") | inputs)
-        return made.set_container_image(IMAGE).set_caching_options(False).output
+        made.set_container_image(IMAGE).set_caching_options(False)
+        return kubernetes.use_secret_as_env(made, SECRET, VARIABLES, optional=True)
 
-    tokens = task(tokenize)
-    return task(normalize, tokenize=tokens, train_reward=task(train_reward, tokenize=tokens))
+    with dsl.ExitHandler(task(finish)):
+        opened = task(start, until="normalize")  # or `finish` would take the later stages for failed
+        tokens = task(tokenize).after(opened).output
+        task(normalize, tokenize=tokens, train_reward=task(train_reward, tokenize=tokens).output)

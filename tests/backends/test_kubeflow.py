@@ -3,22 +3,30 @@
 import json
 import re
 import threading
+from contextlib import nullcontext, suppress
+from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import urlparse
 
 import kfp_server_api
 import pytest
+import yaml
 from google.protobuf.json_format import ParseDict
 from kfp import compiler, components
 from kfp.kubernetes.kubernetes_executor_config_pb2 import KubernetesExecutorConfig
 from kfp.pipeline_spec.pipeline_spec_pb2 import PipelineSpec, PlatformSpec
 
 from pipelines.reward_only import reward_only
+from tests.backends.test_kubeflow_driver import check_as_the_driver_does
+from tests.compatibility.engines import run_kfp
 from tests.project import ROOT, trimtab
 from trimtab.backends.graph import Graph
 from trimtab.config.reading import read_config
 from trimtab.errors import InputError
 from trimtab.operations.cluster_checks import cluster_checks
+from trimtab.runtime.parameter import as_parameter
+from trimtab.runtime.pod_environment import hidden_from_launcher
+from trimtab.runtime.steps import finish_step, stage_step, start_step
 from trimtab.stages.catalog import STAGES
 
 MODELS = {"experiments": "Experiment", "runs": "Run", "recurringruns": "RecurringRun"}
@@ -61,6 +69,8 @@ class Api(BaseHTTPRequestHandler):
                 check_ir(body["pipeline_spec"]["pipeline_spec"], body["pipeline_spec"]["platform_spec"])
             identity = str(len(stored) and int(max(stored)) + 1)
             answer = stored[identity] = body | {IDS[kind]: identity}
+            if kind == "runs":
+                server.play(answer)
         elif identity:
             answer = stored[identity] | {"state": server.state}
         elif kind in MODELS:
@@ -76,6 +86,7 @@ class Api(BaseHTTPRequestHandler):
 def api():
     with HTTPServer(("127.0.0.1", 0), Api) as server:
         server.stored, server.logins, server.state, server.version = {}, set(), "SUCCEEDED", "2.15.0"
+        server.play = lambda run: None  # stands for a run's pods
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
@@ -113,12 +124,47 @@ def test_doctor_checks_the_version(api, project):
         check()
 
 
-def test_one_run_with_an_override(api):
-    assert submit(api, "--wait", "--override", "policy.steps=3").json["state"] == "SUCCEEDED"
+@pytest.mark.parametrize(("state", "status"), [("SUCCEEDED", 0), ("FAILED", 1), ("CANCELED", 143)])
+def test_one_run_with_an_override_whose_store_is_out_of_reach(api, aws, state, status):
+    aws(AWS_MAX_ATTEMPTS="1")
+    api.state = state
+    ended = submit(api, "--wait", "--override", "policy.steps=3")
+    assert ended.status == status and json.loads(ended.out)["state"] == state and "cannot be read" in ended.err
     [run] = api.stored["runs"].values()
     assert json.loads(run["runtime_config"]["parameters"]["overrides"]) == {"policy.steps": 3}
-    api.state = "FAILED"
-    assert submit(api, "--wait").status == 1
+
+
+@pytest.mark.slow
+def test_waiting_gives_the_runs_own_result_and_closes_a_run_that_was_terminated(api, remote, monkeypatch):
+    told = []
+    monkeypatch.setattr("trimtab.runtime.finish.notify", lambda config, outcome: told.append(outcome["status"]))
+
+    def waited(state, *steps):
+        def play(run):
+            config = run["pipeline_spec"]["pipeline_spec"]["root"]["inputDefinitions"]["parameters"]["config"]
+            for step in steps:
+                with suppress(InputError):
+                    step(config["defaultValue"], run["run_id"])
+
+        api.state, api.play = state, play
+        ended = remote("submit", "--host", f"http://127.0.0.1:{api.server_port}", "--upload", "--wait", "--json")
+        return ended.status, json.loads(ended.out)
+
+    def tokenize(config, name):
+        stage_step("tokenize", config, name, {}, lambda *_: nullcontext())
+
+    status, result = waited("SUCCEEDED", partial(start_step, until="tokenize"), tokenize, finish_step)
+    assert (status, result["verdict"], result["champion"]) == (0, "Ran until tokenize", 0)
+
+    status, result = waited("FAILED", start_step)
+    assert (status, result["status"]) == (143, "KILLED") and remote.runs()[-1].info.status == "KILLED"
+    assert remote("status", "--json").json["runs"][0]["status"] == "KILLED" and told == ["FINISHED", "KILLED"]
+
+    remote.write("prompts.jsonl", "{broken")
+    status, result = waited("FAILED", start_step, finish_step)
+    assert status == 2 and "prompts.jsonl, line 1" in result["error"] and result["report"].startswith("s3://")
+    status, result = waited("FAILED")
+    assert status == 1 and "before any step began" in result["error"]
 
 
 def test_refusals(api):
@@ -164,8 +210,23 @@ def test_what_cannot_work_on_a_cluster_is_refused(project, target):
     assert not (project.folder / "out.yaml").exists()
 
 
-def test_components_load_and_compose(tmp_path):
+def test_components_load():
     loaded = [components.load_component_from_file(str(path)) for path in ROOT.glob("components/*/component.yaml")]
     assert len({component.name for component in loaded}) == len(STAGES) + 2
-    compiler.Compiler().compile(reward_only, str(tmp_path / "other.yaml"))
-    assert "registry.example/trimtab" in (tmp_path / "other.yaml").read_text()
+
+
+def test_the_example_of_another_teams_pipeline_runs_as_it_is_shipped(project):
+    compiler.Compiler().compile(reward_only, str(file := project.folder / "other.yaml"))
+    ir, platform = yaml.safe_load_all(file.read_text())
+    check_ir(ir, platform)
+    check_as_the_driver_does(ir)
+    pods = platform["platforms"]["kubernetes"]["deploymentSpec"]["executors"].values()
+    login = {"secretKey": "AWS_ACCESS_KEY_ID", "envVar": hidden_from_launcher("AWS_ACCESS_KEY_ID")}
+    assert [login in pod["secretAsEnv"][0]["keyToEnv"] for pod in pods] == [True] * 5
+
+    def launch(_, *words):
+        assert trimtab(*words).status == 0
+
+    started = run_kfp(ir, launch, project.folder, config=as_parameter(read_config(project.file).written()))
+    [run] = project.runs()
+    assert started == ["start", "tokenize", "train-reward", "normalize", "finish"] and run.info.status == "FINISHED"

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.project import pairs, trimtab
-from trimtab.errors import InputError
+from trimtab.errors import InputError, TransientError
 from trimtab.runtime.checkpoints import StoredCheckpoints
 from trimtab.store.artifacts import Artifact, Manifest, Store
 from trimtab.store.storage import storage_for
@@ -140,3 +140,10 @@ def test_a_run_with_its_model_data_and_store_in_s3_and_an_mlflow_server(project,
         f"{bucket}/data/tuesday.jsonl", (project.folder / project.write("new", pairs(5, seed=1))).read_bytes()
     )
     assert project.stages("--until", "tokenize")["tokenize"]["metrics"]["preferences/rows"] == 125
+
+
+def test_a_failure_to_fetch_credentials_is_transient(aws, tmp_path):
+    (settings := tmp_path / "config").write_text("[default]\ncredential_process = false\n")
+    aws(AWS_CONFIG_FILE=str(settings), AWS_ACCESS_KEY_ID="", AWS_SECRET_ACCESS_KEY="")
+    with pytest.raises(TransientError, match="credentials"):
+        storage_for("s3://bucket").read("s3://bucket/file")

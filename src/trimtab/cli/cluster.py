@@ -10,7 +10,7 @@ import typer
 from trimtab.cli.app import AsJson, ConfigFile, Force, Sets, app
 from trimtab.cli.output import Result, answering, say, show_table
 from trimtab.cli.sweep import Grid, show_sweep, sweep_on_cluster
-from trimtab.errors import BY_EXIT_STATUS, InputError, TrimtabError
+from trimtab.errors import BY_EXIT_STATUS, InputError
 
 PANEL = "On a cluster"
 Upload = Annotated[bool, typer.Option("--upload", help="Copy local data, models and scorers into the store.")]
@@ -92,16 +92,14 @@ def submit(
         )
         if grid:
             sweep_on_cluster(submission, file, sets or [], grid, overrides, result)
-        elif isinstance(submission, KfpSubmission):
-            result.update(
-                submission.schedule(controller_timezone) if scheduling else submission.run(overrides, wait, until)
-            )
-            if wait and result["state"] != "SUCCEEDED":
-                raise TrimtabError(f"The run {result['kfp_run_id']} ended as {result['state']}. Its report says why.")
-        else:
-            result.update(submission.schedule() if scheduling else submission.run(overrides, wait, until))
+        elif not scheduling:
+            result.update(submission.run(overrides, wait, until))
             if status := result.get("exit_status"):
                 raise BY_EXIT_STATUS[status](in_words(result))
+        elif isinstance(submission, KfpSubmission):
+            result.update(submission.schedule(controller_timezone))
+        else:
+            result.update(submission.schedule())
 
 
 def _show_submission(result: Result) -> None:

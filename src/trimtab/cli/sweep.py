@@ -39,16 +39,12 @@ def sweep_on_cluster(
     from trimtab.backends.cluster import overrides_argument
     from trimtab.config.grid import as_overrides
     from trimtab.operations import sweep as sweeps
-    from trimtab.runtime.execution import Execution
     from trimtab.runtime.outcome import in_words
 
     def execute(run: Any, until: str, outcome: Result) -> None:
-        ended = submission.run(overrides | run.combination, wait=True, until=until)
-        # KFP returns no outcome, so the store's is read. Argo's is the only one if the exit handler never ran.
-        execution = Execution(run.config, ended.get("kfp_run_id") or ended["execution"])
-        outcome.update(ended | execution.read("outcome"))
+        outcome.update(submission.run(overrides | run.combination, wait=True, until=until))
         if "status" not in outcome:
-            raise TrimtabError(f"The run {execution.name} ended as {ended['state']}, and stored no outcome.")
+            raise TrimtabError("A sweep ranks its runs by their results, so this computer must reach the store.")
         if status := outcome.get("exit_status"):
             raise BY_EXIT_STATUS[status](in_words(outcome))
 

@@ -84,7 +84,9 @@ def _store(value: str, base: Path | None) -> str:
 def tracking_uri(value: str, base: Path | None) -> str:
     if value.startswith("sqlite:///"):
         return "sqlite:///" + absolute(value.removeprefix("sqlite:///"), base)
-    if "://" not in value and value != "databricks":
+    if value.startswith("databricks"):
+        raise ValueError("Databricks' registry is not supported. Use an MLflow server: http://host:port")
+    if "://" not in value:
         raise ValueError("use http://host:port, or sqlite:///mlflow.db")
     return with_login_encoded(value)
 

@@ -33,7 +33,7 @@ class Ledger:
         record = registry.read(registry.version(start), ROWS) if start else {}
         origin = registry.read(registry.version(start), ORIGIN) if start and not record else {}
         seen, held_out = (set(record.get(name, ())) for name in ("seen", "held_out"))
-        aside = {}
+        aside: dict[int, str] = {}
         for number, blame in blamed.items():
             own = store.read(_path(registry, number))
             rows = (blame == "worse" and own.get("untried")) or own.get("new", ())

@@ -14,7 +14,7 @@ from trimtab.errors import TrimtabError
 from trimtab.registry.champion_log import ChampionLog
 from trimtab.registry.client import MODEL, Registry
 from trimtab.registry.versions import Version
-from trimtab.runtime.execution import Execution
+from trimtab.runtime.execution import Execution, Record
 from trimtab.runtime.outcome import REPORT
 from trimtab.runtime.usage import MODELS, PastRun, Usage
 from trimtab.stages.catalog import STAGES, stages_of
@@ -109,7 +109,7 @@ def _erase_quotes(run: PastRun, tracking_uri: str, spared: set[str]) -> None:
         if key not in spared and (artifact := store.find(stage, key)):
             artifact.manifest.warnings.clear()
             store.remove_hidden(artifact, HISTORY)
-    results = {stage: result | {"warnings": []} for stage, result in run.execution.results().items()}
+    results: Record = {stage: result | {"warnings": []} for stage, result in run.execution.results().items()}
     for stage, result in results.items():
         run.execution.write(stage, result)
     if outcome := run.execution.read("outcome"):

@@ -55,6 +55,13 @@ def finish_without_store(execution: Execution, failure: Failure) -> Record:
     return outcome
 
 
+def close_abandoned(execution: Execution) -> Record:
+    """Do the work of an exit handler that never ran, for a run that its engine says is over."""
+    outcome = conclude(execution, read_outcome(execution, abandoned=True), wait=False)
+    notify(execution.given, outcome)
+    return outcome
+
+
 def conclude(execution: Execution, outcome: Record, wait: bool) -> Record:
     """Store the outcome and the report, and tell MLflow. With `wait`, an outage of MLflow is waited for."""
     histories = {stage: history_of(result["uri"]) for stage, result in outcome["stages"].items()}

@@ -20,6 +20,7 @@ ATTEMPTS = 10  # with boto3's backoff, about a minute of outage
 _TRANSIENT_CODES = ("RequestTimeout", "SlowDown", "ConditionalRequestConflict", "IncompleteBody")
 _TRANSIENT_ERRORS = (
     exceptions.ConnectionError,
+    exceptions.CredentialRetrievalError,  # the service that hands them out did not answer
     exceptions.HTTPClientError,
     exceptions.IncompleteReadError,
     RetriesExceededError,

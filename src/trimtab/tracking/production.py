@@ -35,7 +35,8 @@ class Production:
             found: Any = not is_absent(uri) and self.client.get_experiment_by_name(experiment)
         if not (found or may_be_absent) or (found and found.lifecycle_stage != "active"):
             raise InputError(f"traces: MLflow has no experiment {experiment!r}. Check that name, and tracking_uri.")
-        self.id, self.created = (found.experiment_id, found.creation_time) if found else (None, None)
+        self.id: str | None = found.experiment_id if found else None
+        self.created: int | None = found.creation_time if found else None
         self.first_of = lru_cache(PAGE)(self._first_of)
 
     @cached_property

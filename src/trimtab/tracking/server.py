@@ -131,8 +131,12 @@ def explained(uri: str) -> Iterator[None]:
                 f"{database} is half made: a process was killed while it created or upgraded it. "
                 "Move the file away, and run again."
             ) from None
-        status = error.get_http_status_code() if hasattr(error, "get_http_status_code") else 500
+        # An artifact's transfer raises the error of `requests` itself.
+        status = getattr(getattr(error, "response", None), "status_code", 500)
+        status = error.get_http_status_code() if hasattr(error, "get_http_status_code") else status
         detail = redacted(f"MLflow at {uri}"), redacted(str(error))[:300]
-        if 400 <= status < 500 and status != 429:
+        if status == 413:
+            raise InputError("{} refused a file for its size: {} Raise its proxy's limit.".format(*detail)) from None
+        if 400 <= status < 500 and status not in (408, 429):
             raise InputError("{} refused: {} Check tracking_uri and its login.".format(*detail)) from None
         raise TransientError("{} did not answer: {}".format(*detail)) from None

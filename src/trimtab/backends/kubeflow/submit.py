@@ -3,6 +3,7 @@
 import json
 import logging
 import tempfile
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,12 +19,17 @@ from urllib3.exceptions import HTTPError
 from trimtab.backends.cluster import overrides_argument, platform_of, resource_name
 from trimtab.backends.kubeflow.pipeline import compile_kfp
 from trimtab.config.schema import Config
-from trimtab.errors import InputError, TransientError
+from trimtab.errors import InputError, Stopped, TransientError, TrimtabError
 from trimtab.redaction import redacted
+from trimtab.runtime.execution import Execution, Record
+from trimtab.runtime.faults import Failure, retry_transient
+from trimtab.runtime.finish import close_abandoned
+from trimtab.runtime.outcome import make_outcome
 
 log = logging.getLogger(__name__)
 
-FOREVER = 10**8  # seconds
+SECONDS_BETWEEN_POLLS = 5
+ENDED = ("SUCCEEDED", "FAILED", "CANCELED", "SKIPPED")
 
 
 @dataclass(frozen=True)
@@ -43,9 +49,10 @@ class KfpSubmission:
                     client.disable_recurring_run(identity)
                     log.info("The config has no schedule, so the recurring run %s was disabled.", identity)
             run = client.run_pipeline(job_name=self.config.name, params=arguments, **common)
-            if wait:
-                run = client.wait_for_run_completion(run.run_id, FOREVER)
-        return {"kfp_run_id": run.run_id, "state": run.state}
+        if not wait:
+            return {"kfp_run_id": run.run_id, "state": run.state}
+        state = self._wait(run.run_id)
+        return {"kfp_run_id": run.run_id, "state": state} | outcome_of(self.config, run.run_id, state)
 
     def schedule(self, controller_timezone: str) -> dict[str, Any]:
         platform, name = platform_of(self.config), resource_name(self.config)
@@ -65,6 +72,18 @@ class KfpSubmission:
             for identity in replaced:
                 client.disable_recurring_run(identity)  # deleting it would delete its running workflow too
         return {"recurring_run_id": new.recurring_run_id, "cron": cron, "replaced": replaced}
+
+    def _wait(self, run_id: str) -> str:
+        """Return the run's last state. The client's own wait would never end for a run that was cancelled."""
+
+        def read() -> str:
+            with connected(self.host, self.namespace, self.token) as client:
+                return client.get_run(run_id).state
+
+        log.info("Waiting for the run %s. It goes on if you stop waiting.", run_id)
+        while (state := retry_transient(read)) not in ENDED:
+            time.sleep(SECONDS_BETWEEN_POLLS)
+        return state
 
     def _schedules(self, client: Any, experiment_id: str) -> list[str]:
         """Return the ids of this config's recurring runs that are not disabled."""
@@ -94,6 +113,22 @@ class KfpSubmission:
                     "service_account": platform.service_account if own_account else None,
                 },
             )
+
+
+def outcome_of(config: Config, run_id: str, state: str) -> Record:
+    """KFP tells only a run's state, so its outcome comes from the store."""
+    execution = Execution(config, run_id)
+    try:
+        if execution.read("begun"):
+            return execution.read("outcome") or close_abandoned(execution)
+        why = "before any step began. Its pods may be forbidden, or unable to start: see the run's page in KFP."
+    except TrimtabError as fault:
+        if state == "SUCCEEDED":
+            log.warning("The run has succeeded, but its result cannot be read from here. %s", fault)
+            return {}
+        why = f"and the store, which has the cause, cannot be read from here. {fault}"
+    failure = Failure("Kubeflow", f"It ended as {state} {why}", Stopped.exit_status if state == "CANCELED" else 1)
+    return make_outcome(config.name, run_id, {}, failure)
 
 
 @contextmanager
