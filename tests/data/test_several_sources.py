@@ -84,6 +84,15 @@ def test_a_sources_loss_is_that_of_its_own_tokens(project):
     assert both["source/short/loss_base"] == pytest.approx(alone["loss_base"], abs=1e-4)
 
 
+@pytest.mark.parametrize(("title", "separator"), [("", ","), ("Export of March\n\n", ";")])
+def test_a_sheets_columns_need_be_known_only_to_its_transform(project, title, separator):
+    project.write("prep.py", "def clean(row): return dict(prompt=row['Frage'], chosen=row['Ja'], rejected=row['Nein'])")
+    rows = [("Frage", "Ja", "Nein"), *([f'"{cell}"' for cell in row.values()] for row in numbered(60, "a, b; c"))]
+    sheet = project.write("sheet.csv", title + "".join(separator.join(row) + "\n" for row in rows))
+    project.set(data__preferences={"path": sheet, "transform": "prep.py:clean"})
+    assert project.stages("--until", "tokenize")["tokenize"]["metrics"]["preferences/rows"] == 60
+
+
 def test_a_transform_is_in_the_key_and_travels_with_an_upload(project):
     def data_key(config):
         with temporary_sources(config.tracking_uri) as sources:

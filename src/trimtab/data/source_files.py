@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from trimtab.config.sources import Source
+from trimtab.data.formats.sheets import ANY_NAME
 from trimtab.data.prepared import as_line, prepared_rows
 from trimtab.data.records import Reader
 from trimtab.data.rows import Row
@@ -33,7 +34,7 @@ def files_of(role: str, source: Source, sources: Sources, reader: Reader) -> lis
 
 
 def _data_rows(file: DataFile, reader: Reader) -> Iterator[Row]:
-    for row in read_rows([file], reader.known):
+    for row in read_rows([file], {*reader.known, ANY_NAME}):  # only the transform need know the columns
         row.left_out = reader.not_data(row)
         yield row
 

@@ -14,13 +14,15 @@ from trimtab.data.formats.text import numbered_lines
 from trimtab.data.rows import HEADER_LINES, MAX_COLUMNS, MAX_ROW_CHARACTERS, Row, plain_name, too_long
 from trimtab.errors import InputError
 
+ANY_NAME = "*"  # among the known names, it lets a header have none of the others
+
 Placed = Iterator[tuple[str, list[str]]]  # each row's place, and its cells
 
 
 def csv_rows(name: str, path: Path, known: Collection[str]) -> Iterator[Row]:
     lines = [line for _, line in islice(numbered_lines(name, path), HEADER_LINES)]
     found = {
-        (skipped, delimiter): count_known(line.split(delimiter, MAX_COLUMNS), known)
+        (skipped, delimiter): header_score(line.split(delimiter, MAX_COLUMNS), known)
         for skipped, line in enumerate(lines)
         for delimiter in ("\t,;|" if data_suffix(name) == ".tsv" else ",;\t|")
     }
@@ -32,9 +34,10 @@ def csv_rows(name: str, path: Path, known: Collection[str]) -> Iterator[Row]:
     return under_header(_records(name, path, skipped, separator), known, separator)
 
 
-def count_known(cells: Iterable[str], known: Collection[str]) -> int:
-    """Return how many known column names a row holds. The header is the first row that holds most."""
-    return len({name for cell in cells if len(cell) < 1000 and (name := plain_name(cell.strip().strip('"'))) in known})
+def header_score(cells: Iterable[str], known: Collection[str]) -> int:
+    """The header is the first row that scores most. A known name counts for more than having several cells."""
+    names = {plain_name(cell.strip().strip('"')) for cell in cells if len(cell) < 1000} - {""}
+    return 2 * sum(name in known for name in names) or int(ANY_NAME in known and len(names) > 1)
 
 
 def no_header(name: str) -> InputError:

@@ -14,7 +14,7 @@ from openpyxl import load_workbook
 from openpyxl.utils.cell import range_boundaries
 from openpyxl.utils.escape import unescape
 
-from trimtab.data.formats.sheets import Placed, count_known, no_header, too_wide, under_header
+from trimtab.data.formats.sheets import Placed, header_score, no_header, too_wide, under_header
 from trimtab.data.rows import HEADER_LINES, MAX_COLUMNS, MAX_SHEET_ROWS, MAX_WORKBOOK_BYTES, Row, check_expansion
 from trimtab.errors import InputError
 
@@ -60,7 +60,7 @@ def _check_size(name: str, path: Path, archive: ZipFile) -> None:
 def _find_header(name: str, book: Any, known: Collection[str]) -> tuple[Any, int]:
     """Return the sheet that holds the data, and the number of rows above its header."""
     found = {
-        (sheet, skipped): count_known(cells, known)
+        (sheet, skipped): header_score(cells, known)
         for sheet in book.worksheets
         if sheet.sheet_state == "visible"
         for skipped, (_, cells) in enumerate(islice(_records(name, sheet, {}), HEADER_LINES))

@@ -15,7 +15,7 @@ reward:
   scorer: {answer: result} # 1 if the last answer equals that column
 generation: {max_new_tokens: 48} # in one turn
 
-# These are small, so that it takes only about half an hour on one CPU core.
+# These are small, so that it takes under half an hour on two CPU cores.
 sft: {epochs: 3, learning_rate: 3.0e-4}
 normalize: {samples: 64}
 policy: {method: grpo, steps: 12, samples_per_prompt: 4}

@@ -27,7 +27,7 @@ client, rng = OpenAI(base_url=options.url, api_key="none"), random.Random(option
 
 def ask(question, stream):
     """Return the answer's trace, and whether its user likes it."""
-    messages = [{"role": "user", "content": question}]
+    messages = [{"role": "system", "content": "You are a tutor."}, {"role": "user", "content": question}]
     reply = client.chat.completions.create(
         model=options.model, messages=messages, max_tokens=16, temperature=1, stream=stream
     )

@@ -8,7 +8,7 @@ data:
   feedback:
     - feedback.jsonl # from before there were traces
     - {traces: sums-bot, assessment: thumbs}
-policy: {method: kto}
+policy: {method: kto, epochs: 1, batch_size: 8, learning_rate: 1.0e-5} # a small step each night
 evaluate:
   judge: {function: "rule.py:passes"} # without one, a reward model learns from the thumbs to be the referee
   suites: # what must not get worse, whatever the thumbs say
