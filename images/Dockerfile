@@ -36,17 +36,18 @@ WORKDIR /tmp
 USER 10001
 CMD ["trimtab", "--help"]
 
-FROM runtime AS cuda
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
-COPY --from=cuda-packages /venv /venv
-COPY --from=project /trimtab /venv
-
-FROM runtime AS vllm
+FROM runtime AS gpu
 USER root
-# Triton compiles vLLM's kernels as they are first used.
+# Triton compiles the kernels of flex attention and of vLLM as they are first used.
 RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
 USER 10001
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+
+FROM gpu AS cuda
+COPY --from=cuda-packages /venv /venv
+COPY --from=project /trimtab /venv
+
+FROM gpu AS vllm
 COPY --from=vllm-packages /venv /venv
 COPY --from=project /trimtab /venv
 

@@ -81,9 +81,9 @@ def minio(folder):
     return Server(folder, port, command, "/minio/health/cluster", MINIO_UPDATE="off", MINIO_BROWSER="off", **login)
 
 
-def mlflow(folder):
+def mlflow(folder, *flags, **environment):
     port = free_port()
     command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", port, "--workers", 1]
     command += ["--backend-store-uri", f"sqlite:///{folder}/mlflow.db", "--artifacts-destination", folder / "artifacts"]
-    command += ["--allowed-hosts", f"127.0.0.1:{port}"]
-    return Server(folder, port, command, "/health", MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
+    command += ["--allowed-hosts", f"127.0.0.1:{port}", *flags]
+    return Server(folder, port, command, "/health", MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false", **environment)

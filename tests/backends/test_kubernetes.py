@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import shutil
 import subprocess
 
 import pytest
@@ -9,6 +10,7 @@ import yaml
 
 from tests.project import ROOT, trimtab
 from tests.servers import Server, free_port, needed, wait_until
+from trimtab.backends.argo.pods import RETRY_WHEN
 from trimtab.backends.cluster import PodPlan
 from trimtab.backends.nodes import node_job
 from trimtab.config.reading import read_config
@@ -181,10 +183,33 @@ def test_doctor_names_what_the_cluster_lacks(engines, cluster):
             check(name, change)
 
     where = ("--namespace=default", "--labels=app=workflow-controller")
-    cluster.must("run", "controller", "--image=argoproj/workflow-controller:v3.5.9", *where)
-    with pytest.raises(InputError, match=r"v3\.5\.9, and trimtab needs 3\.6"):
+    cluster.must("run", "controller", "--image=argoproj/workflow-controller:v3.6.9", *where)
+    with pytest.raises(InputError, match=r"v3\.6\.9, and trimtab needs 3\.7"):
         check("engine")
     cluster.must("delete", "pod", "controller", "--namespace=default")
+
+
+def test_doctor_names_what_kfps_installation_lacks_and_the_overlay_sets_it(engines, cluster, tmp_path):
+    def check(namespace="team", *sets):
+        config = read_config(ROOT / "pipelines/nightly.yaml", sets)
+        return cluster_checks(config, "http://127.0.0.1:9", namespace, None)["installation"]()
+
+    assert "Not checked" in check()
+    bundled = yaml.safe_dump({"spec": {"templateDefaults": {"retryStrategy": {"retryPolicy": "OnError"}}}})
+    stock = {"pipeline-install-config": {}, "workflow-controller-configmap": {"workflowDefaults": bundled}}
+    maps = [{"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": n}, "data": d} for n, d in stock.items()]
+    (tmp_path / "stock.yaml").write_text(yaml.safe_dump_all(maps))
+    cluster.must("apply", "-f", tmp_path / "stock.yaml")
+    with pytest.raises(InputError, match=r"RunAsNonRoot.*Always.*infra/kubeflow"):
+        check()
+    assert "has the" in check("default", "platform.retries=0")
+
+    shutil.copytree(ROOT / "infra/kubeflow", tmp_path / "overlay")
+    (tmp_path / "kustomization.yaml").write_text("{resources: [stock.yaml], components: [overlay]}")
+    cluster.must("apply", "-k", tmp_path)
+    assert "has the" in check()
+    defaults = yaml.safe_load(cluster.get("configmap", "workflow-controller-configmap")["data"]["workflowDefaults"])
+    assert defaults["spec"]["templateDefaults"]["retryStrategy"]["expression"] == RETRY_WHEN
 
 
 def test_doctor_checks_the_rights_and_the_job_of_several_nodes(engines, cluster):

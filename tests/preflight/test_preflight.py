@@ -1,9 +1,13 @@
 """What `validate` and the start of a run find before any training."""
 
+from types import SimpleNamespace
+
 import pytest
 
-from tests.project import texts
+from tests.project import ROOT, texts
 from tests.servers import free_port
+from trimtab.config.reading import read_config
+from trimtab.preflight.advice import advise
 
 
 def warnings_of(project):
@@ -70,6 +74,14 @@ def test_limits_that_cut_most_of_the_data_draw_warnings(project):
     project.set(generation__max_new_tokens=1, data__max_length=4, data__max_dropped_share=1)
     for warned in (warnings_of(project), " ".join(project.run("--until", "tokenize")["warnings"])):
         assert "generation.max_new_tokens is 1, but most" in warned and "data.max_length is 4, but most" in warned
+
+
+def test_sharding_over_several_nodes_draws_a_warning(project, caplog):
+    for nodes in (1, 2):
+        settings = ["policy.fsdp=true", "policy.steps=99", f"platform.nodes={nodes}"]
+        config = read_config(ROOT / "pipelines/nightly.yaml", settings)
+        advise(config, SimpleNamespace(data={}), {})
+        assert ("RDMA" in caplog.text) == (nodes == 2)
 
 
 @pytest.mark.parametrize("section", ["reward", "policy"])

@@ -94,6 +94,8 @@ def _load(
             **overrides,
         )
     _check_whole(model, report, source, (*new_heads, *_heads_in_adapters(source)))
+    if quantization:
+        model._weight_conversions = None  # some releases of transformers would quantize it again as it is saved
     model.pretrained = stored
     merge_adapters(model, source)
     _fuse_activations(model)

@@ -11,6 +11,7 @@ from kubernetes import client
 from trimtab.backends.argo.resources import GROUP, VERSION, resources_for
 from trimtab.backends.cluster import PodPlan, platform_of
 from trimtab.backends.kube import Cluster, kubeconfig
+from trimtab.backends.kubeflow.installation import check_installation
 from trimtab.backends.kubeflow.submit import connected
 from trimtab.backends.nodes import node_job
 from trimtab.config.schema import Config
@@ -18,7 +19,7 @@ from trimtab.errors import InputError
 from trimtab.runtime.nodes import nodes_of
 from trimtab.stages.catalog import stages_of
 
-OLDEST_ARGO, OLDEST_KFP = (3, 6), (2, 15)
+OLDEST_ARGO, OLDEST_KFP = (3, 7), (2, 15)  # Argo 3.6 has no backoff.cap
 # Each is a verb, an API group, a resource and an object's name.
 ARGO_RIGHTS = [(verb, GROUP, "workflowtaskresults", "") for verb in ("create", "patch")]
 KFP_RIGHTS = [("get", "", "configmaps", "kfp-launcher"), ("get", "", "secrets", "mlpipeline-minio-artifact")]
@@ -43,6 +44,8 @@ def cluster_checks(
         "account": partial(through_kubeconfig, partial(_account, on_kubeflow=bool(host))),
         "secret": partial(through_kubeconfig, _secret),
     }
+    if host:
+        checks["installation"] = partial(through_kubeconfig, _installation)
     if _stages_on_nodes(config):
         checks["nodes"] = partial(through_kubeconfig, partial(_nodes, on_kubeflow=bool(host)))
     return checks
@@ -54,6 +57,10 @@ def _kubeflow(host: str, namespace: str | None, token: str | None) -> str:
         # The SDK's model of this answer leaves out the version.
         health = kfp._healthz_api.healthz_service_get_healthz(_preload_content=False).json()
     return f"Kubeflow Pipelines answers. {_version(health.get('tag_name', ''), OLDEST_KFP)}"
+
+
+def _installation(config: Config, cluster: Cluster) -> str:
+    return check_installation(cluster, platform_of(config).retries)
 
 
 def _argo(config: Config, cluster: Cluster) -> str:

@@ -28,6 +28,13 @@ def advise(config: Config, facts: Facts, report: Report) -> None:
         if rows := _training_rows(config, report, config.role_of(stage)) or hasattr(settings, "steps"):
             steps = getattr(settings, "steps", None) or math.ceil(settings.epochs * rows / settings.batch_size)
             warn_of_long_warmup(settings, steps, f"{SECTIONS[stage]}.warmup_steps")
+        if settings.fsdp and config.platform and config.platform.nodes_for(stage) > 1:
+            log.warning(
+                "%s is sharded over several nodes, so each micro-batch sends its weights and gradients between them. "
+                "trimtab cannot request RDMA devices, and over TCP that may take longer than the step. "
+                "Use one node, with lora_rank if need be, unless your pods get a fast network by themselves.",
+                stage,
+            )
 
 
 def _training_rows(config: Config, report: Report, role: str) -> int:

@@ -195,7 +195,13 @@ class Registry:
             except Exception as error:
                 if has_code(error, *_ABSENT):
                     return None
+                # With basic auth, MLflow also denies access to a model that does not exist.
+                if has_code(error, "PERMISSION_DENIED") and not self._is_listed():
+                    return None
                 raise
+
+    def _is_listed(self) -> bool:
+        return bool(self.client.search_registered_models(f"name = '{self.name}'"))
 
 
 def search_versions(uri: str, condition: str = "") -> list[Version]:
