@@ -57,6 +57,14 @@ def test_the_plan_shards_a_model_that_needs_it_unless_the_user_says_no(large):
     assert refused["does_not_fit"]["tune-policy"]["settings"]["policy.fsdp"]
 
 
+@pytest.mark.parametrize(("nodes", "gigabytes"), [(1, 68), (4, 55)])  # to load on eight ranks, and to publish
+def test_the_host_of_a_sharded_model_must_have_room(large, nodes, gigabytes):
+    large.scored_by(platform__gpus=8, platform__nodes=nodes, policy__fsdp=True)
+    for memory, is_short in ((gigabytes, True), (gigabytes + 2, False)):
+        warnings = validated(large, {"platform.memory": f"{memory}G"})["warnings"]
+        assert any("of its host" in warning for warning in warnings) == is_short
+
+
 def test_a_model_larger_than_the_gpu_gets_no_proposal(large):
     shortfalls = validated(large.scored_by(platform__stages={"evaluate": {"gpu_memory": "16G"}}))["does_not_fit"]
     assert shortfalls["evaluate"] == {"available_gb": 16.0, "settings": None, "memory_gb": None}

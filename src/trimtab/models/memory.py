@@ -122,6 +122,12 @@ class Memory:
         share = min(1, blocks / self.size.blocks) if self.shards > 1 else 0
         return share * self.bytes_per_value * self.size.in_blocks
 
+    def on_host(self, ranks: int) -> float:
+        """What so many ranks of one pod take of its host under FSDP, as they load or as rank 0 publishes."""
+        loading = self.frozen() if self.settings.lora_rank else 4 * (self.size.parameters - self._on_other_ranks)
+        publishing = (2 if self.settings.lora_rank else 4 + 2) * self.size.parameters
+        return ranks * LIBRARIES + max(ranks * loading, publishing)
+
     def publishing(self) -> float:
         """Under FSDP, rank 0's shard, the weights that it gathers and their rounded copy. A GPU holds none of them."""
         if self.settings.quantize and not self.hardware.gpu:  # the adapters are merged into the original matrices

@@ -13,7 +13,7 @@ from trimtab.models.memory import LIBRARIES, Hardware, Memory, Size
 from trimtab.preflight.memory_peaks import policy_peak, reward_peak, rows_bytes, sampling_peak, scoring_peak, sft_peak
 from trimtab.preflight.plan import Facts
 from trimtab.scorers.loading import models_of
-from trimtab.stages.catalog import STAGES, gpus_of
+from trimtab.stages.catalog import SECTIONS, STAGES, gpus_of
 from trimtab.stages.label import COMPARISONS_PER_BATCH
 from trimtab.store.artifacts import Artifact
 
@@ -66,6 +66,14 @@ class Estimator:
                 teaching = [sampling_peak(each, config.generation, rows, row, hardware, True) for each in teachers]
                 return max([self._in_turn(config, hardware, rows, scorers, policies=2), *teaching])
         return LIBRARIES
+
+    def host_peak(self, config: Config, stage: str) -> float:
+        """Return what a pod with GPUs needs of its host for a sharded model. Any other goes straight to its GPU."""
+        if not config.platform or stage not in SECTIONS:
+            return 0
+        size = self._size(config.backbone, scores=True) if stage == "train-reward" else self._size(config.model)
+        memory = Memory(size, hardware_of(config, stage), getattr(config, SECTIONS[stage]))
+        return memory.on_host(gpus_of(stage, config.platform)) if memory.hardware.gpu and memory.shards > 1 else 0
 
     def _tuning(self, config: Config, hardware: Hardware) -> float:
         role = config.policy.learns_from

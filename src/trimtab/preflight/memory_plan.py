@@ -62,7 +62,18 @@ def check_memory(config: Config, estimator: Estimator, stages: Iterable[str]) ->
             shortfalls[stage] = {"available_gb": available_gb, "settings": settings, "memory_gb": memory_gb}
             where = "each GPU" if hardware_of(config, stage).gpu else "its host"
             _warn(stage, needed[stage], where, available_gb, settings, memory_gb)
+        _check_host(config, stage, estimator.host_peak(config, stage))
     return {"memory_gb": needed, "does_not_fit": shortfalls}
+
+
+def _check_host(config: Config, stage: str, peak: float) -> None:
+    platform = config.platform
+    if platform and (limit := platform.stages.get(stage, platform).memory or platform.memory) and peak > _bytes(limit):
+        log.warning(
+            "%s needs about %s GB of its host to load and publish a sharded model, but its pod has %s. "
+            "Raise platform.stages.%s.memory.",
+            *(stage, _gigabytes(peak), limit, stage),
+        )
 
 
 def _is_open(config: Config, path: str) -> bool:
