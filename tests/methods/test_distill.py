@@ -2,14 +2,14 @@
 
 import pytest
 import torch
-from trimtab.methods.distill import DistillSettings
-from trimtab.methods.distill.learner import sampled_token_loss, whole_vocabulary_loss
 
 from tests import tabular
 from tests.learners import planned, rolled_out
 from tests.tabular import LOG_BASE, PROMPT, TRAINING, log_probs, total_variation
 from trimtab.config.core import Generation
 from trimtab.methods.base import Task
+from trimtab.methods.distill import DistillSettings
+from trimtab.methods.distill.learner import sampled_token_loss, whole_vocabulary_loss
 from trimtab.methods.teachers import LocalTeacher
 from trimtab.models import half_precision, vocabulary
 from trimtab.models.policy_files import base_policy
