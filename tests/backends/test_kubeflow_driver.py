@@ -63,7 +63,7 @@ def test_a_pruned_pipeline_keeps_the_drivers_rules(nightly, sets):
 
 def test_the_example_of_another_teams_pipeline_keeps_them_too(tmp_path):
     compiler.Compiler().compile(reward_only, str(tmp_path / "other.yaml"))
-    check_as_the_driver_does(yaml.safe_load((tmp_path / "other.yaml").read_text()))
+    check_as_the_driver_does(next(yaml.safe_load_all((tmp_path / "other.yaml").read_text())))
 
 
 def test_that_check_finds_an_input_that_is_left_out(nightly):

@@ -84,7 +84,8 @@ def test_a_line_of_champions_is_read_built_on_challenged_and_restored(old, proje
 
     reward = {"scorer": {"reward_model": first["stages"]["normalize"]["uri"]}}
     child = [f"--set={each}" for each in (f"model={champion}", f"reward={reward}", "promote=null", "policy.steps=1")]
-    assert project.run(*child)["status"] == "FINISHED"
+    project("run", *child).refused("start: champion")
+    assert project.run(*child, f"--set=name={project.config['name']}-child")["status"] == "FINISHED"
 
     third = project.run("--set", "policy.steps=30")
     verdict = third["stages"]["promote"]["metrics"]

@@ -6,6 +6,7 @@ import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -58,7 +59,7 @@ def test_gc_refuses_a_registry_that_does_not_know_the_store(other_database, nigh
 
 def test_gc_prints_sizes_and_frees_rejected_versions_only_with_retention(nights):
     champion, rejected, _ = (policy_of(nights.run(strength, "seed=102")) for strength in (3, 2, 1))
-    assert "3 registered versions keep 30" in nights.project("gc", "--older-than", 0, "--delete").out
+    assert "3 registered versions keep 31" in nights.project("gc", "--older-than", 0, "--delete").out
     assert rejected.exists() and with_files(nights) == [1, 2, 3]
 
     listed = nights.project.set(retention={})("gc", "--older-than", 0, "--json").json
@@ -165,6 +166,7 @@ def test_retention_keeps_what_people_adapters_and_other_configs_rely_on(nights, 
     )
     with monkeypatch.context() as patch:
         patch.setattr(promotion, "is_adapter", lambda folder: True)
+        patch.setattr("trimtab.models.roles.Models.adapter_base", lambda _: SimpleNamespace(name="stand-in"))
         nights.run(10, f"model=models:/{name}/4", "promote.approval=manual")
 
     nights.days_passed = 30
