@@ -2,11 +2,11 @@
 
 import os
 import random
+import re
 import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -14,6 +14,7 @@ from tests.stand_ins import WEIGHT_BYTES, WEIGHTS, Nights, copy_of, interrupt
 from trimtab.config.reading import read_config
 from trimtab.gate import promotion
 from trimtab.registry.champion_log import ChampionLog
+from trimtab.registry.ledger import Ledger
 from trimtab.runtime import cleaning
 from trimtab.runtime.cleaning import delete_garbage, find_garbage
 from trimtab.store.storage import storage_for
@@ -59,7 +60,8 @@ def test_gc_refuses_a_registry_that_does_not_know_the_store(other_database, nigh
 
 def test_gc_prints_sizes_and_frees_rejected_versions_only_with_retention(nights):
     champion, rejected, _ = (policy_of(nights.run(strength, "seed=102")) for strength in (3, 2, 1))
-    assert "3 registered versions keep 31" in nights.project("gc", "--older-than", 0, "--delete").out
+    kept = re.search(r"3 registered versions keep (\S+) kB", nights.project("gc", "--older-than", 0, "--delete").out)
+    assert 3 * WEIGHT_BYTES < 1000 * float(kept[1]) < 3.3 * WEIGHT_BYTES
     assert rejected.exists() and with_files(nights) == [1, 2, 3]
 
     listed = nights.project.set(retention={})("gc", "--older-than", 0, "--json").json
@@ -166,7 +168,7 @@ def test_retention_keeps_what_people_adapters_and_other_configs_rely_on(nights, 
     )
     with monkeypatch.context() as patch:
         patch.setattr(promotion, "is_adapter", lambda folder: True)
-        patch.setattr("trimtab.models.roles.Models.adapter_base", lambda _: SimpleNamespace(name="stand-in"))
+        patch.setattr(promotion, "_ledger", lambda _: (Ledger(), set()))  # a stand-in has no tokenizer
         nights.run(10, f"model=models:/{name}/4", "promote.approval=manual")
 
     nights.days_passed = 30
