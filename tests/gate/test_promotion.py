@@ -109,7 +109,7 @@ def test_the_champion_serves_and_leads_back_to_what_made_it(gated):
     )
     assert version.tags["trimtab.uri.tokenize"] == stages["tokenize"]["uri"]
 
-    child = gated.set(model=name, promote=None, policy__steps=1, policy__learning_rate=1e-4).run()
+    child = gated.set(name="child", model=name, promote=None, policy__steps=1, policy__learning_rate=1e-4).run()
     drift = child["stages"]["evaluate"]["metrics"]
     assert drift["kl"] < 0.1 and drift["kl_original"] == pytest.approx(stages["evaluate"]["metrics"]["kl"], rel=0.4)
 

@@ -181,7 +181,8 @@ def test_a_registered_adapter_is_served_challenged_and_tuned_on(project, monkeyp
     assert served == trimtab.load(stages["tune-policy"]["uri"]).generate(prompts)
     assert served != trimtab.load(project.config["model"]).generate(prompts, max_new_tokens=6)
 
-    child = project.set(model=champion, policy__steps=1).stages()
+    project.mlflow.set_registered_model_alias(project.config["name"], "base", "1")
+    child = project.set(model=champion.replace("@champion", "@base"), policy__steps=1).stages()
     assert child["promote"]["metrics"]["champion_version"] == 1
     config = json.loads(Path(child["tune-policy"]["uri"], "adapter_config.json").read_text())
     assert config["base_model_name_or_path"] == champion.replace("@champion", "/1")
