@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from trimtab.config.sources import Source
 from trimtab.data.cells import thumb
+from trimtab.data.content import as_message
 from trimtab.data.rows import Row
 from trimtab.tracking.production import SESSION
 
@@ -145,7 +146,7 @@ def _is_from_people(turn: dict[str, Any]) -> bool:
 
 def _as_turns(answer: Any) -> Any:
     if isinstance(answer, str | int | float):
-        return [{"role": "assistant", "content": str(answer)}]
+        return [as_message(str(answer))]
     return [answer] if isinstance(answer, dict) and "role" in answer else answer
 
 

@@ -67,8 +67,7 @@ def check_memory(config: Config, estimator: Estimator, stages: Iterable[str]) ->
 
 
 def _check_host(config: Config, stage: str, peak: float) -> None:
-    platform = config.platform
-    if platform and (limit := platform.stages.get(stage, platform).memory or platform.memory) and peak > _bytes(limit):
+    if config.platform and (limit := _pod_memory(config.platform, stage)) and peak > _bytes(limit):
         log.warning(
             "%s needs about %s GB of its host to load and publish a sharded model, but its pod has %s. "
             "Raise platform.stages.%s.memory.",
@@ -89,8 +88,12 @@ def _available(config: Config, stage: str) -> float | None:
         ram = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         return torch.cuda.get_device_properties().total_memory if has_gpu else ram
     own = platform.stages.get(stage, platform)
-    quantity = own.gpu_memory or platform.gpu_memory or GPU_MEMORY if has_gpu else own.memory or platform.memory
+    quantity = own.gpu_memory or platform.gpu_memory or GPU_MEMORY if has_gpu else _pod_memory(platform, stage)
     return _bytes(quantity) if quantity else None
+
+
+def _pod_memory(platform: Platform, stage: str) -> str | None:
+    return platform.stages.get(stage, platform).memory or platform.memory
 
 
 def _remedies(config: Config, stage: str) -> Iterator[Settings]:

@@ -92,8 +92,9 @@ def delete_garbage(config: Config, garbage: Garbage, days: float = math.inf) -> 
         run.execution.mark_logged()
         run.execution.erase("begun")
         storage.delete(run.execution.folder)
+    spared = {key for run in usage.live_runs(days) for key in run.keys}
     for run in (outdated := _outdated(usage, days)):
-        _erase_quotes(run, config.tracking_uri, spared={key for each in usage.live_runs(days) for key in each.keys})
+        _erase_quotes(run, config.tracking_uri, spared)
     return Garbage(folders, versions, runs, outdated)
 
 
