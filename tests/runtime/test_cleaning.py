@@ -61,7 +61,7 @@ def test_gc_refuses_a_registry_that_does_not_know_the_store(other_database, nigh
 def test_gc_prints_sizes_and_frees_rejected_versions_only_with_retention(nights):
     champion, rejected, _ = (policy_of(nights.run(strength, "seed=102")) for strength in (3, 2, 1))
     kept = re.search(r"3 registered versions keep (\S+) kB", nights.project("gc", "--older-than", 0, "--delete").out)
-    assert 3 * WEIGHT_BYTES < 1000 * float(kept[1]) < 3.3 * WEIGHT_BYTES
+    assert 314 <= float(kept[1]) < 324, "three models of 100 kB, with their ledgers"
     assert rejected.exists() and with_files(nights) == [1, 2, 3]
 
     listed = nights.project.set(retention={})("gc", "--older-than", 0, "--json").json
