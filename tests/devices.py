@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _pop_mode_temporarily
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
@@ -31,8 +31,9 @@ def second_device():
     load = PreTrainedModel.from_pretrained.__func__
 
     def from_pretrained(kind, *arguments, device_map=None, **keywords):
-        # transformers loads in threads of its own, which a torch mode does not reach.
-        with torch._C.DisableTorchFunction():
+        # transformers loads in threads of its own, which a torch mode does not reach. Only ours may step aside: without
+        # the mode of the meta device, transformers leaves the rotary frequencies uninitialised.
+        with _pop_mode_temporarily():
             loaded = load(kind, *arguments, **keywords)
         if device_map:
             (loaded[0] if isinstance(loaded, tuple) else loaded).to(device_map)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from tests.devices import second_device
 from tests.families import prompts_of
@@ -77,6 +78,15 @@ def test_nor_does_lora_in_bf16_from_training_to_the_saved_policy(models, family,
         save_policy(policy, tmp_path / "policy")
         loaded = load_policy(tmp_path / "policy", generation=replace(policy.generation, static=True))
         assert not sample(loaded, prompts_of(2, 5), generator(0)).logp.is_cpu
+
+
+def test_a_model_has_the_same_buffers_on_either_device(models):
+    wanted = dict(AutoModelForCausalLM.from_pretrained(models("llama")).named_buffers())
+    with second_device():
+        lm = base_policy(models("llama"), "{prompt}", Generation(), "fp32").lm
+        found = {name: buffer.cpu() for name, buffer in lm.named_buffers()}
+    assert wanted
+    torch.testing.assert_close(found, wanted)
 
 
 def test_a_tensor_that_a_method_leaves_on_the_cpu_is_caught(models, monkeypatch):
