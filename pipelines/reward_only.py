@@ -29,6 +29,8 @@ def reward_only(config: str):
         # KFP's driver fails on an input that is left out, so the stages that are not used give an empty URI.
         made = component(**dict.fromkeys(component.component_spec.inputs, "") | inputs)
         made.set_container_image(IMAGE).set_caching_options(False)
+        # With its workflow's name, a later run can close this one if it is terminated.
+        kubernetes.use_field_path_as_env(made, "TRIMTAB_WORKFLOW", "metadata.labels['workflows.argoproj.io/workflow']")
         return kubernetes.use_secret_as_env(made, SECRET, VARIABLES, optional=True)
 
     with dsl.ExitHandler(task(finish)):

@@ -2,12 +2,13 @@ apiVersion: v1
 kind: ServiceAccount
 metadata: {name: trimtab}
 ---
-# All that Argo's executor needs. trimtab itself calls the Kubernetes API only for several nodes: see ../nodes.
+# All that Argo's executor needs, and the right to see whether an earlier run's workflow is over. See ../nodes too.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: trimtab}
 rules:
   - {apiGroups: [argoproj.io], resources: [workflowtaskresults], verbs: [create, patch]}
+  - {apiGroups: [argoproj.io], resources: [workflows], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -1,4 +1,5 @@
 # A training stage's pod starts its other nodes as one Job, watches it, and deletes it.
+# Under KFP, `start` also tries the later steps' pods as Jobs.
 # Whoever may create a Job can use any Secret and service account of the namespace, so give trimtab one of its own.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

@@ -80,7 +80,8 @@ class Workflow:
 
     def pod(self, template, scope):
         self.started.append(template["name"].removeprefix("comp-"))
-        env = {each["name"]: expanded(filled(each["value"], scope)) for each in template["container"]["env"]}
+        given = [each for each in template["container"]["env"] if "value" in each]  # the others are a pod's fields
+        env = {each["name"]: expanded(filled(each["value"], scope)) for each in given}
         with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, env):
             words = template["container"]["command"] + template["container"]["args"]
             if not self.launch(

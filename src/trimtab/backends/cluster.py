@@ -2,7 +2,7 @@
 
 import logging
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from trimtab.backends.upload import uploaded
 from trimtab.config.locations import Kind
 from trimtab.config.platform import PENDING_TIMEOUT, TIMEOUT, Platform, Pod
 from trimtab.config.schema import Config
+from trimtab.distributed.launch import SECONDS_TO_STOP
 from trimtab.errors import InputError
 from trimtab.redaction import SECRETS, without_login
 from trimtab.runtime.nodes import nodes_of
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 USER = 10001  # the image's
 SCRATCH = "/tmp"  # all that a step writes lies below it, the model cache too
 MAX_PARAMETER = 100_000  # Linux allows 128 kB in one argument
+SECONDS_JOB_IS_KEPT = 60  # Kubernetes then deletes an ended Job, in case its pod was killed before it could
 _ADDRESSES = ("AWS_DEFAULT_REGION", "AWS_ENDPOINT_URL", "MLFLOW_S3_ENDPOINT_URL", "OPENAI_BASE_URL")
 SECRET_KEYS = (*SECRETS, *_ADDRESSES, "MLFLOW_TRACKING_USERNAME")
 
@@ -67,6 +69,25 @@ class PodPlan:
     def demands(self) -> tuple[object, ...]:
         """All that decides whether a node can take the pod."""
         return self.gpus, self.cpu, self.memory, self.disk, self.node_selector, self.tolerations
+
+
+def trials_for(pods: dict[str, PodPlan]) -> dict[str, dict[str, PodPlan]]:
+    """Return each step's trials by name. A step needs one only for what no earlier step has asked for.
+
+    New demands are tried with a known image, so that the name of the trial that fails tells the cause.
+    """
+    trials: dict[str, dict[str, PodPlan]] = {}
+    known_image = next(iter(pods.values())).image
+    demands, images = [], {known_image}
+    for step, pod in pods.items():
+        trials[step] = {}
+        if pod.demands not in demands:
+            trials[step][f"schedule-{step}"] = replace(pod, image=known_image)
+        if pod.image not in images:
+            trials[step][f"pull-{step}"] = pod
+        demands.append(pod.demands)
+        images.add(pod.image)
+    return trials
 
 
 def escaped_env(env: dict[str, str]) -> list[dict[str, str]]:
@@ -133,6 +154,27 @@ def volumes(pod: PodPlan) -> list[Json]:
         {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": pod.shared_memory}},
         {"name": "scratch", "emptyDir": {}},
     ]
+
+
+def job(pod: PodPlan, platform: Platform, main: Json, labels: dict[str, str], **settings: Any) -> Json:
+    """Return a Job for a step's pod to create, less what only that pod knows: its name, owner and service account."""
+    spec = {
+        "containers": [main | {"name": "main"}],
+        "volumes": volumes(pod),
+        "nodeSelector": pod.node_selector,
+        "tolerations": pod.tolerations,
+        "imagePullSecrets": [{"name": secret} for secret in platform.image_pull_secrets],
+        "securityContext": POD_SECURITY,
+        "automountServiceAccountToken": False,
+        "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": SECONDS_TO_STOP,
+    }
+    template = {"metadata": {"labels": labels}, "spec": spec}
+    return {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "spec": settings | {"backoffLimit": 0, "ttlSecondsAfterFinished": SECONDS_JOB_IS_KEPT, "template": template},
+    }
 
 
 def container(pod: PodPlan, platform: Platform, command: list[str]) -> Json:

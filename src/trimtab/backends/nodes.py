@@ -2,15 +2,13 @@
 
 import json
 
-from trimtab.backends.cluster import POD_SECURITY, SCRATCH, PodPlan, container, escaped_env, volumes
+from trimtab.backends.cluster import SCRATCH, PodPlan, container, escaped_env, job
 from trimtab.backends.graph import Json
 from trimtab.config.platform import Platform
-from trimtab.distributed.launch import SECONDS_TO_STOP
 from trimtab.runtime import pod_environment
 
 NODE_LABEL = {"trimtab/node": "true"}  # on every node's pod, for the network policy of infra/nodes
 READY_FILE = f"{SCRATCH}/ready"
-SECONDS_KEPT = 60  # Kubernetes then deletes an ended Job, in case node 0 was killed before it could
 
 
 def node_environment(pod: PodPlan, platform: Platform) -> list[dict[str, str]]:
@@ -19,9 +17,8 @@ def node_environment(pod: PodPlan, platform: Platform) -> list[dict[str, str]]:
 
 
 def node_job(pod: PodPlan, platform: Platform) -> Json:
-    """Return the Job, less what only node 0 knows: its name, its owner, its service account and its argument."""
+    """A new pod could not join ranks that have begun, so the Job retries none. Node 0 restarts them all."""
     node = container(pod, platform, ["trimtab", "step", "node", "--ready", READY_FILE]) | {
-        "name": "main",
         "env": escaped_env(pod.env | pod_environment.describing(pod.image, pod.gpus)),
         "envFrom": [{"secretRef": {"name": platform.secret}}] if platform.secret else [],
         "startupProbe": {
@@ -31,27 +28,5 @@ def node_job(pod: PodPlan, platform: Platform) -> Json:
             "failureThreshold": pod.pending_timeout,
         },
     }
-    spec = {
-        "containers": [node],
-        "volumes": volumes(pod),
-        "nodeSelector": pod.node_selector,
-        "tolerations": pod.tolerations,
-        "imagePullSecrets": [{"name": secret} for secret in platform.image_pull_secrets],
-        "securityContext": POD_SECURITY,
-        "automountServiceAccountToken": False,
-        "restartPolicy": "Never",
-        "terminationGracePeriodSeconds": SECONDS_TO_STOP,
-    }
-    return {
-        "apiVersion": "batch/v1",
-        "kind": "Job",
-        "spec": {
-            "completionMode": "Indexed",
-            "completions": pod.nodes - 1,
-            "parallelism": pod.nodes - 1,
-            "backoffLimit": 0,  # a new pod could not join ranks that have begun, so node 0 restarts them all
-            "activeDeadlineSeconds": pod.timeout,
-            "ttlSecondsAfterFinished": SECONDS_KEPT,
-            "template": {"metadata": {"labels": NODE_LABEL}, "spec": spec},
-        },
-    }
+    others = {"completionMode": "Indexed", "completions": pod.nodes - 1, "parallelism": pod.nodes - 1}
+    return job(pod, platform, node, NODE_LABEL, activeDeadlineSeconds=pod.timeout, **others)

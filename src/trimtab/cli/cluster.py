@@ -3,14 +3,17 @@
 import json
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from trimtab.cli.app import AsJson, ConfigFile, Force, Sets, app
 from trimtab.cli.output import Result, answering, say, show_table
 from trimtab.cli.sweep import Grid, show_sweep, sweep_on_cluster
-from trimtab.errors import BY_EXIT_STATUS, InputError
+from trimtab.errors import BY_EXIT_STATUS, InputError, TrimtabError
+
+if TYPE_CHECKING:
+    from trimtab.config.schema import Config
 
 PANEL = "On a cluster"
 Upload = Annotated[bool, typer.Option("--upload", help="Copy local data, models and scorers into the store.")]
@@ -78,7 +81,7 @@ def submit(
     from trimtab.runtime.outcome import in_words
     from trimtab.runtime.parameter import FORCE, check_forced
 
-    with answering(as_json, show_sweep if grid else _show_submission) as result:
+    with answering(as_json, show_sweep if grid else lambda result: _show_submission(config, result)) as result:
         config, overrides = read_config(file, sets or ()), dict(map(read_override, override or ()))
         if grid and (force or until):
             raise InputError("--grid cannot go with --force or --until. Leave those out.")
@@ -102,9 +105,17 @@ def submit(
             result.update(submission.schedule())
 
 
-def _show_submission(result: Result) -> None:
-    shown = {name: value for name, value in result.items() if name not in ("stages", "ended", "reasons")}
-    show_table(("", ""), [*shown.items(), *(("", reason) for reason in result.get("reasons", ()))])
+def _show_submission(config: "Config", result: Result) -> None:
+    from trimtab.cli.summary import show_summary
+    from trimtab.runtime.outcome import in_words
+
+    if "verdict" not in result:
+        show_table(("", ""), result.items())
+        return
+    try:
+        show_summary(config, result)
+    except TrimtabError:  # its samples are in the store, which may be out of this computer's reach
+        say(in_words(result))
 
 
 @app.command(rich_help_panel=PANEL)

@@ -96,7 +96,7 @@ class Pod(Section):
         None, description="Environment variables, but no credentials. A stage's own are added to these."
     )
     pending_timeout: Duration | None = Field(
-        None, description="On Argo, how long a pod may take to be scheduled and to pull its image. Default: `30m`."
+        None, description="How long a pod may take to be scheduled and to pull its image. Default: `30m`."
     )
     timeout: Duration | None = Field(
         None, description="For one attempt: seconds, or such as `90m` or `6h`. Default: `24h`."

@@ -23,6 +23,7 @@ OLDEST_ARGO, OLDEST_KFP = (3, 7), (2, 15)  # Argo 3.6 has no backoff.cap
 # Each is a verb, an API group, a resource and an object's name.
 ARGO_RIGHTS = [(verb, GROUP, "workflowtaskresults", "") for verb in ("create", "patch")]
 KFP_RIGHTS = [("get", "", "configmaps", "kfp-launcher"), ("get", "", "secrets", "mlpipeline-minio-artifact")]
+WORKFLOW_RIGHTS = [("get", GROUP, "workflows", "")]
 NODE_RIGHTS = [(verb, "batch", "jobs", "") for verb in ("create", "get", "delete")]
 AWS_LOGIN = {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"}
 
@@ -102,7 +103,12 @@ def _account(config: Config, cluster: Cluster, on_kubeflow: bool) -> str:
     if not client.CoreV1Api(cluster.client).list_namespaced_service_account(namespace, **_named(name)).items:
         raise InputError(f"There is no service account {name} in {namespace}. Apply infra/base there.")
     _require_rights(cluster, name, ARGO_RIGHTS + (KFP_RIGHTS if on_kubeflow else []), "infra/base")
-    return f"The service account {name} has the rights that the engine needs."
+    found = f"The service account {name} has the rights that the engine needs."
+    if _lacking(cluster, name, WORKFLOW_RIGHTS):
+        found += " A terminated run is closed late until you apply infra/base again."
+    if on_kubeflow and _lacking(cluster, name, NODE_RIGHTS):
+        found += " platform.pending_timeout is not enforced until you apply infra/nodes."
+    return found
 
 
 def _stages_on_nodes(config: Config) -> list[str]:
@@ -121,6 +127,12 @@ def _nodes(config: Config, cluster: Cluster, on_kubeflow: bool) -> str:
 
 
 def _require_rights(cluster: Cluster, account: str, rights: list[tuple[str, str, str, str]], roles: str) -> None:
+    if right := _lacking(cluster, account, rights):
+        raise InputError(f"The service account {account} may not {right}. Give it the roles of {roles}.")
+
+
+def _lacking(cluster: Cluster, account: str, rights: list[tuple[str, str, str, str]]) -> str | None:
+    """Return the first of these rights that the service account does not have."""
     namespace, authorization = cluster.namespace, client.AuthorizationV1Api(cluster.client)
     user = {
         "user": f"system:serviceaccount:{namespace}:{account}",
@@ -130,7 +142,8 @@ def _require_rights(cluster: Cluster, account: str, rights: list[tuple[str, str,
         asked = {"namespace": namespace, "verb": verb, "group": group, "resource": resource, "name": name}
         review = {"metadata": {"namespace": namespace}, "spec": user | {"resourceAttributes": asked}}
         if not authorization.create_namespaced_local_subject_access_review(namespace, review).status.allowed:
-            raise InputError(f"The service account {account} may not {verb} {resource}. Give it the roles of {roles}.")
+            return f"{verb} {resource}"
+    return None
 
 
 def _secret(config: Config, cluster: Cluster) -> str:

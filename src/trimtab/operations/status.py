@@ -4,9 +4,11 @@ import logging
 from dataclasses import asdict
 
 from trimtab.config.schema import Config
+from trimtab.errors import TrimtabError
 from trimtab.registry.client import Registry
 from trimtab.registry.versions import Change, Version, number_of, state_of
 from trimtab.runtime.execution import Execution, Record, executions
+from trimtab.runtime.finish import close_abandoned
 from trimtab.runtime.outcome import read_outcome
 
 log = logging.getLogger(__name__)
@@ -63,8 +65,11 @@ def _version(version: Version, champion: int) -> Record:
 def _run(execution: Execution) -> Record:
     """Summarise a run. Its `stage` is the one that it is in, that it failed in, or that it ended with."""
     outcome = execution.read("outcome")
-    if not outcome and execution.was_killed():
-        outcome = read_outcome(execution, abandoned=True) | {"ended": None, "report": None}
+    if not execution.is_closed and execution.was_killed():
+        try:
+            outcome = close_abandoned(execution)
+        except TrimtabError:  # this user may only read the store
+            outcome = outcome or read_outcome(execution, abandoned=True) | {"ended": None, "report": None}
     stages, done = list(execution.read("plan").get("stages") or ["start"]), execution.results()
     stage = execution.read("failure").get("step") or next((name for name in stages if name not in done), stages[-1])
     outcome = outcome or {"status": "RUNNING", "verdict": f"Running {stage}", "reasons": []}

@@ -7,7 +7,9 @@ STORE/runs/NAME/begun.json      the config, and when and where it began
                 STAGE.json      a stage's result
                 failure.json    the last step that failed, and why
                 outcome.json    how it ended
-STORE/open/SERVER/NAME          there until MLflow has been told all of that
+                abandoned.json  there if its exit handler never ran, and another command closed it
+                webhook.json    there once the call of its webhook is taken care of
+STORE/open/SERVER/NAME          there until MLflow and the webhook have been told all of that
 """
 
 import os
@@ -27,6 +29,8 @@ from trimtab.config.schema import Config
 from trimtab.errors import InputError
 from trimtab.redaction import without_login
 from trimtab.runtime import pod_environment
+from trimtab.runtime.webhook import webhook_of
+from trimtab.runtime.workflow import Workflow
 from trimtab.store.artifacts import Store
 from trimtab.store.hashing import digest
 from trimtab.tracking.run import Run
@@ -56,6 +60,8 @@ class Execution:
             "code_version": __version__,
             "image": os.environ.get(pod_environment.IMAGE) or (orchestrated and platform and platform.image),
             "mutex": os.environ.get(pod_environment.MUTEX),
+            "workflow": Workflow.own(),
+            "has_webhook": bool(webhook_of(self.given)),
             "process": None if orchestrated else [socket.gethostname(), process.pid, process.create_time()],
             "processes": processes,
             "force": list(force),
@@ -119,14 +125,32 @@ class Execution:
     def mark_logged(self) -> None:
         self.store.storage.delete(self._marker)
 
+    @property
+    def owes_webhook(self) -> bool:
+        return bool(self.begun.get("has_webhook")) and not self.read("webhook")
+
+    def claim_webhook(self) -> bool:
+        """Return True for just one of the commands that would call the webhook."""
+        return self.store.storage.write(self._uri("webhook"), to_json({"time": time.time()}), only_if_new=True)
+
+    @property
+    def is_closed(self) -> bool:
+        """A stopped pod stores an outcome but calls no webhook, since a retry may follow."""
+        return bool(self.read("outcome")) and not self.owes_webhook
+
     def others_open(self) -> list["Execution"]:
         """The executions with this store and this MLflow that it has not been told the end of."""
         names = [Path(uri).name for uri in self.store.storage.files(self._marker.rpartition("/")[0])]
         return [Execution(self.given, name) for name in names if name != self.name and _NAME.fullmatch(name)]
 
     def was_killed(self) -> bool:
-        """True for a local run on this computer whose process is gone, and for pods that are past all their limits."""
+        """True for a local run on this computer whose process is gone, and for a workflow that is over.
+
+        Where the cluster cannot be asked, a workflow counts as over once it is past all its limits.
+        """
         if not self.is_local:
+            if (workflow := self.begun.get("workflow")) and Workflow(*workflow).is_over():
+                return True
             platform = self.config.platform
             steps = ["start", *self.read("plan").get("stages", {}), "finish"]
             return platform is not None and time.time() > self.begun["time"] + platform.longest_run(steps)

@@ -1,14 +1,10 @@
 """The exit handler: store the outcome and the report, close the MLflow run, and call the webhook."""
 
 import html
-import json
 import logging
-import os
 import time
-import urllib.request
 from contextlib import suppress
 
-from trimtab.config.schema import Config
 from trimtab.errors import InputError, TransientError, TrimtabError
 from trimtab.evaluation.report import Drawn, draw, render
 from trimtab.runtime.cleaning import apply_retention
@@ -16,6 +12,8 @@ from trimtab.runtime.execution import Execution, Record
 from trimtab.runtime.faults import Failure, retry_transient
 from trimtab.runtime.mirror import history_of, mirror
 from trimtab.runtime.outcome import in_words, make_outcome, read_outcome
+from trimtab.runtime.reuse import release_news
+from trimtab.runtime.webhook import notify, webhook_of
 from trimtab.store.hashing import digest
 from trimtab.store.storage import storage_for
 from trimtab.tracking.history import History
@@ -28,6 +26,7 @@ log = logging.getLogger(__name__)
 
 def finish(execution: Execution) -> Record:
     try:
+        retry_transient(execution.claim_webhook)
         # A server that took the start of the run is worth waiting for.
         outcome = retry_transient(
             lambda: conclude(execution, read_outcome(execution), wait=bool(execution.read("mlflow")))
@@ -56,9 +55,17 @@ def finish_without_store(execution: Execution, failure: Failure) -> Record:
 
 
 def close_abandoned(execution: Execution) -> Record:
-    """Do the work of an exit handler that never ran, for a run that its engine says is over."""
-    outcome = conclude(execution, read_outcome(execution, abandoned=True), wait=False)
-    notify(execution.given, outcome)
+    """Do what is left of the exit handler's work for a run that is over, and return its outcome."""
+    # Another config may have another webhook, and a laptop has none of the cluster's. The call is then left open.
+    has_its_webhook = execution.config.name == execution.given.name and webhook_of(execution.given)
+    calls = has_its_webhook and execution.owes_webhook and execution.claim_webhook()
+    if not (outcome := execution.read("outcome")):
+        execution.write("abandoned", {"time": time.time()})
+    elif not calls:
+        return outcome
+    outcome = conclude(execution, outcome or read_outcome(execution, abandoned=True), wait=False)
+    if calls:
+        notify(execution.given, outcome)
     return outcome
 
 
@@ -70,6 +77,8 @@ def conclude(execution: Execution, outcome: Record, wait: bool) -> Record:
     execution.write("outcome", outcome)
 
     def tell_mlflow() -> str:
+        if execution.read("abandoned"):
+            release_news(execution)
         return mirror(execution, outcome, histories, report)
 
     try:
@@ -85,8 +94,12 @@ def catch_up(execution: Execution) -> None:
     """Close the runs that ended while MLflow was down, or that were killed or terminated outright."""
     for other in execution.others_open():
         try:
-            if other.read("begun") and (other.read("outcome") or other.was_killed() or execution.displaced(other)):
-                conclude(other, other.read("outcome") or read_outcome(other, abandoned=True), wait=False)
+            if not other.read("begun"):
+                continue
+            if other.is_closed:
+                conclude(other, other.read("outcome"), wait=False)
+            elif execution.displaced(other) or other.was_killed():
+                close_abandoned(other)
         except TransientError as fault:
             log.warning("The earlier run %s could not be closed yet. %s", other.name, fault)
         except Exception as fault:  # whatever a dead run left behind, it must not fail this one, or the next
@@ -119,24 +132,3 @@ def _charts(outcome: Record, histories: dict[str, History], config: Record) -> D
     charts = draw(outcome, histories, config)
     storage_for(uri).write(uri, to_json({"charts": charts}))
     return charts
-
-
-def notify(config: Config, outcome: Record) -> None:
-    if not (webhook := (config.platform and config.platform.webhook) or os.environ.get("TRIMTAB_WEBHOOK")):
-        return
-    body = json.dumps(outcome | {"text": f"{outcome['name']}: {outcome['verdict']}"}).encode()
-
-    def post() -> None:
-        try:
-            request = urllib.request.Request(webhook, body, {"Content-Type": "application/json"})
-            urllib.request.urlopen(request, timeout=20).close()
-        except Exception as error:
-            status = getattr(error, "code", None)
-            kind = TransientError if isinstance(error, OSError) and (status or 500) >= 500 else TrimtabError
-            # The error's own words may hold the URL, which is a secret.
-            raise kind(f"The webhook failed with {status or type(error).__name__}.") from None
-
-    try:
-        retry_transient(post)
-    except TrimtabError as fault:
-        log.warning("%s The run's outcome is not affected.", fault)

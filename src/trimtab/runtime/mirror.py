@@ -73,7 +73,8 @@ def mirror(execution: Execution, outcome: Record, histories: dict[str, History],
             }
         )
         run.close(outcome["status"], outcome["ended"])
-    execution.mark_logged()
+    if not execution.owes_webhook:
+        execution.mark_logged()
     return run.id
 
 

@@ -116,7 +116,7 @@ def cause(step: str, own: Failure | None, nodes: list[Record], platform: Platfor
     for node in nodes:
         trial, _, tried = node["templateName"].partition("-")
         if trial in ("schedule", "pull") and node["displayName"] == node["templateName"] and tried == step:
-            return Failure(step, _never_started(trial, step, platform), 1)
+            return Failure(step, never_started(trial, step, platform), 1)
 
     attempts = [node["message"] for node in nodes if re.fullmatch(rf"{step}\(\d+\)", node["displayName"])]
     last = redacted(attempts[-1]) if attempts else ""
@@ -128,7 +128,7 @@ def cause(step: str, own: Failure | None, nodes: list[Record], platform: Platfor
     return own or (Failure(step, f"Its pod failed. Argo says: {last}", 1) if last else None)
 
 
-def _never_started(trial: str, step: str, platform: Platform) -> str:
+def never_started(trial: str, step: str, platform: Platform) -> str:
     own = platform.stages.get(step)
     if trial == "pull":
         image = (own and own.image) or platform.image

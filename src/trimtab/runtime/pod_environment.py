@@ -5,10 +5,13 @@ import os
 IMAGE = "TRIMTAB_IMAGE"
 GPUS = "TRIMTAB_GPUS"  # how many the pod was given
 MUTEX = "TRIMTAB_MUTEX"  # the Argo mutex that its workflow holds
+WORKFLOW = "TRIMTAB_WORKFLOW"  # its name, from the pod's field below
+WORKFLOW_FIELD = {WORKFLOW: "metadata.labels['workflows.argoproj.io/workflow']"}
+TRIALS = "TRIMTAB_TRIALS"  # under KFP, the Jobs with which `start` tries the later steps' pods, as JSON by name
 FAILURES = "TRIMTAB_FAILURES"  # Argo's `workflow.failures` in base64, for the exit handler
+NODE_JOB = "TRIMTAB_NODE_JOB"  # for a stage on several nodes, the Job of the other nodes as JSON
 
-# For a stage on several nodes: the Job of the other nodes as JSON, and the fields of the pod that creates it.
-NODE_JOB = "TRIMTAB_NODE_JOB"
+# The fields of a pod that creates Jobs.
 POD_FIELDS = {
     "TRIMTAB_POD_NAME": "metadata.name",
     "TRIMTAB_POD_UID": "metadata.uid",

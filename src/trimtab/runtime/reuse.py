@@ -100,9 +100,14 @@ def release_unheard_news(execution: Execution) -> None:
     """A run that died between its gate and its end has told nobody of its promotion, so a later run must."""
     for other in execution.others_open():
         with suppress(TrimtabError):  # `finish` deals with broken records
-            is_dead = other.read("begun") and (other.was_killed() or execution.displaced(other))
-            if is_dead and not other.read("outcome") and (run_id := other.read("mlflow").get("run_id")):
-                ChampionLog(_registry(other), execution.store).release_news(run_id)
+            is_silent = other.read("begun") and (other.read("abandoned") or not other.read("outcome"))
+            if is_silent and (execution.displaced(other) or other.was_killed()):
+                release_news(other)
+
+
+def release_news(dead: Execution) -> None:
+    if run_id := dead.read("mlflow").get("run_id"):
+        ChampionLog(_registry(dead), dead.store).release_news(run_id)
 
 
 def look_up_champion(execution: Execution, tells_news: bool) -> Record:

@@ -8,11 +8,12 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from trimtab.errors import Stopped, TrimtabError, explaining_exhaustion
 from trimtab.runtime.execution import Execution, Record
 from trimtab.runtime.faults import Failure, retry_transient
-from trimtab.runtime.finish import catch_up, conclude, finish
+from trimtab.runtime.finish import catch_up, close_abandoned, conclude, finish
 from trimtab.runtime.outcome import read_outcome
 from trimtab.runtime.parameter import forced, from_parameter, overridden
 from trimtab.runtime.stage import run_stage
 from trimtab.runtime.start import start
+from trimtab.runtime.trials import run_trials
 from trimtab.tracking.events import Subscriber
 from trimtab.tracking.server import explained
 
@@ -29,9 +30,11 @@ def start_step(config: str, execution: str, overrides: str = "", until: str = ""
     with attempting(run, "start"):
         retry_transient(lambda: run.begin(overridden(run.given, overrides), force=forced(overrides)))
         retry_transient(lambda: reopen(run))
-        if run.begun.get("mutex"):  # a terminated workflow may have left its run open, and this one may take hours
+        if not run.is_local:  # a terminated workflow may have left its run open, and this one may take hours
             retry_transient(lambda: catch_up(run))
-        return retry_transient(lambda: start(run, until))
+        if pending := retry_transient(lambda: start(run, until)):
+            run_trials(run)
+        return pending
 
 
 def stage_step(stage: str, config: str, execution: str, upstream: Mapping[str, str], watch: Watcher) -> str:
@@ -64,7 +67,8 @@ def reopen(execution: Execution) -> None:
     if not execution.read("outcome"):
         return
     execution.mark_open()
-    execution.erase("outcome")
+    for record in ("webhook", "abandoned", "outcome"):
+        execution.erase(record)
     try:
         with explained(execution.given.tracking_uri):
             execution.open_run().reopen()
@@ -80,3 +84,5 @@ def _record(execution: Execution, failure: Failure) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Argo and the kubelet may each send one
     execution.write("failure", failure._replace(message=f"{POD_STOPPED} {failure.message}")._asdict())
     conclude(execution, read_outcome(execution), wait=False)
+    if execution.owes_webhook and execution.was_killed():
+        close_abandoned(execution)

@@ -37,10 +37,11 @@ def step_template(graph: Graph, task: Json, pod: PodPlan, platform: Platform, en
     }
     if pod.nodes > 1:
         template["metadata"] = {"labels": NODE_LABEL}
-        template["container"]["env"] += node_environment(pod, platform) + [
-            {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
-            for name, path in pod_environment.POD_FIELDS.items()
-        ]
+        template["container"]["env"] += node_environment(pod, platform)
+    fields = pod_environment.WORKFLOW_FIELD | (pod_environment.POD_FIELDS if pod.nodes > 1 else {})
+    template["container"]["env"] += [
+        {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}} for name, path in fields.items()
+    ]
     return template | {
         "outputs": {"parameters": outputs},
         "activeDeadlineSeconds": pod.timeout,

@@ -3,8 +3,8 @@
 from itertools import pairwise
 
 from trimtab.backends.argo.pods import step_template
-from trimtab.backends.argo.trials import POD_GC, exit_templates, trial_templates, trials_for
-from trimtab.backends.cluster import POD_SECURITY, PodPlan, cluster_parameter, platform_of, resource_name
+from trimtab.backends.argo.trials import POD_GC, exit_templates, trial_templates
+from trimtab.backends.cluster import POD_SECURITY, PodPlan, cluster_parameter, platform_of, resource_name, trials_for
 from trimtab.backends.graph import Graph, Json, defaults, parameters
 from trimtab.config.platform import Platform
 from trimtab.config.schema import Config

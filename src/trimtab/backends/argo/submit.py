@@ -3,6 +3,7 @@
 import json
 import logging
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,14 +14,16 @@ from trimtab.backends.cluster import overrides_argument, platform_of, resource_n
 from trimtab.backends.graph import Json
 from trimtab.backends.kube import Cluster
 from trimtab.config.schema import Config
-from trimtab.runtime.execution import Record
+from trimtab.errors import TrimtabError
+from trimtab.runtime.execution import Execution, Record
 from trimtab.runtime.faults import Failure, retry_transient
+from trimtab.runtime.finish import close_abandoned
 from trimtab.runtime.outcome import make_outcome
+from trimtab.runtime.workflow import ENDED
 
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_POLLS = 2
-ENDED = ("Succeeded", "Failed", "Error")
 
 
 @dataclass(frozen=True)
@@ -105,15 +108,19 @@ class ArgoSubmission:
 
 
 def outcome_of(config: Config, workflow: Json) -> Record:
-    """Return the outcome that `finish` gave. Where it never ran, Argo's own messages make one."""
+    """Return the outcome that `finish` gave. Where it never ran, the store or else Argo's messages make one."""
     status = workflow["status"]
     for output in status.get("outputs", {}).get("parameters", []):
         if output["name"] == "outcome":
             return json.loads(output["value"])
+    execution = Execution(config, workflow["metadata"]["uid"])
+    with suppress(TrimtabError):  # the store may be out of this computer's reach
+        if workflow["spec"].get("shutdown") and execution.read("begun"):
+            return close_abandoned(execution)
     messages = [_describe(pod) for pod in _pods(workflow) if pod["phase"] != "Succeeded"]
     message = " ".join(filter(None, [status.get("message"), *messages])) or "It was stopped before it began."
     failure = Failure("Argo", message, 143 if workflow["spec"].get("shutdown") else 1)
-    return make_outcome(config.name, workflow["metadata"]["uid"], {}, failure)
+    return make_outcome(config.name, execution.name, {}, failure)
 
 
 def _pods(workflow: Json) -> list[Json]:

@@ -10,8 +10,6 @@ time it wakes. Neither needs any right to the Kubernetes API.
 They are steps and not DAGs. A DAG's output reaches the workflow too late, and `argo stop` fails every DAG at once.
 """
 
-from dataclasses import replace
-
 from trimtab.backends.argo.pods import OUTPUTS, bare_template
 from trimtab.backends.cluster import PodPlan
 from trimtab.backends.graph import Json
@@ -20,25 +18,6 @@ from trimtab.config.platform import Platform
 LABEL = {"trimtab/trial": "true"}
 # Deleting a pod at once would overwrite its node's message, which says why it was waiting.
 POD_GC = {"strategy": "OnPodCompletion", "labelSelector": {"matchLabels": LABEL}, "deleteDelayDuration": "5m"}
-
-
-def trials_for(pods: dict[str, PodPlan]) -> dict[str, dict[str, PodPlan]]:
-    """Return each step's trials by name. A step needs one only for what no earlier step has asked for.
-
-    New demands are tried with a known image, so that the name of the trial that fails tells the cause.
-    """
-    trials: dict[str, dict[str, PodPlan]] = {}
-    known_image = next(iter(pods.values())).image
-    demands, images = [], {known_image}
-    for step, pod in pods.items():
-        trials[step] = {}
-        if pod.demands not in demands:
-            trials[step][f"schedule-{step}"] = replace(pod, image=known_image)
-        if pod.image not in images:
-            trials[step][f"pull-{step}"] = pod
-        demands.append(pod.demands)
-        images.add(pod.image)
-    return trials
 
 
 def exit_templates(first_trial: str, steps: list[Json]) -> list[Json]:

@@ -120,7 +120,7 @@ def outcome_of(config: Config, run_id: str, state: str) -> Record:
     execution = Execution(config, run_id)
     try:
         if execution.read("begun"):
-            return execution.read("outcome") or close_abandoned(execution)
+            return close_abandoned(execution)
         why = "before any step began. Its pods may be forbidden, or unable to start: see the run's page in KFP."
     except TrimtabError as fault:
         if state == "SUCCEEDED":
