@@ -5,7 +5,7 @@ BIN := $(CURDIR)/.venv/bin
 ENV := .venv/installed
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH):$(CURDIR)/.tools/openenv/bin
 
-.PHONY: demo test quick lint tools pipeline kills gpu-check image container-check cluster-check
+.PHONY: demo test quick lint tools pipeline kills lowest-check gpu-check image container-check cluster-check
 .PHONY: bench bench-agreement bench-memory bench-data bench-rates bench-health
 
 demo: $(ENV)
@@ -39,11 +39,16 @@ pipeline: $(ENV)
 kills: $(ENV)
 	TRIMTAB_REQUIRE_SERVERS=1 TRIMTAB_KILLS=17 $(BIN)/pytest -n 2 --dist worksteal -rP tests/runtime/test_kills.py
 
+# The tests, with the lowest version of each dependency that pyproject.toml allows. It needs uv.
+lowest-check:
+	uv venv --clear --seed .lowest
+	uv pip compile -q pyproject.toml --resolution lowest-direct --python .lowest --output-file .lowest/versions.txt
+	uv pip install -q --python .lowest -c .lowest/versions.txt -e '.[dev]'
+	PATH=$(CURDIR)/.lowest/bin:$(PATH) .lowest/bin/pytest -n 2 --dist worksteal
+
 # It installs nothing, so that it runs on a bare GPU image.
 gpu-check:
-	$(PYTHON) -m pytest tests/methods tests/training tests/models tests/sampling tests/distributed \
-	    tests/evaluation/test_alarm.py -m "not slow"
-	PYTHONPATH=src $(PYTHON) -m benchmarks.throughput
+	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu_check
 
 # REVIEWS is the folder of the data. See docs/figures.md.
 bench: $(ENV) .peers/$(TRL)/installed
@@ -71,7 +76,7 @@ bench-data: $(ENV)
 bench-nights bench-quantization: bench-%: $(ENV)
 	$(BIN)/python -m benchmarks.$* $(or $(PAIRS),$(error Set PAIRS to a file of pairs))
 
-bench-families bench-flywheel bench-gate bench-gradients bench-limits bench-startup bench-traces: bench-%: $(ENV)
+bench-decoding bench-families bench-flywheel bench-gate bench-gradients bench-limits bench-startup bench-traces: bench-%: $(ENV)
 	$(BIN)/python -m benchmarks.$*
 
 image:

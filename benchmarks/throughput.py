@@ -56,9 +56,10 @@ def main() -> None:
 
     name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
     print(f"{name}, {model.num_parameters() / 1e6:.0f} M parameters")
+    tokens = PROMPTS * SAMPLES * new_tokens
     for title, static in (("One step", False), ("With static decoding", True)):
         policy.generation = replace(policy.generation, static=static)
-        side_by_side(title, ours, plain)
+        side_by_side(title, ours, plain, rounds=2, tokens=tokens)
     if attention.has_flex_kernel(policy.backbone):
         for tokens in (2048, 8192):
             compare_masks(policy, tokens)

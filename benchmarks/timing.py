@@ -26,9 +26,13 @@ def peak_bytes() -> int:
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def side_by_side(title: str, ours: Callable[[], object], peer: Callable[[], object], rounds: int = 3) -> None:
-    """The two take turns, after one round of warm-up."""
+def side_by_side(
+    title: str, ours: Callable[[], object], peer: Callable[[], object], rounds: int = 3, tokens: int = 0
+) -> None:
+    """The two take turns, after one round of warm-up. Given the tokens of a round, it shows those for each second."""
     times = [(seconds(ours), seconds(peer)) for _ in range(rounds + 1)][1:]
     ratios = [theirs / own for own, theirs in times]
-    own, theirs = map(median, zip(*times, strict=True))
-    print(f"{title}: {own:.2f} s beside {theirs:.2f} s, {median(ratios):.1f}x ({min(ratios):.1f} to {max(ratios):.1f})")
+    own, theirs = (
+        f"{tokens / each:.0f} tokens/s" if tokens else f"{each:.2f} s" for each in map(median, zip(*times, strict=True))
+    )
+    print(f"{title}: {own} beside {theirs}, {median(ratios):.1f}x ({min(ratios):.1f} to {max(ratios):.1f})", flush=True)

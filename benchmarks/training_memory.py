@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import random
+import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -86,28 +87,34 @@ def alone(work, *arguments):
         return pool.submit(work, *arguments).result()
 
 
+def compare_estimate(folder, shape, cases):
+    hardware = Hardware(uses_bf16("auto", best_device()), gpu=torch.cuda.is_available())
+    save_llama(folder, 50_000, *shape)
+    size, tokens = Size.of(folder), PROMPT_TOKENS + GENERATION.max_new_tokens
+    for settings in cases:
+        if isinstance(settings, RewardSettings):
+            estimate = reward_peak(size, settings, tokens, hardware)
+        else:
+            estimate = policy_peak(size, settings, GENERATION, tokens, hardware)
+        peak, kind = alone(training, folder, settings), type(settings).__name__
+        what = f"{size.parameters / 1e6:.0f} M, {kind}, lora_rank {settings.lora_rank}"
+        print(f"{what}: estimated {estimate / 1e9:.1f} GB, measured {peak / 1e9:.1f} GB", flush=True)
+
+
 def main():
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the command sets it
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    hardware = Hardware(uses_bf16("auto", best_device()), gpu=torch.cuda.is_available())
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        alone(save_llama, folder, 150_000, 256, 4)
+        if "--quick" in sys.argv:
+            shape = (max if torch.cuda.is_available() else min)(CASES)
+            compare_estimate(folder, shape, CASES[shape][1:])
+            return
+        save_llama(folder, 150_000, 256, 4)
         ours, plain = (alone(long_update, folder, plain) / 1e9 for plain in (False, True))
-        print(
-            f"150,000 words, 8 responses of 512 tokens: {ours:.2f} GB beside {plain:.2f} GB, {ours / plain:.2f} of it"
-        )
+        print(f"150,000 words, 8 responses of 512 tokens: {ours:.2f} GB beside {plain:.2f} GB ({ours / plain:.2f})")
         for shape, cases in CASES.items():
-            alone(save_llama, folder, 50_000, *shape)
-            size, tokens = Size.of(folder), PROMPT_TOKENS + GENERATION.max_new_tokens
-            for settings in cases:
-                if isinstance(settings, RewardSettings):
-                    estimate = reward_peak(size, settings, tokens, hardware)
-                else:
-                    estimate = policy_peak(size, settings, GENERATION, tokens, hardware)
-                peak, kind = alone(training, folder, settings), type(settings).__name__
-                what = f"{size.parameters / 1e6:.0f} M, {kind}, lora_rank {settings.lora_rank}"
-                print(f"{what}: estimated {estimate / 1e9:.1f} GB, measured {peak / 1e9:.1f} GB", flush=True)
+            compare_estimate(folder, shape, cases)
 
 
 if __name__ == "__main__":

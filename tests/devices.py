@@ -17,6 +17,8 @@ from transformers import PreTrainedModel
 from trimtab.models import hardware
 
 PRETEND_GPU = torch.device("cpu", 1)
+# How far two ways to compute a log-probability in fp32 may differ. CUDA's kernels sum in an order that varies.
+ROUNDING = 2e-4 if torch.cuda.is_available() else 2e-5
 MOVES = ("to", "cpu", "type_as")
 IN_PLACE = ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ior__", "__iand__")
 MAY_MIX = ("copy_", "__set__", "_has_compatible_shallow_copy_type", "expand_as", "view_as", "backward", "grad")

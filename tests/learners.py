@@ -2,10 +2,17 @@
 
 from dataclasses import replace
 
+import torch
+
+from trimtab.config.core import Generation, MemorySettings
 from trimtab.config.sizing import Workload
 from trimtab.methods.base import Task
+from trimtab.models.policy_files import base_policy
 from trimtab.rollouts.source import RolloutSource
 from trimtab.scorers.base import Completions, from_function
+from trimtab.training.randomness import generator
+
+LORA = MemorySettings(lora_rank=4)
 
 
 def planned(settings):
@@ -38,3 +45,12 @@ class Rows(list):
 def rolled_out(policy, prompts, rng):
     """Unscored rollouts, as training samples them."""
     return RolloutSource(policy.generation, {}).roll_out(policy, prompts, rng)
+
+
+def adapted(folder, settings, precision="fp32"):
+    """A policy whose adapters, if it has any, are not zero."""
+    policy = base_policy(folder, "{prompt}", Generation(max_new_tokens=5), precision, settings)
+    for name, weight in policy.named_parameters():
+        if "lora_B" in name:
+            weight.data.copy_(0.02 * torch.randn(weight.shape, generator=generator(name)))
+    return policy

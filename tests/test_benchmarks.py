@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from benchmarks import gpu_check
 from benchmarks.versus import ours, race, summary
 from benchmarks.versus.workloads import KL_BUDGET, WORKLOADS, Run, Workload
 from trimtab.models.reward import RewardModel
@@ -73,3 +74,12 @@ def test_trimtab_takes_the_steps_of_every_workload(models, tmp_path, name):
     run = Run(replace(WORKLOADS[name], warmup_steps=0), models(), tmp_path, rows, 1e-3, 0, 2, False, None)
     ours.train(run, SimpleNamespace(start=lambda model: None, count_step=lambda: steps.append(1)))
     assert len(steps) == 2
+
+
+def test_a_part_of_gpu_check_that_fails_or_hangs_hides_no_other(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu_check, "RESERVED_SECONDS", 2)
+    parts = {"broken": "absent_module", "hung": "timeit -n9999999999 1+1", "well": "calendar 2027 1"}
+    assert not gpu_check.check(parts, file := tmp_path / "report.md", seconds=6)
+    for words in ("broken | FAILED", "No module named", "hung | FAILED", "out of time", "well | passed", "January"):
+        assert words in file.read_text()
+    assert gpu_check.check({"well": parts["well"]}, file, seconds=60)

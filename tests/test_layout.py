@@ -8,6 +8,7 @@ from graphlib import TopologicalSorter
 
 import pytest
 
+from benchmarks import gpu_check
 from docs import reference
 from pipelines.pipeline import compile_all
 from tests.project import ROOT
@@ -61,7 +62,7 @@ def test_the_training_core_runs_without_the_pipelines_packages():
 
 @pytest.mark.slow
 def test_gpu_check_collects_its_tests_without_the_pipelines_packages():
-    recipe = (ROOT / "Makefile").read_text().partition("\ngpu-check:")[2].partition("\n\n")[0]
+    recipe = " ".join(gpu_check.PARTS.values())
     code = f"{HIDE_PIPELINE_PACKAGES}\nimport pytest; sys.exit(pytest.main(sys.argv[1:]))"
     command = [sys.executable, "-c", code, "--collect-only", "-qq", *re.findall(r"tests/\S+", recipe)]
     subprocess.run(command, cwd=ROOT, check=True)

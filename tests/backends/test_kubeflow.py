@@ -137,6 +137,7 @@ def test_one_run_with_an_override_whose_store_is_out_of_reach(api, aws, state, s
 @pytest.mark.slow
 def test_waiting_gives_the_runs_own_result_and_closes_a_run_that_was_terminated(api, remote, monkeypatch):
     told = []
+    monkeypatch.setenv("TRIMTAB_WEBHOOK", "http://127.0.0.1:9")
     monkeypatch.setattr("trimtab.runtime.finish.notify", lambda config, outcome: told.append(outcome["status"]))
 
     def waited(state, *steps):

@@ -10,9 +10,9 @@ import yaml
 from kfp import compiler, dsl
 
 from pipelines.reward_only import reward_only
-from tests.project import ROOT, trimtab
+from tests.project import trimtab
 from trimtab.backends.graph import Graph, parameters
-from trimtab.runtime.pod_environment import reveal_hidden
+from trimtab.runtime.pod_environment import POD_FIELDS, TRIALS, reveal_hidden
 
 # The launcher fills these and no others.
 FILLED = re.compile(
@@ -91,9 +91,26 @@ def test_the_pod_settings_are_those_of_2_15_and_leave_the_launchers_aws_settings
         assert "AWS_SESSION_TOKEN" not in os.environ
 
 
-def test_a_pending_timeout_is_not_ignored_in_silence(tmp_path):
-    words = ("compile", ROOT / "pipelines/nightly.yaml", "--target", "kfp", "-o", tmp_path / "out.yaml")
-    assert "has no effect" in trimtab(*words, "--set", "platform.pending_timeout=5m").err
+def test_start_tries_each_new_kind_of_pod_for_what_it_does_not_hold_itself(nightly):
+    def trials(*sets):
+        ir, platform = nightly("kfp", *sets)
+        env = {
+            each["name"]: each["value"] for each in ir["deploymentSpec"]["executors"]["exec-start"]["container"]["env"]
+        }
+        fields = platform["platforms"]["kubernetes"]["deploymentSpec"]["executors"]["exec-start"]["fieldPathAsEnv"]
+        assert (TRIALS in env) == (POD_FIELDS.keys() <= {each["name"] for each in fields})
+        jobs = json.loads(env.get(TRIALS, "{}"))
+        return {name: job["spec"]["template"]["spec"]["containers"][0]["resources"] for name, job in jobs.items()}
+
+    assert not trials("platform={image: a}")
+    stages = "{tune-policy: {memory: 24Gi, gpus: 2}, evaluate: {image: b}}"
+    assert trials(f"platform={{image: a, memory: 8Gi, stages: {stages}}}") == {
+        "schedule-tune-policy": {
+            "requests": {"memory": str(16 * 2**30)},
+            "limits": {"memory": str(16 * 2**30), "nvidia.com/gpu": "2"},
+        },
+        "pull-evaluate": {"requests": {"memory": "128Mi"}, "limits": {"memory": "128Mi"}},
+    }
 
 
 @pytest.mark.slow

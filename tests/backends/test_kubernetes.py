@@ -15,7 +15,8 @@ from trimtab.backends.cluster import PodPlan
 from trimtab.backends.nodes import node_job
 from trimtab.config.reading import read_config
 from trimtab.errors import InputError
-from trimtab.operations.cluster_checks import ARGO_RIGHTS, KFP_RIGHTS, NODE_RIGHTS, cluster_checks
+from trimtab.operations.cluster_checks import ARGO_RIGHTS, KFP_RIGHTS, NODE_RIGHTS, WORKFLOW_RIGHTS, cluster_checks
+from trimtab.runtime.workflow import Workflow, cluster_of
 
 pytestmark = pytest.mark.slow
 
@@ -101,7 +102,7 @@ def test_the_manifests_are_accepted_and_the_role_is_small(cluster):
     assert not cluster.objections(yaml.safe_load((ROOT / "infra/base/secret.template.yaml").read_text()))
 
     cluster.must("apply", "-k", ROOT / "infra/base")
-    needs = [*ARGO_RIGHTS, *KFP_RIGHTS]
+    needs = [*ARGO_RIGHTS, *KFP_RIGHTS, *WORKFLOW_RIGHTS]
     others = [("get", "", "secrets", "trimtab"), ("list", "", "secrets", ""), ("create", "", "pods", "")]
     others += NODE_RIGHTS
     allowed = []
@@ -163,6 +164,19 @@ def test_submit_sets_changes_and_removes_the_schedule(engines, cluster):
     # No garbage collector runs here, so it stays, marked to leave its workflows behind.
     assert cluster.get("cronworkflow", name)["metadata"]["finalizers"] == ["orphan"]
     submit("--namespace", "absent").refused("404", "namespace absent")
+
+
+def test_a_workflow_is_over_once_its_own_cluster_says_so(engines, cluster, monkeypatch):
+    here = cluster_of(cluster.kubeconfig.with_name("kube") / "apiserver.crt")
+    for change in ({"status": {"phase": "Failed"}}, {"spec": {"shutdown": "Terminate"}}):
+        workflow = Workflow(here, "team", submit("--once").json["workflow"])
+        assert not workflow.is_over()
+        cluster.must("patch", "workflow", workflow.name, "--type=merge", "--patch", json.dumps(change))
+        assert workflow.is_over()
+        cluster.must("delete", "workflow", workflow.name)
+    assert workflow.is_over() and not workflow._replace(cluster="another").is_over()
+    monkeypatch.setenv("KUBECONFIG", "absent")
+    assert not workflow.is_over()
 
 
 def test_doctor_names_what_the_cluster_lacks(engines, cluster):

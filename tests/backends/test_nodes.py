@@ -20,4 +20,4 @@ def test_both_engines_hand_the_same_job_to_training_steps_alone(nightly):
     assert argo == kfp and job["completions"] == 2 and not jobs("evaluate")
     assert {"name": "A", "value": "$$(B)"} in job["template"]["spec"]["containers"][0]["env"]
     fields = platform["platforms"]["kubernetes"]["deploymentSpec"]["executors"]["exec-tune-policy"]["fieldPathAsEnv"]
-    assert {each["name"]: each["fieldPath"] for each in fields} == pod_environment.POD_FIELDS
+    assert {each["name"]: each["fieldPath"] for each in fields}.items() >= pod_environment.POD_FIELDS.items()

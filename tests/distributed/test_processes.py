@@ -8,11 +8,12 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from tests import devices
 from tests.distributed.group import on_ranks
 from tests.distributed.worker import CASES, load_and_sample, train_all, train_and_export
 from trimtab.distributed import ranks
 
-ROUNDING = {"atol": 2e-5, "rtol": 1e-4}
+ROUNDING = {"atol": devices.ROUNDING, "rtol": 5 * devices.ROUNDING}
 
 
 def weights(folder, resumed_from=0):

@@ -58,6 +58,11 @@ class Namespace:
         for server in SERVERS:
             self.kubectl("rollout", "status", f"deployment/{server}", f"--timeout={PATIENCE}s")
 
+    def start(self, spec):
+        resource = {"apiVersion": "argoproj.io/v1alpha1", "kind": "Workflow", "metadata": {"generateName": "by-hand-"}}
+        name = self.kubectl("create", "-f", "-", "--output=name", given=json.dumps(resource | {"spec": spec}))
+        return Workflow(self, name.strip().partition("/")[2])
+
     def forwarding(self):
         stack = ExitStack()
         for forward in self.forwards.values():

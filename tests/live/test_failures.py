@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.live.cluster import Workflow, wait_for
+from tests.live.cluster import wait_for
 from trimtab.backends.argo.submit import outcome_of
 from trimtab.config.reading import read_config
 
@@ -81,8 +81,6 @@ def test_overrides_that_are_given_to_argo_itself_stay_text(first_runs):
         "workflowTemplateRef": {"name": project.config["name"]},
         "arguments": {"parameters": [{"name": "overrides", "value": overrides}]},
     }
-    resource = {"apiVersion": "argoproj.io/v1alpha1", "kind": "Workflow", "metadata": {"generateName": "by-hand-"}}
-    name = project.namespace.kubectl("create", "-f", "-", "--output=name", given=json.dumps(resource | {"spec": spec}))
-    workflow = Workflow(project.namespace, name.strip().partition("/")[2])
+    workflow = project.namespace.start(spec)
     assert workflow.outcome["verdict"] == "Failed in start"  # the missing data spares the stages
     assert project.run_of(workflow).data.params["data.prompt_template"] == AWKWARD

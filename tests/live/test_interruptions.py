@@ -59,16 +59,17 @@ def test_a_run_that_is_shut_down_is_killed_in_mlflow(live, held, strategy, words
     assert live.set(policy__steps=12).submit("--wait").json["status"] == "FINISHED"
 
 
-def test_the_next_run_closes_one_that_was_terminated_between_pods(first_runs, live):
+def test_status_closes_a_run_that_was_terminated_between_pods(first_runs, live):
     waiting = live.set(data__max_length=51, platform__stages={"tokenize": {"memory": "900Ti"}}).start()
     wait_for(lambda: "schedule-tokenize-pod" in waiting.nodes())
+    status = ("status", "--json", "--set", f"tracking_uri={live.namespace.forwards['mlflow'].url}")
+    assert live(*status).json["runs"][0]["status"] == "RUNNING"
     waiting.shut_down("Terminate")
     waiting.wait()
-    del live.config["data"]["max_length"]
-    assert live.set(platform__stages={}).submit("--wait").json["status"] == "FINISHED"
+    assert live(*status).json["runs"][0]["status"] == "KILLED"
     run = live.run_of(waiting)
     assert run.info.status == "KILLED" and "terminated" in run.data.tags["trimtab.reasons"]
-    assert not waiting.pods("--field-selector=status.phase=Pending")
+    wait_for(lambda: not waiting.pods("--field-selector=status.phase=Pending"))
 
 
 @pytest.mark.parametrize("held", [{"STAY_AWAKE": "1"}], indirect=True, ids=["awake"])

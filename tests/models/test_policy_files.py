@@ -41,3 +41,10 @@ def test_heads_load_from_their_earlier_file_and_are_missed_when_absent(models, t
     del settings["has_heads"]
     (tmp_path / SETTINGS_FILE).write_text(json.dumps(settings))
     torch.testing.assert_close(load_policy(tmp_path).state_dict(), policy.state_dict())
+
+
+def test_a_large_model_is_saved_in_several_files(models, tmp_path, monkeypatch):
+    monkeypatch.setattr("trimtab.models.pretrained.LARGEST_FILE", "50KB")
+    save_policy(policy := load_policy(models()), tmp_path)
+    assert len(list(tmp_path.glob("model-*.safetensors"))) > 1
+    torch.testing.assert_close(load_policy(tmp_path).state_dict(), policy.state_dict(), atol=0, rtol=0)

@@ -4,22 +4,14 @@ import pytest
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from tests.learners import rolled_out
-from trimtab.config.core import Generation, MemorySettings
+from tests.learners import LORA, adapted, rolled_out
+from trimtab.config.core import MemorySettings
 from trimtab.models.memory import Hardware, Memory, Size
-from trimtab.models.policy_files import base_policy, load_policy, save_policy
+from trimtab.models.policy_files import load_policy, save_policy
 from trimtab.training.randomness import generator
 
 quantization = pytest.importorskip("trimtab.models.quantization", reason="it needs bitsandbytes", exc_type=ImportError)
-QLORA, LORA = MemorySettings(lora_rank=4, quantize="4bit"), MemorySettings(lora_rank=4)
-
-
-def adapted(folder, settings, precision="fp32"):
-    policy = base_policy(folder, "{prompt}", Generation(max_new_tokens=5), precision, settings)
-    for name, weight in policy.named_parameters():
-        if "lora_B" in name:
-            weight.data.copy_(0.02 * torch.randn(weight.shape, generator=generator(name)))
-    return policy
+QLORA = MemorySettings(lora_rank=4, quantize="4bit")
 
 
 def packed_layers(policy):

@@ -11,6 +11,7 @@ from trimtab import cli
 from trimtab.config.platform import Platform
 from trimtab.runtime.faults import Failure
 from trimtab.runtime.outcome import cause
+from trimtab.runtime.workflow import Workflow
 
 STOPPING = """
 import json, os, pathlib, signal, time
@@ -52,6 +53,27 @@ def test_a_stopped_pod_closes_the_run_and_a_retry_opens_it_again(project):
     assert step(project, "finish").out == "Ran until normalize.\n"
     [run] = project.runs()
     assert run.info.status == "FINISHED" and "trimtab.reasons" not in run.data.tags
+
+
+def test_status_closes_a_terminated_run_and_the_first_command_with_its_webhook_calls_that(project, monkeypatch):
+    told, ended = [], []
+    monkeypatch.setattr("trimtab.runtime.finish.notify", lambda config, outcome: told.append(outcome["status"]))
+    monkeypatch.setattr(Workflow, "own", lambda: Workflow("cluster", "team", "nightly"))
+    monkeypatch.setattr(Workflow, "is_over", lambda _: bool(ended))
+    monkeypatch.setenv("TRIMTAB_WEBHOOK", "http://127.0.0.1:9")
+
+    def seen():
+        return project("status", "--json").json["runs"][-1]["status"], project.runs()[0].info.status, told
+
+    assert step(project, "start", "--until=tokenize").status == 0
+    assert seen() == ("RUNNING", "RUNNING", [])
+    ended.append(True)
+    with monkeypatch.context() as laptop:
+        laptop.delenv("TRIMTAB_WEBHOOK")
+        assert seen() == ("KILLED", "KILLED", [])
+    assert project("run", "--until", "tokenize").status == 0
+    assert seen() == seen() == ("KILLED", "KILLED", ["FINISHED", "KILLED"])
+    assert not [path for path in (project.folder / "trimtab-store/open").rglob("*") if path.is_file()]
 
 
 def test_a_run_that_is_retried_after_its_exit_handler_ends_true(project):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from tests.devices import ROUNDING
 from tests.learners import rolled_out
 from tests.models.test_models import ARCHITECTURES, policy_of, random_ids
 from trimtab.data.content import Prompt
@@ -31,9 +32,9 @@ def test_cached_sampling_and_rereading_equal_the_full_forward_pass(models, archi
     plain, reading = AutoModelForCausalLM.from_pretrained(folder).to(policy.device), policy.read(samples)
     for row, (prompt, ids) in enumerate(zip(prompts, samples.ids(), strict=True)):
         wanted = plain_logprobs(plain, prompt.ids, ids, 0.5)
-        torch.testing.assert_close(samples.logp[row, : len(ids)], wanted, atol=2e-5, rtol=0)
-    torch.testing.assert_close(reading.logp, samples.logp, atol=2e-5, rtol=0)
-    torch.testing.assert_close(reading.values, samples.values, atol=1e-4, rtol=0)
+        torch.testing.assert_close(samples.logp[row, : len(ids)], wanted, atol=ROUNDING, rtol=0)
+    torch.testing.assert_close(reading.logp, samples.logp, atol=ROUNDING, rtol=0)
+    torch.testing.assert_close(reading.values, samples.values, atol=5 * ROUNDING, rtol=0)
 
 
 def test_samples_follow_the_softmax_whatever_the_generation_config_says(models, tmp_path):
@@ -72,5 +73,5 @@ def test_the_end_token_is_an_action_with_a_log_probability(models):
 def test_in_bf16_the_first_ratio_is_still_one(models):
     policy = policy_of(models(), "bf16")
     samples = rolled_out(policy, [Prompt("", [5, 6])] * 4, generator(0))
-    torch.testing.assert_close(policy(samples).logp, samples.logp, atol=1e-6, rtol=0)
+    torch.testing.assert_close(policy(samples).logp, samples.logp, atol=ROUNDING / 20, rtol=0)
     torch.testing.assert_close(policy_of(models()).read(samples).logp, samples.logp, atol=0.1, rtol=0)

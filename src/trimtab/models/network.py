@@ -34,6 +34,8 @@ class FastPaths:
     layout: Layout | None = None
     linear_head: bool | None = None
     cache: bool | None = None
+    lean: bool | None = None
+    graph: bool = True  # every capture is checked
 
 
 class Network(nn.Module):
@@ -58,6 +60,11 @@ class Network(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.transformer.device
+
+    @property
+    def product_dtype(self) -> torch.dtype:
+        """The type of the matrix products' inputs and results."""
+        return torch.bfloat16 if self.bf16 else packing.activation_dtype(self.transformer)
 
     def autocast(self) -> torch.autocast:
         # Autocast's weight cache would hold an unsharded copy of a sharded model.

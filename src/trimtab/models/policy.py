@@ -80,6 +80,10 @@ class Policy(Network):
     def add_end_tokens(self, tokens: list[int]) -> None:
         self.end_tokens = list(dict.fromkeys([*self.end_tokens, *tokens]))
 
+    def is_static(self, settings: Generation) -> bool:
+        """Return whether decoding steps have fixed shapes. That pays only where they can be a CUDA graph."""
+        return self.device.type == "cuda" if settings.static is None else settings.static
+
     def reference(self) -> Self:
         """Return a frozen copy of the model that tuning starts from, for the KL. With LoRA, they share weights."""
         return self.frozen_copy().freeze()

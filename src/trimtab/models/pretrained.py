@@ -21,6 +21,7 @@ PROCESSOR_FILES = ("*processor_config.json", "audio_tokenizer_config.json")
 NEW_TOKENS = "trimtab-new-tokens.json"  # the ids that a chat template has added to the tokenizer
 DEQUANTIZED = ("fp8", "mxfp4")  # transformers turns these into plain weights as it loads them
 
+LARGEST_FILE = "2GB"  # MLflow takes each file in one request, which a proxy may limit and a fault repeats whole
 _DTYPES = {"F64": torch.float32, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
@@ -69,7 +70,7 @@ def _stored_dtype(source: str | Path) -> torch.dtype:
 
 def save_model(model: PreTrainedModel, folder: Path) -> None:
     dtype = pretrained(model).dtype
-    model.save_pretrained(folder, state_dict=_weights_in(model, dtype))
+    model.save_pretrained(folder, state_dict=_weights_in(model, dtype), max_shard_size=LARGEST_FILE)
     _set_dtype(model.config, dtype)  # transformers wrote that of the weights in memory
     model.config.save_pretrained(folder)
     save_processor(model, folder)

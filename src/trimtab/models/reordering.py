@@ -20,12 +20,12 @@ Product = Callable[[Tensor], Tensor]
 
 
 def is_worth_reordering(weight: Tensor, model: nn.Module, bf16: bool) -> bool:
-    if not (weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= LEAST_VALUES):
+    if not (weight.is_cpu and weight.dtype != torch.float64 and weight.numel() >= LEAST_VALUES):
         return False
     if not torch.backends.mkldnn.is_available():
         return False
     if bf16:  # autocast would keep a copy of a trained weight anyway, so a reordered one takes no more memory
-        return weight.requires_grad and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        return weight.dtype == torch.float32 and weight.requires_grad and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     return sum(each.numel() for each in model.parameters()) <= MOST_FP32_PARAMETERS
 
 

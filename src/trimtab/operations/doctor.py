@@ -118,4 +118,5 @@ def _device(config: Config) -> str:
     if config.precision == "bf16" and not uses_bf16("auto", device):
         raise InputError("This device emulates bf16, which is many times slower. Set precision: auto.")
     name = torch.cuda.get_device_name() if device.type == "cuda" else f"The CPU, with {torch.get_num_threads()} threads"
-    return f"{name}, in {'bf16' if uses_bf16(config.precision, device) else 'fp32'}."
+    unused = " Apple's GPU is not supported." if torch.backends.mps.is_available() else ""
+    return f"{name}, in {'bf16' if uses_bf16(config.precision, device) else 'fp32'}.{unused}"

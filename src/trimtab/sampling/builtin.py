@@ -16,9 +16,8 @@ from trimtab.models.vocabulary import Head, draw
 from trimtab.sampling.decoding import check_cache, start_decoding
 from trimtab.sampling.refilling import RefillingDecoder, can_refill
 from trimtab.sampling.sampler import Dialogue, Samples
+from trimtab.sampling.slots import slot_model
 from trimtab.sampling.stopping import StopStrings
-
-TOKENS_BETWEEN_END_CHECKS = 32  # with fixed shapes; each check synchronises the CPU with the GPU
 
 
 class Drafts:
@@ -34,9 +33,8 @@ class Drafts:
         self.ended, self.finished = (torch.zeros_like(self.lengths, dtype=torch.bool) for _ in range(2))
 
     def extend(self, rows: Tensor, states: Tensor) -> Tensor:
-        """Draw and return the next token of these rows. For a row that has ended, the token does not count."""
-        settings, states, active = self.settings, at_least_fp32(states), ~self.ended[rows]
-        columns = self.lengths[rows]
+        """Draw and return the next token of these rows, none of which has ended."""
+        settings, states, columns = self.settings, at_least_fp32(states), self.lengths[rows]
         probabilities = self._next_token_probabilities(states)
         drawn = draw(probabilities, self.uniform[rows, columns])
         self.tokens[rows, columns] = drawn
@@ -47,9 +45,9 @@ class Drafts:
         if self.policy.stop_texts:
             stopped |= self.stops.completed_at(self.tokens[rows], columns)
         stopped &= columns >= settings.stop_after
-        self.lengths[rows] += active
-        self.finished[rows] |= active & (stopped if settings.stop else self.is_end[drawn])
-        self.ended[rows] |= self.is_end[drawn] | stopped | (columns == settings.max_new_tokens - 1)
+        self.lengths[rows] = columns + 1
+        self.finished[rows] = stopped if settings.stop else self.is_end[drawn]
+        self.ended[rows] = self.is_end[drawn] | stopped | (columns == settings.max_new_tokens - 1)
         return drawn
 
     def columns(self) -> tuple[Tensor, ...]:
@@ -78,57 +76,60 @@ class BuiltinSampler:
     def sample(self, prompts: Sequence[Prompt], settings: Generation, rng: torch.Generator) -> Samples:
         policy, ids = self.policy, [prompt.ids for prompt in prompts]
         uniform = (1 - torch.rand(len(prompts), settings.max_new_tokens, generator=rng)).to(policy.device)
-        head = policy.head(decoding=True)
         check_cache(policy, ids, settings.max_new_tokens)
-        refills = settings.refill and not settings.static and can_refill(policy)
-
-        if refills and not ranks.micro_batches([1] * len(prompts), len(prompts))[0].is_real:
-            self.dialogue = None  # this rank has no row of its own, and must not act on a dummy
-
-        def decode(rows: range) -> tuple[Tensor, ...]:
-            drafts = Drafts(policy, head, settings, uniform[rows.start : rows.stop])
-            with policy.autocast():
-                if refills:
-                    self._decode_refilling(drafts, ids[rows.start : rows.stop], settings, rows.start)
-                else:
-                    self._decode(drafts, ids[rows.start : rows.stop], settings)
-            return drafts.columns()
-
-        together = len(prompts) if refills else settings.rows_at_once
-        with nullcontext() if policy.sharded else reordered_layers(policy.backbone, policy.bf16):
-            tokens, mask, finished, logp, values = ranks.gathered(decode, [1] * len(prompts), together)
+        if settings.refill and can_refill(policy):
+            drawn = self._sample_refilling(ids, settings, uniform)
+        else:
+            drawn = self._sample_batches(ids, settings, uniform)
+        tokens, mask, finished, logp, values = drawn
         return Samples.of(policy, Trajectories(list(prompts), tokens, mask), finished, logp, values)
 
-    def _decode(self, drafts: Drafts, prompts: list[list[int]], settings: Generation) -> None:
-        """Decode one batch until its last row ends."""
-        static, longest = settings.static and not self.policy.sharded, settings.max_new_tokens
-        decoder = start_decoding(self.policy, prompts, longest, static)
-        rows = torch.arange(len(prompts), device=self.policy.device)
-        for step in range(1, longest + 1):
-            drawn = drafts.extend(rows, decoder.states)
-            ended, may_wait = drafts.ended[rows], not static or step % TOKENS_BETWEEN_END_CHECKS == 0
-            if step == longest or (may_wait and ended.all()):
-                return
-            if not static and ended.any():  # dropping rows saves work, but changes shapes
-                kept = (~ended).nonzero().squeeze(1)
-                decoder.keep(kept)
-                rows, drawn = rows[kept], drawn[kept]
-            decoder.append(drawn)
+    def _sample_batches(self, prompts: list[list[int]], settings: Generation, uniform: Tensor) -> Sequence[Tensor]:
+        """Decode one batch after another, each until its last row ends."""
+        policy, head = self.policy, self.policy.head(decoding=True)
 
-    def _decode_refilling(self, drafts: Drafts, prompts: list[list[int]], settings: Generation, first: int) -> None:
-        """Decode any number of prompts in one batch, which stays full until none is waiting."""
-        backbone, dialogue = self.policy.backbone, self.dialogue
-        caches = dialogue.caches if dialogue else {}
-        decoder = RefillingDecoder(backbone, prompts, settings.max_new_tokens, settings.rows_at_once, dict(caches))
-        caches.clear()
-        while decoder.rows:
-            rows = torch.tensor(decoder.rows, device=self.policy.device)
-            drawn = drafts.extend(rows, decoder.states)
-            ended = drafts.ended[rows].tolist()
-            for slot, row in enumerate(decoder.rows):
-                if dialogue and ended[slot]:
-                    ids = drafts.tokens[row, : drafts.lengths[row]].tolist()
-                    dialogue.on_end(first + row, ids)
-                    if len(caches) < settings.rows_at_once:  # which bounds their memory
-                        caches[tuple(prompts[row] + ids[:-1])] = decoder.cache_of(slot)
-            decoder.advance(drawn, ended)
+        @policy.autocast()
+        def decode(own: range) -> tuple[Tensor, ...]:
+            drafts = Drafts(policy, head, settings, uniform[own.start : own.stop])
+            decoder = start_decoding(policy, prompts[own.start : own.stop], settings.max_new_tokens)
+            rows = torch.arange(len(own), device=policy.device)
+            while True:
+                drawn, ended = drafts.extend(rows, decoder.states), drafts.ended[rows]
+                if ended.all():
+                    return drafts.columns()
+                if ended.any():
+                    kept = (~ended).nonzero().squeeze(1)
+                    decoder.keep(kept)
+                    rows, drawn = rows[kept], drawn[kept]
+                decoder.append(drawn)
+
+        with nullcontext() if policy.sharded else reordered_layers(policy.backbone, policy.bf16):
+            return ranks.gathered(decode, [1] * len(prompts), settings.rows_at_once)
+
+    def _sample_refilling(self, prompts: list[list[int]], settings: Generation, uniform: Tensor) -> Sequence[Tensor]:
+        """Decode each rank's prompts in one batch, which stays full until none is waiting."""
+        policy, dialogue = self.policy, self.dialogue or Dialogue()
+        head, model = dialogue.weights = dialogue.weights or (policy.head(decoding=True), slot_model(policy))
+        if policy.sharded:  # its weights are gathered anew for each turn
+            dialogue.weights = None
+        # A rank with no row of its own decodes a dummy, and must not act on that.
+        has_turns = self.dialogue and ranks.micro_batches([1] * len(prompts), len(prompts))[0].is_real
+
+        @model.running()
+        def decode(own: range) -> tuple[Tensor, ...]:
+            drafts = Drafts(policy, head, settings, uniform[own.start : own.stop])
+            decoder = RefillingDecoder(model, prompts[own.start : own.stop], settings, dict(dialogue.caches))
+            dialogue.caches.clear()
+            while decoder.rows:
+                rows = torch.tensor(decoder.rows, device=policy.device)
+                drawn, ended = drafts.extend(rows, decoder.states), drafts.ended[rows].tolist()
+                for slot, row in enumerate(decoder.rows):
+                    if has_turns and ended[slot]:
+                        ids = drafts.tokens[row, : drafts.lengths[row]].tolist()
+                        dialogue.on_end(own[row], ids)
+                        if len(dialogue.caches) < settings.rows_at_once:  # which bounds their memory
+                            dialogue.caches[tuple(prompts[own[row]] + ids[:-1])] = decoder.cache_of(slot).clone()
+                decoder.advance(drawn, ended)
+            return drafts.columns()
+
+        return ranks.gathered(decode, [1] * len(prompts), len(prompts))

@@ -1,11 +1,9 @@
-"""Extend a batch of sequences one token at a time."""
+"""Extend a left-padded batch one token at a time, through transformers. It suits every family."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, DynamicLayer
@@ -49,7 +47,7 @@ def check_cache(policy: Policy, prompts: list[list[int]], new_tokens: int) -> No
         policy.fast_paths.cache = False
 
 
-def start_decoding(policy: Policy, prompts: list[list[int]], new_tokens: int, static: bool) -> Decoder:
+def start_decoding(policy: Policy, prompts: list[list[int]], new_tokens: int) -> Decoder:
     """Prefill each distinct prompt once, then copy its key-value cache to every row that has that prompt."""
     distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
     backbone, unique = policy.backbone, [list(prompt) for prompt in distinct]
@@ -59,8 +57,6 @@ def start_decoding(policy: Policy, prompts: list[list[int]], new_tokens: int, st
     else:
         decoder = UncachedDecoder(policy, unique)
     decoder.keep(torch.tensor([distinct[tuple(prompt)] for prompt in prompts], device=backbone.device))
-    if static and isinstance(decoder, CachedDecoder) and _can_capture(backbone):
-        return StaticDecoder(decoder)
     return decoder
 
 
@@ -69,16 +65,6 @@ def _padding_would_count(backbone: PreTrainedModel, prompts: list[list[int]], ne
     lengths = set(map(len, prompts))
     floor = getattr(backbone.config, "attn_temperature_tuning", False) and backbone.config.floor_scale
     return bool(floor) and len(lengths) > 1 and max(lengths) + new_tokens > floor
-
-
-def _can_capture(backbone: PreTrainedModel) -> bool:
-    """Return whether a CUDA graph can capture the model. Dynamic rotary embeddings sync with the CPU."""
-    return can_pack(backbone) and not has_dynamic_rope(backbone)
-
-
-def has_dynamic_rope(backbone: PreTrainedModel) -> bool:
-    rope = getattr(backbone.config, "rope_parameters", None) or {}
-    return rope.get("rope_type") == "dynamic"
 
 
 def cache_argument(backbone: PreTrainedModel) -> str | None:
@@ -126,59 +112,6 @@ class CachedDecoder:
         self.cache, self.states = output[self.argument], output.last_hidden_state[:, -1]
 
 
-class StaticDecoder:
-    """Continues from a prefilled decoder with fixed shapes and addresses, so a CUDA graph can replay each step."""
-
-    def __init__(self, start: CachedDecoder) -> None:
-        self.backbone, self.argument, self.states = start.backbone, start.argument, start.states.clone()
-        self.column = torch.tensor([start.mask.shape[1]], device=self.states.device)
-        self.positions = start.mask.sum(1, keepdim=True)
-        self.tokens = torch.zeros_like(self.positions)
-        self.cache = Cache(layers=[_StaticLayer(layer.buffers, self.column) for layer in start.cache.layers])
-        visible = F.pad(start.mask, (0, start.cache.layers[0].capacity - start.mask.shape[1]))
-        self.mask = torch.where(visible, 0.0, -torch.inf)[:, None, None]
-        self.replay: Callable[[], None] | None = None
-
-    def keep(self, rows: Tensor) -> None:
-        raise NotImplementedError("A static decoder cannot drop rows")
-
-    def append(self, tokens: Tensor) -> None:
-        self.tokens.copy_(tokens[:, None])
-        if self.replay:
-            self.replay()
-        else:
-            self.replay = run_and_capture(self._step, tokens.device)
-
-    def _step(self) -> None:
-        self.mask.index_fill_(3, self.column, 0)
-        output = self.backbone(
-            input_ids=self.tokens,
-            attention_mask=self.mask,
-            position_ids=self.positions,
-            use_cache=True,
-            **{self.argument: self.cache},
-        )
-        self.states.copy_(output.last_hidden_state[:, -1])
-        self.column += 1
-        self.positions += 1
-
-
-def run_and_capture(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
-    """Run `step` once, and return a function that repeats it. On a GPU, that function replays a CUDA graph."""
-    if device.type != "cuda":
-        step()
-        return step
-    # CUDA graphs need a warm-up run on a side stream. The capture itself does not execute the step.
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        step()
-    torch.cuda.current_stream().wait_stream(side)
-    with torch.cuda.graph(graph, stream=side):
-        step()
-    return graph.replay
-
-
 class UncachedDecoder:
     """Recomputes the whole sequence at each token, for models with no key-value cache (such as Mamba)."""
 
@@ -223,17 +156,3 @@ class _PreallocatedLayer(DynamicLayer):
 
     def reorder_cache(self, rows: Tensor) -> None:
         self.buffers = [buffer.index_select(0, rows) for buffer in self.buffers]
-
-
-class _StaticLayer(DynamicLayer):
-    """A cache layer of fixed shape. Its write position is a tensor on the device, so a CUDA graph can move it."""
-
-    def __init__(self, buffers: list[Tensor], column: Tensor) -> None:
-        super().__init__()
-        self.buffers, self.column = buffers, column
-
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        all_keys, all_values = self.buffers
-        all_keys.index_copy_(2, self.column, keys.to(values.dtype))
-        all_values.index_copy_(2, self.column, values)
-        return all_keys, all_values

@@ -3,35 +3,36 @@
 from itertools import islice
 
 from torch import Tensor
-from transformers import PreTrainedModel
 
+from trimtab.config.core import Generation
 from trimtab.models.policy import Policy
-from trimtab.sampling.decoding import has_dynamic_rope
-from trimtab.sampling.prefilling import Caches, Prefilled, extended, prefilled
+from trimtab.sampling.graphs import StaticSteps
+from trimtab.sampling.prefilling import Caches, Prefilled, prefilled
+from trimtab.sampling.slots import SlotModel
 
 
 def can_refill(policy: Policy) -> bool:
     """Rows of different lengths need a 4-D mask, and rotary embeddings that do not depend on the longest."""
-    return bool(policy.fast_paths.cache) and policy.packs and not has_dynamic_rope(policy.backbone)
+    rope = getattr(policy.backbone.config, "rope_parameters", None) or {}
+    return bool(policy.fast_paths.cache) and policy.packs and rope.get("rope_type") != "dynamic"
 
 
 class RefillingDecoder:
-    """Decodes many prompts in a fixed number of slots. Each slot's cache starts at column 0, and has its own length."""
+    """Decodes many prompts in a fixed number of slots."""
 
-    def __init__(
-        self, backbone: PreTrainedModel, prompts: list[list[int]], new_tokens: int, slots: int, known: Caches
-    ) -> None:
-        self.backbone, self.waiting = backbone, enumerate(prefilled(backbone, prompts, known))
-        first = list(islice(self.waiting, slots))
-        example, capacity = first[0][1], max(map(len, prompts)) + new_tokens
-        self.buffers = [each.new_zeros(len(first), len(each), capacity, each.shape[2]) for each in example.cache]
-        self.states = example.state.new_zeros(len(first), len(example.state))  # at each slot's last token
+    def __init__(self, model: SlotModel, prompts: list[list[int]], settings: Generation, known: Caches) -> None:
+        self.model, self.waiting = model, enumerate(prefilled(model, prompts, known))
+        first = list(islice(self.waiting, settings.rows_at_once))
+        self.cache = model.new_cache(len(first), max(map(len, prompts)) + settings.max_new_tokens)
+        self.states = first[0][1].state.new_zeros(len(first), len(first[0][1].state))  # at each slot's last token
         self.rows, self.lengths = [0] * len(first), [0] * len(first)  # each slot's prompt, and its tokens so far
         for slot, waiting in enumerate(first):
             self._fill(slot, *waiting)
+        is_static = model.policy.is_static(settings) and not model.policy.sharded
+        self.static = StaticSteps(model, self.cache) if is_static else None
 
-    def cache_of(self, slot: int) -> list[Tensor]:
-        return [buffer[slot, :, : self.lengths[slot]].clone() for buffer in self.buffers]
+    def cache_of(self, slot: int) -> Tensor:
+        return self.cache[:, slot, :, : self.lengths[slot]]
 
     def advance(self, tokens: Tensor, ended: list[bool]) -> None:
         """Append a token to each slot. Then give the slots that ended to waiting prompts, or else close them."""
@@ -44,19 +45,21 @@ class RefillingDecoder:
                 self._close(slot)
 
     def _append(self, tokens: Tensor) -> None:
-        self.states = extended(self.backbone, self.buffers, self.lengths, tokens[:, None])[:, -1]
+        if self.static and self.model.policy.fast_paths.graph:
+            self.states = self.static.append(self.lengths, tokens)
+        else:
+            in_use = self.cache[:, : len(tokens), :, : max(self.lengths) + 1]
+            self.states = self.model.extend(in_use, tokens.new_tensor(self.lengths), tokens[:, None])[:, 0]
         self.lengths = [length + 1 for length in self.lengths]
 
     def _fill(self, slot: int, row: int, prefilled: Prefilled) -> None:
-        length = prefilled.cache[0].shape[1]
-        for buffer, cached in zip(self.buffers, prefilled.cache, strict=True):
-            buffer[slot, :, :length] = cached
+        length = prefilled.cache.shape[2]
+        self.cache[:, slot, :, :length] = prefilled.cache
         self.states[slot], self.rows[slot], self.lengths[slot] = prefilled.state, row, length
 
     def _close(self, slot: int) -> None:
         """Move the last slot into this one, so that those in use stay together and no other is copied."""
         last = len(self.rows) - 1
         if slot < last:
-            cache = [buffer[last, :, : self.lengths[last]] for buffer in self.buffers]
-            self._fill(slot, self.rows[last], Prefilled(cache, self.states[last]))
+            self._fill(slot, self.rows[last], Prefilled(self.cache_of(last), self.states[last]))
         self.states, self.rows, self.lengths = self.states[:last], self.rows[:last], self.lengths[:last]

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pkgutil import resolve_name
-from typing import Literal, Protocol, get_args
+from typing import Any, Literal, Protocol, get_args
 
 import torch
 from torch import Tensor
@@ -77,7 +77,8 @@ class Dialogue:
     """What lasts from one turn to the next. A sampler may use it to save time, and may as well ignore it."""
 
     on_end: Callable[[int, list[int]], None] = lambda row, ids: None  # to call as soon as a response is whole
-    caches: dict[tuple[int, ...], list[Tensor]] = field(default_factory=dict)  # keys and values, by their tokens
+    caches: dict[tuple[int, ...], Tensor] = field(default_factory=dict)  # keys and values, by their tokens
+    weights: Any = None  # in the form that the sampler computes with
 
 
 class Sampler(Protocol):

@@ -3,10 +3,11 @@
 Any policy of the same architecture can wake it with its weights, so a base model, a tuned one and a champion share it.
 """
 
+import atexit
 import gc
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -53,7 +54,7 @@ class Blueprint(NamedTuple):
         key_width = head_width * (getattr(text, "num_key_value_heads", None) or heads)
         tokens = max(MIN_CACHE_TOKENS, settings.rows_at_once * (PROMPT_TOKENS + settings.max_new_tokens))
         cache_bytes = tokens * text.num_hidden_layers * 2 * key_width * dtype.itemsize
-        return cls(config.to_json_string(), dtype, settings.rows_at_once, cache_bytes, settings.static)
+        return cls(config.to_json_string(), dtype, settings.rows_at_once, cache_bytes, policy.is_static(settings))
 
 
 @dataclass
@@ -90,6 +91,7 @@ class Engine:
             ).llm_engine
         if ranks.world_size > 1:  # at exit, it would destroy its process groups, which have gone with ours by then
             self.llm.engine_core._finalizer.detach()
+        atexit.register(self.wake_for_good)  # it runs before vLLM's own finalizer, which was registered earlier
         self.llm.sleep(DISCARD_WEIGHTS)
 
     @property
@@ -148,7 +150,16 @@ class Engine:
                         break
         return responses
 
+    def wake_for_good(self) -> None:
+        """Asleep, its tensors have no memory behind them, and freeing them would release that a second time."""
+        with suppress(RuntimeError):  # it may be shut down for the very reason that it cannot wake
+            if self.llm.is_sleeping():
+                torch.cuda.empty_cache()
+                self.llm.wake_up()
+
     def shut_down(self) -> None:
+        atexit.unregister(self.wake_for_good)
+        self.wake_for_good()
         self.llm.engine_core.shutdown()
         self.folder.cleanup()
 
