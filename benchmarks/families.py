@@ -22,7 +22,7 @@ LIMIT = 1e-4  # in nats, or in units of the reward
 
 def reward_gap(folder: Path) -> float:
     """Return how far a reward model's scores are from those of its saved copy, which reads each text alone."""
-    branches = [Branch([5, 6], prompt.ids, 1) for prompt in prompts_of(2, 9, 21)]
+    branches = [Branch([5, 6, *prompt.ids], 1) for prompt in prompts_of(2, 9, 21)]
     model = RewardModel.new(folder, "{prompt}", "fp32", 0)
     scores = model(branches)
     scores.sum().backward()

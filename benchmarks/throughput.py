@@ -68,7 +68,7 @@ def main() -> None:
 def compare_masks(policy: Policy, tokens: int) -> None:
     """Time a forward and backward pass over one packed row: a prompt, and responses as long as it."""
     prompt, *responses = torch.randint(policy.vocabulary, (1 + SAMPLES, tokens // (1 + SAMPLES))).tolist()
-    branches = [Branch(prompt, response, len(response)) for response in responses]
+    branches = [Branch(prompt + response, len(response)) for response in responses]
 
     def under(dense_tokens: int) -> None:
         with patch.object(attention, "DENSE_TOKENS", dense_tokens):

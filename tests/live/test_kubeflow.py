@@ -63,7 +63,7 @@ def test_trial_jobs_bound_a_pod_that_cannot_start_and_a_later_run_closes_a_termi
     live.namespace.kubectl("apply", "-k", ROOT / "infra/nodes")
     live.set(data__max_length=52, platform__webhook=url, platform__stages={"evaluate": {"pending_timeout": "10s"}})
     terminated = start_as_kfp(live, tokenize={"memory": "900Ti"})
-    wait_for(lambda: live.namespace.get("jobs")["items"])
+    wait_for(lambda: live.namespace.get("jobs").get("items"))
     terminated.shut_down("Terminate")
     wait_for(lambda: told() == ["KILLED"])
 
@@ -80,7 +80,7 @@ def test_trial_jobs_bound_a_pod_that_cannot_start_and_a_later_run_closes_a_termi
     assert "evaluate cannot start. Its pod could not be scheduled" in bounded.output("verdict")
     assert bounded.attempts() == ["start(0)", "finish(0)"]
     assert [run.info.status for run in live.runs()] == told() == ["KILLED", "KILLED", "FAILED"]
-    wait_for(lambda: not live.namespace.get("jobs")["items"])
+    wait_for(lambda: not live.namespace.get("jobs").get("items"))
 
 
 def test_the_overlays_policy_retries_a_deleted_pod_and_no_error(namespace):

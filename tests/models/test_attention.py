@@ -22,24 +22,22 @@ TABLES, CLOSE = ("num_blocks", "indices"), {"atol": 1e-5, "rtol": 1e-4}
 
 
 def random_row(rng, blocks):
-    """Return a row's visibility, and for each token its group and its segment, of which 0 is the prefix."""
-    row, labels = packing._Row(), []
-    while len(labels) < blocks * BLOCK:
-        group, prefix = len(labels), range(0)
-        for segment in range(rng.randint(1, 4)):
-            size = rng.choice([0, 1, 7, BLOCK, 300])
-            columns = row.add([0] * size, prefix)
-            prefix = prefix if segment else columns
-            labels += [(group, segment)] * size
-    bounds = torch.tensor([row.prefix_starts, row.prefix_stops, row.segment_starts])
-    return Visibility(*bounds[:, None, : blocks * BLOCK]), *torch.tensor(labels[: blocks * BLOCK]).T
+    """Return a row's visibility, and which columns each token's own sequence has."""
+    row, length = packing._Row(), blocks * BLOCK
+    wanted = torch.zeros(length, length, dtype=torch.bool)
+    while len(row.ids) < length:
+        shared = rng.choice([0, len(row.last), rng.randint(0, len(row.last))])
+        own = min(rng.choice([0, 1, 7, BLOCK, 300]), length - len(row.ids))
+        columns = torch.tensor(row.add([0] * (shared + own), shared), dtype=torch.long)
+        wanted[columns[:, None], columns] = True
+    return Visibility(torch.tensor([row.ends])), wanted.tril()
 
 
 def long_branches(prefix_tokens, tail_tokens):
     rng = random.Random(0)
     prefixes = [random_ids(rng, size, size) for size in (prefix_tokens, 5, 0)]
     tails = [random_ids(rng, 1, tail_tokens) for _ in range(7)]
-    return [Branch(prefixes[number % 3], tail, len(tail)) for number, tail in enumerate(tails)]
+    return [Branch(prefixes[number % 3] + tail, len(tail)) for number, tail in enumerate(tails)]
 
 
 @pytest.fixture
@@ -75,8 +73,7 @@ class LargestTensor(TorchFunctionMode):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_the_block_mask_equals_the_dense_one(seed):
-    visibility, groups, segments = random_row(random.Random(seed), blocks=6)
-    wanted = ((groups[:, None] == groups) & ((segments[:, None] == segments) | (segments == 0))).tril()
+    visibility, wanted = random_row(random.Random(seed), blocks=6)
     assert torch.equal(visibility.dense_mask(torch.float32)[0, 0] == 0, wanted)
 
     ours = visibility.block_mask()
@@ -87,7 +84,7 @@ def test_the_block_mask_equals_the_dense_one(seed):
 
 
 def test_a_block_mask_is_built_without_a_length_by_length_tensor():
-    visibility, _, _ = random_row(random.Random(0), blocks=64)
+    visibility, _ = random_row(random.Random(0), blocks=64)
     with LargestTensor() as largest:
         visibility.block_mask()
     assert 0 < largest.values <= (64 * BLOCK) ** 2 / BLOCK

@@ -90,7 +90,7 @@ def test_any_causal_model_trains_as_a_reward_model_and_loads_again(families, fam
     shared, good, bad = (prompt.ids for prompt in prompts_of(5, 3, 9))
     settings = RewardSettings(batch_size=1, epochs=3, learning_rate=3e-3, warmup_steps=0, lora_rank=lora_rank)
     model = RewardModel.new(families(family), "{prompt}", "fp32", 0, settings)
-    branches = [Branch(shared, good, 1), Branch(shared, bad, 1)]
+    branches = [Branch(shared + good, 1), Branch(shared + bad, 1)]
     first_choice = int(model.read(branches).argmin())
     train(RewardModelling(model, [Comparison(shared, [good, bad], [first_choice])], settings), 0, lambda event: None)
     scores = model.read(branches).cpu()

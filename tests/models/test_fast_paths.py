@@ -25,11 +25,12 @@ from trimtab.sampling.sampler import sample
 from trimtab.training.loop import accumulate
 from trimtab.training.randomness import generator
 
-BRANCHES = [Branch([5, 6], prompt.ids, 1) for prompt in prompts_of(2, 9, 21)]
+BRANCHES = [Branch([5, 6, *prompt.ids], 1) for prompt in prompts_of(2, 9, 21)]
 
 
 def leak_between_tails(monkeypatch):
-    monkeypatch.setattr(attention, "_sees", lambda _, __, start, query, key: (key <= query) & (start >= 0))
+    plain = attention.Visibility
+    monkeypatch.setattr(attention, "Visibility", lambda ends: plain(torch.full_like(ends, ends.shape[1])))
 
 
 def stretch_positions(monkeypatch):

@@ -71,7 +71,7 @@ def test_an_update_finer_than_bf16_survives_merging(models):
 def test_a_reward_model_trained_with_lora_keeps_its_scores_when_saved(models, tmp_path):
     method = build(models("llama"), replace(SETTINGS["reward"], lora_rank=2, learning_rate=0.03))
     logged(method)
-    scores = method.model.read(branches := [Branch([], prompt.ids, 1) for prompt in PROMPTS]).cpu()
+    scores = method.model.read(branches := [Branch(prompt.ids, 1) for prompt in PROMPTS]).cpu()
     method.model.make_plain()
     method.model.save(tmp_path)
     torch.testing.assert_close(RewardModel.load(tmp_path, "fp32").read(branches), scores, atol=1e-4, rtol=1e-4)

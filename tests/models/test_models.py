@@ -43,7 +43,7 @@ def test_packed_equals_unpacked_in_scores_and_gradients(models, architecture, se
     assert can_pack(model.base_model)
     prefixes = [[], *(random_ids(rng, 1, 40) for _ in range(5))]
     tails = [random_ids(rng, 1, 30) for _ in range(40)]
-    branches = [Branch(rng.choice(prefixes), tail, rng.randint(1, len(tail))) for tail in tails]
+    branches = [Branch(rng.choice(prefixes) + tail, rng.randint(1, len(tail))) for tail in tails]
 
     def outcome(read):
         scores = model.score(read(model.base_model, branches))

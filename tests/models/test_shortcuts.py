@@ -14,10 +14,12 @@ from trimtab.data.content import Prompt
 from trimtab.methods.online.learner import OnlineLearner
 from trimtab.models import attention, half_precision, packing, reordering
 from trimtab.models.half_precision import Centred
+from trimtab.models.norms import LLAMA_LIKE
 from trimtab.models.packing import PACKABLE, Branch, packed_states, unpacked_states
 from trimtab.models.policy import Policy
 from trimtab.models.vocabulary import token_logprobs
 from trimtab.sampling.sampler import sample
+from trimtab.training.loop import Step, accumulate
 from trimtab.training.randomness import generator
 
 
@@ -25,7 +27,7 @@ from trimtab.training.randomness import generator
 def branches():
     rng = random.Random(0)
     prefixes = [random_ids(rng, 5, 30) for _ in range(3)]
-    return [Branch(prefix, random_ids(rng, 2, 9), wanted) for prefix in prefixes for wanted in (1, 3, 3)]
+    return [Branch(prefix + random_ids(rng, 2, 9), wanted) for prefix in prefixes for wanted in (1, 3, 3)]
 
 
 def assert_packed_as_padded(backbone, branches):
@@ -53,13 +55,54 @@ def test_gradient_checkpointing_recomputes_the_same_last_block(models, monkeypat
     assert_packed_as_padded(policy.backbone, branches)
 
 
+def random_tree(seed):
+    """Sequences that fork from each other anywhere. Some are equal, and some are the start of another."""
+    rng = random.Random(seed)
+    sequences = [random_ids(rng, 5, 12) for _ in range(2)]
+    for _ in range(12):
+        other = rng.choice(sequences)
+        sequences.append(other[: rng.choice([len(other), rng.randint(1, len(other))])] + random_ids(rng, 0, 6))
+    return [Branch(ids, rng.randint(1, len(ids))) for ids in sequences]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU uses masks")
+@pytest.mark.parametrize("kernel", ["by_products", "_fused"])
 @pytest.mark.parametrize("family", PACKABLE)
-def test_attention_by_plain_products_is_the_fused_kernels(models, monkeypatch, branches, family):
-    plain, calls = attention.by_products, []
-    monkeypatch.setattr(attention, "has_slow_kernel", lambda *_: True)
-    monkeypatch.setattr(attention, "by_products", lambda *inputs: calls.append(1) or plain(*inputs))
-    assert_packed_as_padded(policy_of(models(family)).backbone, branches)
-    assert len(calls) == 2, "each block of the packed pass"
+def test_attention_for_one_sequence_at_a_time_is_the_plain_one(models, monkeypatch, family, kernel):
+    plain, calls = getattr(attention, kernel), []
+    monkeypatch.setattr(attention, "WIDE_HEAD", 1)
+    monkeypatch.setattr(attention, "QUERIES_AT_ONCE", 4)
+    monkeypatch.setattr(attention, "has_slow_kernel", lambda _: kernel == "by_products")
+    monkeypatch.setattr(attention, kernel, lambda *inputs: calls.append(1) or plain(*inputs))
+    policy = policy_of(models(family)).prepare(MemorySettings(gradient_checkpointing=family == "llama"), 0)
+    assert_packed_as_padded(policy.backbone, random_tree(family))
+    assert calls
+
+
+@pytest.mark.parametrize("wide_head", [1, 64], ids=["by forks", "under a mask"])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_token_is_computed_once_for_all_sequences_that_start_alike(models, monkeypatch, seed, wide_head):
+    monkeypatch.setattr(attention, "WIDE_HEAD", wide_head)
+    backbone, branches, read = policy_of(models("llama")).backbone, random_tree(seed), []
+    backbone.embed_tokens.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].count_nonzero()))
+    assert_packed_as_padded(backbone, branches)
+    assert read[-1] == len({tuple(ids[: end + 1]) for ids, _ in branches for end in range(len(ids))})
+
+
+@pytest.mark.parametrize("family", LLAMA_LIKE)
+def test_a_norm_under_autocast_is_the_plain_one_rounded_once(models, family):
+    norm = policy_of(models(family)).backbone.layers[0].input_layernorm
+    norm.weight.data.uniform_(0.5, 2, generator=generator(0))
+    # The second row is so small that epsilon counts.
+    states = torch.randn(2, 5, len(norm.weight), generator=generator(1)) * torch.tensor([3, 1e-3])[:, None, None]
+    inputs, gradient = [states.requires_grad_(), norm.weight], torch.randn(states.shape, generator=generator(2))
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = norm(states)
+    both = rounded, norm(states).bfloat16()
+    torch.testing.assert_close(*both)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each, inputs, gradient.bfloat16()) for each in both), rtol=1e-4, atol=1e-3
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -110,7 +153,7 @@ def test_decoding_with_reordered_weights_follows_the_current_ones(models, monkey
         ("ppo", {"minibatches": 1}, 1),
         ("ppo", {}, 0),
         ("rloo", {"micro_batch_tokens": 16}, 0),
-        ("grpo", {"kl_coef": 0, "skip_tied_groups": True}, None),
+        ("grpo", {"kl_coef": 0, "skip_tied_groups": True, "epochs": 2}, None),
     ],
 )
 def test_the_update_takes_over_the_pass_that_read_its_samples(models, monkeypatch, name, changes, saved):
@@ -127,3 +170,20 @@ def test_the_update_takes_over_the_pass_that_read_its_samples(models, monkeypatc
     plain_weights, plain_count, _ = outcome()
     torch.testing.assert_close(weights, plain_weights, atol=0, rtol=0)
     assert plain_count - count == (steps_without_ties if saved is None else saved * settings.steps)
+
+
+@pytest.mark.parametrize("name", ["rloo", "grpo"])
+def test_one_update_with_no_kl_needs_no_pass_to_read_its_samples(models, monkeypatch, name):
+    settings, forward, passes = replace(SETTINGS[name], kl_coef=0, micro_batch_tokens=16), Policy.forward, []
+    monkeypatch.setattr(Policy, "forward", lambda *inputs: passes.append(1) or forward(*inputs))
+
+    def outcome(**changes):
+        passes.clear()
+        learner = build(models(), replace(settings, epochs=1, minibatches=1), "bf16")
+        learner.source = replace(learner.source, **changes)
+        accumulate(learner, next(learner.batches(Step(1, 0, lambda event: None))))
+        return [each.grad for each in learner.policy.lm.parameters()], len(passes)
+
+    (gradients, count), (plain_gradients, plain_count) = outcome(), outcome(needs_exact_logp=True)
+    torch.testing.assert_close(gradients, plain_gradients)
+    assert count < plain_count

@@ -139,7 +139,7 @@ def test_the_rows_resume_from_a_checkpoint(tmp_path):
 
 def test_a_reward_model_trains_its_embeddings_rows(tmp_path):
     model = RewardModel.new(base_model(tmp_path), "{prompt}", "fp32", 0, MemorySettings(lora_rank=2))
-    model(branches := [Branch([], IDS[0].tolist(), 1)]).sum().backward()
+    model(branches := [Branch(IDS[0].tolist(), 1)]).sum().backward()
     [rows] = token_rows.changed_tables(model).values()
     rows.change.data -= rows.change.grad
     score = model.read(branches)

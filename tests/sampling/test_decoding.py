@@ -11,8 +11,9 @@ from tests.models.test_memory_settings import PROMPTS
 from tests.models.test_models import policy_of
 from trimtab.config.core import MemorySettings
 from trimtab.models import reordering
+from trimtab.models.norms import LLAMA_LIKE
 from trimtab.models.packing import PACKABLE
-from trimtab.sampling import graphs, lean
+from trimtab.sampling import graphs
 from trimtab.sampling.sampler import sample
 from trimtab.training.randomness import generator
 
@@ -48,7 +49,7 @@ def test_a_graph_that_is_wrong_or_cannot_be_captured_is_dropped(models, broken, 
 
 @pytest.mark.parametrize("settings", [MemorySettings(), LORA], ids=["whole", "lora"])
 @pytest.mark.parametrize("least_values", [1, reordering.LEAST_VALUES], ids=["joined", "apart"])
-@pytest.mark.parametrize("family", lean.LEAN)
+@pytest.mark.parametrize("family", LLAMA_LIKE)
 def test_lean_decoding_gives_the_same_samples_and_alters_no_weight(models, family, settings, least_values, monkeypatch):
     monkeypatch.setattr(reordering, "LEAST_VALUES", least_values)
     policy = adapted(models(family), settings)

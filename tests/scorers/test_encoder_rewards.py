@@ -73,7 +73,7 @@ def test_a_resumed_encoder_scores_as_plain_transformers_does(tmp_path, architect
         train(stopped, 0, stop, Folders(checkpoints))
     assert train(resumed, 0, lambda event: None, Folders(checkpoints)) == 2
 
-    trained = whole.model.read([Branch([], whole.model.codec.scored_ids("", text), 1) for text in TEXTS]).tolist()
+    trained = whole.model.read([Branch(whole.model.codec.scored_ids("", text), 1) for text in TEXTS]).tolist()
     resumed.model.make_plain()
     resumed.model.save(saved)
     scorer = load_reward_model(saved, "{prompt}", "fp32")
@@ -86,7 +86,7 @@ def test_a_resumed_encoder_scores_as_plain_transformers_does(tmp_path, architect
 def test_a_text_that_lost_its_opening_token_gets_it_back(tmp_path):
     model = RewardModel.new(save_encoder(tmp_path, "bert"), "{prompt}", "bf16", 0)
     ids = model.codec.scored_ids("the food", " was good")
-    whole, cut = model.read([Branch([], ids, 1), Branch([], ids[1:], 1)])
+    whole, cut = model.read([Branch(ids, 1), Branch(ids[1:], 1)])
     assert whole.item() == pytest.approx(cut.item(), abs=1e-5) and whole.dtype == torch.float32
 
 

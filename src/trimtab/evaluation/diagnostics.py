@@ -22,7 +22,7 @@ def diagnose(model: RewardModel, data: Sequence[Comparison], keys: Sequence[int]
     """`keys` are those of the rows' conversations. Feedback is measured in pairs of a good response and a bad one."""
     batch = Comparisons(list(data))
     raw, groups = model.read(batch.branches()).cpu(), torch.tensor(keys)
-    lengths = torch.tensor([float(len(branch.tail)) for branch in batch.branches()])
+    lengths = torch.tensor([float(len(tail)) for row in batch.rows for tail in row.tails])
     if any(row.tails[1:] for row in batch.rows):
         (scores, best), (longer, _) = batch.table(raw), batch.table(lengths)
     elif len(pairs := _pairs(torch.tensor([bool(row.best) for row in batch.rows]))):

@@ -43,7 +43,7 @@ class Comparisons(Batch):
         return [Padded(len(row.tails), len(row.shared) + max(map(len, row.tails))) for row in self.rows]
 
     def branches(self) -> list[Branch]:
-        return [Branch(row.shared, tail, 1) for row in self.rows for tail in row.tails]
+        return [Branch(row.shared + tail, 1) for row in self.rows for tail in row.tails]
 
     def responses(self, device: torch.device) -> Trajectories:
         """One trajectory a response. Tokens that start all of a row's responses cancel out, and earn no loss."""

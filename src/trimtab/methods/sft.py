@@ -1,6 +1,6 @@
 """Supervised fine-tuning: the mean negative log-likelihood of the assistant's tokens.
 
-Rows are packed without attending to each other, and rows that open with the same prompt compute it once.
+Rows are packed without attending to each other, and what they start with in common is computed once.
 """
 
 from collections.abc import Iterator, Sequence

@@ -1,11 +1,11 @@
-"""Attention over packed rows: with a dense mask while they are short, and with flex attention's block mask after.
+"""Attention over packed rows. A GPU uses a dense mask while they are short, and flex attention's block mask after.
 
 A dense mask grows with the square of a row's length, and so does the work under it. A block mask lists the tiles of
-128 by 128 tokens in which any token sees another, and the kernel visits only those.
+128 by 128 tokens in which any token sees another, and the kernel visits only those. A CPU takes one sequence at a time.
 """
 
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,44 +19,41 @@ from trimtab.models.agreement import BF16_TOLERANCE, FP32_TOLERANCE, disagreemen
 DENSE_TOKENS = 1024  # the longest row that is worth a dense mask
 BLOCK = 128
 WIDE_HEAD = 64  # narrower heads have too little work for the kernel to matter
-PRODUCT_TOKENS = 512  # the longest row for plain products, which hold all its scores
+PRODUCT_TOKENS = 1024  # the longest sequence for plain products, which hold all its scores
+QUERIES_AT_ONCE = 128  # of those; the keys that come after them are skipped
 EITHER_MASK = "trimtab"  # the name of `_attend` in transformers' registry
 
 
-class Visibility(NamedTuple):
-    """A token sees its prefix, and its own segment up to itself. These are columns, each [rows, length]."""
+class Fork(NamedTuple):
+    """One sequence of a row."""
 
-    prefix_start: Tensor
-    prefix_stop: Tensor
-    segment_start: Tensor
+    shared: int  # how many of its first tokens are those of the sequence before
+    own: int  # how many follow
+
+
+class Visibility(NamedTuple):
+    """A row is a tree in depth-first order. So a token is seen from its own column up to where its subtree ends."""
+
+    ends: Tensor  # [rows, length]
 
     def dense_mask(self, dtype: torch.dtype) -> Tensor:
-        """Return the additive attention mask, [rows, 1, query, key]."""
-        columns = torch.arange(self.segment_start.shape[1], device=self.segment_start.device)
-        prefix_start, prefix_stop, segment_start = (bound[:, :, None] for bound in self)
-        visible = _sees(prefix_start, prefix_stop, segment_start, columns[:, None], columns)
+        """Return the additive attention mask, [rows, 1, query, key]. Padding sees itself."""
+        key = torch.arange(self.ends.shape[1], device=self.ends.device)
+        visible = (key <= key[:, None]) & (key[:, None] < self.ends.maximum(key + 1)[:, None])
         return torch.zeros_like(visible, dtype=dtype).masked_fill(~visible, -torch.inf)[:, None]
 
     def block_mask(self) -> BlockMask:
         """Return the block mask of a single row of whole blocks. `create_block_mask` would test every pair."""
-        prefix_start, prefix_stop, segment_start = (bound[0].int() for bound in self)
-        length = len(segment_start)
-        columns = torch.arange(length, dtype=torch.int32, device=segment_start.device)
-
-        def pairs_by_tile(start: Tensor, stop: Tensor) -> Tensor:
-            first, last = ((bound[:, None] - columns[::BLOCK]).clamp(0, BLOCK) for bound in (start, stop))
-            return (last - first).unflatten(0, (-1, BLOCK)).sum(1)
+        ends = self.ends[0].int()
+        columns = torch.arange(len(ends), dtype=torch.int32, device=ends.device)
 
         def mask_mod(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            return _sees(prefix_start[query], prefix_stop[query], segment_start[query], query, key)
+            return (key <= query) & (query < ends[key])
 
-        pairs = pairs_by_tile(prefix_start, prefix_stop) + pairs_by_tile(segment_start, columns + 1)
+        first, last = ((bound - columns[::BLOCK, None]).clamp(0, BLOCK) for bound in (columns, ends))
+        pairs = (last - first).unflatten(1, (-1, BLOCK)).sum(2)  # in each tile
         full = pairs == BLOCK**2
         return BlockMask.from_kv_blocks(*_listed((pairs > 0) & ~full), *_listed(full), BLOCK, mask_mod)
-
-
-def _sees(prefix_start: Tensor, prefix_stop: Tensor, segment_start: Tensor, query: Tensor, key: Tensor) -> Tensor:
-    return ((prefix_start <= key) & (key < prefix_stop)) | ((segment_start <= key) & (key <= query))
 
 
 def _listed(tiles: Tensor) -> tuple[Tensor, Tensor]:
@@ -75,8 +72,8 @@ def has_flex_kernel(backbone: PreTrainedModel) -> bool:
 def flex_works(device: torch.device, dtype: torch.dtype, head_width: int) -> bool:
     """Compare the kernel's output and gradients with those under a dense mask. It needs a C compiler, for one."""
     columns = torch.arange(3 * BLOCK, device=device)[None]
-    starts = columns // 160 * 160  # a prefix with two tails, which makes full, partial and empty tiles
-    visibility = Visibility(0 * starts, starts.clamp(max=160), starts)
+    # A prefix with two tails, which makes full, partial and empty tiles.
+    visibility = Visibility(torch.where((columns >= 160) & (columns < 320), 320, 3 * BLOCK))
     noise = torch.randn(3, 1, 2, 3 * BLOCK, head_width, generator=torch.Generator().manual_seed(0))
 
     def outcome(attend: Callable[..., Tensor], mask: object) -> Tensor:
@@ -102,29 +99,56 @@ def choose_kernel_by_mask(backbone: PreTrainedModel) -> None:
 def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    is_short_packed_row = isinstance(attention_mask, Tensor) and attention_mask.is_floating_point()
-    is_short_packed_row &= 1 < query.shape[2] <= PRODUCT_TOKENS
-    if isinstance(attention_mask, BlockMask):
-        attend: Callable[..., Tensor] = flex
-    elif is_short_packed_row and has_slow_kernel(value.device, value.dtype, value.shape[-1]):
-        attend = by_products
+    if forks := options.get("forks"):
+        attended = by_forks(query, key, value, forks, options.get("scaling"))
+    elif isinstance(attention_mask, BlockMask):
+        attended = flex(query, key, value, attention_mask, options.get("scaling")).transpose(1, 2).contiguous()
     else:
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
-    return attend(query, key, value, attention_mask, options.get("scaling")).transpose(1, 2).contiguous(), None
+    return attended, None
 
 
-def has_slow_kernel(device: torch.device, dtype: torch.dtype, head_width: int) -> bool:
-    """In bf16 on a CPU without AMX, torch's fused attention takes up to three times as long as plain products."""
-    is_bf16_on_cpu = device.type == "cpu" and dtype == torch.bfloat16
-    return is_bf16_on_cpu and head_width >= WIDE_HEAD and not torch.cpu._is_amx_tile_supported()
-
-
-def by_products(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None = None) -> Tensor:
-    """Return the attention's output under an additive mask. The others are [rows, heads, length, head width]."""
+def by_forks(query: Tensor, key: Tensor, value: Tensor, forks: list[Fork], scale: float | None = None) -> Tensor:
+    """Take [1, heads, length, head width], and return [1, length, heads, head width]."""
     key = key - key.detach().mean(2, keepdim=True)  # softmax ignores this shift, which would waste bf16's precision
-    key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
-    scores = query * (scale or query.shape[-1] ** -0.5) @ key.mT
-    return (scores + mask.to(scores.dtype)).softmax(-1) @ value
+    pieces = (each.to(value.dtype).split([fork.own for fork in forks], 2) for each in (query, key, value))
+    keys = values = value[:, :, :0].detach()
+    outputs: list[Tensor] = []
+    for (shared, _), queries, own_keys, own_values in zip(forks, *pieces, strict=True):
+        keys, values = torch.cat([keys[:, :, :shared], own_keys], 2), torch.cat([values[:, :, :shared], own_values], 2)
+        attend = by_products if has_slow_kernel(value.dtype) and keys.shape[2] <= PRODUCT_TOKENS else _fused
+        outputs += attend(queries, keys, values, scale or query.shape[-1] ** -0.5)
+    return torch.cat([output.transpose(1, 2) for output in outputs], 1)
+
+
+def has_slow_kernel(dtype: torch.dtype) -> bool:
+    """In bf16 on a CPU without AMX, torch's fused attention takes three times as long as plain products."""
+    return dtype == torch.bfloat16 and not torch.cpu._is_amx_tile_supported()
+
+
+def by_products(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Iterator[Tensor]:
+    """Yield the output in parts. The queries are those of the last tokens."""
+    _, key_heads, seen, head_width = keys.shape
+    seen -= queries.shape[2]
+    for part in queries.split(QUERIES_AT_ONCE, 2):
+        seen += part.shape[2]
+        # The heads that share a key pose as more of its tokens, so that it is not copied.
+        mask = _causal_mask(part, seen).repeat(part.shape[1] // key_heads, 1)
+        scores = torch.baddbmm(mask, part.reshape(key_heads, -1, head_width), keys[0, :, :seen].mT, alpha=scale)
+        yield (scores.softmax(-1) @ values[0, :, :seen]).view(part.shape)
+
+
+def _fused(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Iterator[Tensor]:
+    """The kernel's own causal mask starts at the first token. Given every token's query, it needs no other."""
+    shared, attend = keys.shape[2] - queries.shape[2], partial(F.scaled_dot_product_attention, enable_gqa=True)
+    if shared > queries.shape[2]:
+        yield attend(queries, keys, values, _causal_mask(queries, keys.shape[2]), scale=scale)
+    else:
+        yield attend(F.pad(queries, (0, 0, shared, 0)), keys, values, is_causal=True, scale=scale)[:, :, shared:]
+
+
+def _causal_mask(queries: Tensor, seen: int) -> Tensor:
+    return queries.new_full([queries.shape[2], seen], -torch.inf).triu_(seen - queries.shape[2] + 1)
 
 
 def flex(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float | None = None) -> Tensor:

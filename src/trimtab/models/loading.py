@@ -20,6 +20,7 @@ from trimtab.errors import InputError
 from trimtab.models.families import lm_class
 from trimtab.models.half_precision import HALF, autocast_experts, keep_in_half, upcast_all_but
 from trimtab.models.hardware import best_device
+from trimtab.models.norms import streamline
 from trimtab.models.pretrained import Pretrained, quantization_of
 
 CPU = torch.device("cpu")
@@ -100,6 +101,7 @@ def _load(
     merge_adapters(model, source)
     _fuse_activations(model)
     autocast_experts(model)
+    streamline(model.base_model)
     return model.eval()
 
 

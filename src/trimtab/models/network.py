@@ -185,7 +185,7 @@ class Network(nn.Module):
     @torch.no_grad()
     def _checked_layout(self, branches: Sequence[Branch]) -> Layout:
         """Return the fastest layout that reads this batch as plain transformers reads its sequences one by one."""
-        by_length = sorted(range(len(branches)), key=lambda row: len(branches[row].prefix + branches[row].tail))
+        by_length = sorted(range(len(branches)), key=lambda row: len(branches[row].ids))
         rows = sorted({by_length[0], by_length[len(branches) // 2], by_length[-1]})
         plain = self._states([branches[row] for row in rows], packing.plain_states)
         name = type(self.transformer).__name__

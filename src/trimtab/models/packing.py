@@ -1,11 +1,11 @@
-"""Sequence packing with shared prefixes: each prefix is computed once, and there is almost no padding.
+"""Sequence packing as a prefix tree: what sequences start with is computed once, and there is almost no padding.
 
-A group is a prefix (such as a prompt) followed by its tails (the responses), and a row holds several groups. Each
-tail's position ids continue from the prefix, and a 4-D attention mask lets a token see only its prefix and its own
-tail. Architectures that do not accept such a mask get one right-padded sequence in each row, with the same results.
+Sequences are sorted, and each adds to a row only the tokens after those that it shares with the one before. Attention
+lets a token see only its own sequence. Architectures that cannot be told so get one right-padded sequence in each row,
+with the same results.
 """
 
-from collections import defaultdict
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from trimtab.data.batching import pad
+from trimtab.data.content import shared_length
 from trimtab.distributed import ranks, sharding
 from trimtab.distributed.sharding import blocks_of
 from trimtab.models import attention, long_rope
@@ -29,8 +30,7 @@ LEAST_SAVING = 2**25  # in skipped tokens times the width squared; below it, pic
 
 
 class Branch(NamedTuple):
-    prefix: list[int]
-    tail: list[int]
+    ids: list[int]
     wanted: int  # the number of final tokens whose hidden states are returned
 
 
@@ -58,11 +58,10 @@ def final_states(backbone: PreTrainedModel, branches: Sequence[Branch], layout: 
 
 def _split_at(boundary: int, branch: Branch) -> list[Branch]:
     """Give the wanted tokens before LongRoPE's boundary a sequence of their own, which ends there."""
-    ids = branch.prefix + branch.tail
-    beyond = len(ids) - boundary
+    beyond = len(branch.ids) - boundary
     if not 0 < beyond < branch.wanted:
         return [branch]
-    return [Branch([], ids[:boundary], branch.wanted - beyond), Branch([], ids, beyond)]
+    return [Branch(branch.ids[:boundary], branch.wanted - beyond), Branch(branch.ids, beyond)]
 
 
 def activation_dtype(model: PreTrainedModel) -> torch.dtype:
@@ -77,7 +76,7 @@ def positions_of(mask: Tensor) -> Tensor:
 
 def unpacked_states(backbone: PreTrainedModel, branches: Sequence[Branch]) -> Tensor:
     """The layout with one right-padded sequence in each row."""
-    sequences = [branch.prefix + branch.tail for branch in branches]
+    sequences = [branch.ids for branch in branches]
     # A real token pads, since an embedding of zeros gives Gemma 3n a gradient that is not finite.
     ids, mask = pad(sequences, backbone.device, value=sequences[0][0])
     wanted = torch.tensor([branch.wanted for branch in branches], device=ids.device)
@@ -93,70 +92,86 @@ def plain_states(backbone: PreTrainedModel, branches: Sequence[Branch]) -> Tenso
     is_sharded = any(map(sharding.is_sharded, backbone.parameters()))
     dummies = max(ranks.all_gather(len(branches))) - len(branches) if is_sharded else 0
     states = [
-        backbone(input_ids=pad([prefix + tail], backbone.device)[0], use_cache=False).last_hidden_state[0, -wanted:]
-        for prefix, tail, wanted in [*branches, *[Branch([], [1], 1)] * dummies]
+        backbone(input_ids=pad([ids], backbone.device)[0], use_cache=False).last_hidden_state[0, -wanted:]
+        for ids, wanted in [*branches, *[Branch([1], 1)] * dummies]
     ]
     return torch.cat(states)[: sum(branch.wanted for branch in branches)]
 
 
-def _last_layer(backbone: PreTrainedModel, ids: Tensor, positions: Tensor, mask: object) -> Tensor:
-    return backbone(input_ids=ids, position_ids=positions, attention_mask=mask, use_cache=False).last_hidden_state
+def _last_layer(backbone: PreTrainedModel, ids: Tensor, positions: Tensor, mask: object, **options: object) -> Tensor:
+    output = backbone(input_ids=ids, position_ids=positions, attention_mask=mask, use_cache=False, **options)
+    return output.last_hidden_state
 
 
 @dataclass
 class _Row:
     ids: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
-    prefix_starts: list[int] = field(default_factory=list)
-    prefix_stops: list[int] = field(default_factory=list)
-    segment_starts: list[int] = field(default_factory=list)
+    ends: list[int] = field(default_factory=list)  # see `attention.Visibility`
+    forks: list[attention.Fork] = field(default_factory=list)
+    last: list[int] = field(default_factory=list)  # the columns of the latest sequence
 
-    def add(self, ids: list[int], prefix: range = range(0)) -> range:
-        """Append tokens that continue from the prefix in the given columns. Return their own columns."""
+    def add(self, ids: list[int], shared: int) -> list[int]:
+        """Append a sequence whose first `shared` tokens are those of the latest. Return the columns of all of it."""
         start = len(self.ids)
-        self.ids += ids
-        self.positions += range(len(prefix), len(prefix) + len(ids))
-        self.prefix_starts += [prefix.start] * len(ids)
-        self.prefix_stops += [prefix.stop] * len(ids)
-        self.segment_starts += [start] * len(ids)
-        return range(start, len(self.ids))
+        self.ids += ids[shared:]
+        self.positions += range(shared, len(ids))
+        self.ends += [len(self.ids)] * (len(ids) - shared)
+        for column in self.last[:shared]:
+            self.ends[column] = len(self.ids)
+        if shared < len(ids):
+            self.forks.append(attention.Fork(shared, len(ids) - shared))
+        self.last = [*self.last[:shared], *range(start, len(self.ids))]
+        return self.last
+
+
+@dataclass
+class _Group:
+    """Sequences that lie together in a row."""
+
+    tokens: int = 0
+    members: list[tuple[int, int]] = field(default_factory=list)  # each one's index, and the tokens that it shares
 
 
 def packed_states(backbone: PreTrainedModel, branches: Sequence[Branch]) -> Tensor:
-    """The layout with shared prefixes. Under a block mask, a longer row costs no more, so all groups share one."""
-    groups, device = _group_by_prefix(branches), backbone.device
-    sizes = [size for size, _ in groups]
-    by_blocks = max(sizes) > attention.DENSE_TOKENS and _can_use_block_masks(backbone)
-    row_numbers = [0] * len(groups) if by_blocks else _assign_rows(sizes, backbone.config.hidden_size)
-    rows = [_Row() for _ in range(max(row_numbers) + 1)]
-    places: dict[int, list[tuple[int, int]]] = {}
-    for (_, members), number in zip(groups, row_numbers, strict=True):
-        prefix = rows[number].add(branches[members[0]].prefix)
-        for member in members:
-            columns = [*prefix, *rows[number].add(branches[member].tail, prefix)]
+    """The layout with shared prefixes. A longer row costs more only under a dense mask, so otherwise there is one."""
+    device, by_forks = backbone.device, _attends_by_forks(backbone)
+    groups = _groups(branches, math.inf if by_forks else GROUP_TOKENS)
+    sizes = [group.tokens for group in groups]
+    by_blocks = not by_forks and max(sizes) > attention.DENSE_TOKENS and _can_use_block_masks(backbone)
+    row_numbers = [0] * len(groups) if by_forks or by_blocks else _assign_rows(sizes, backbone.config.hidden_size)
+    rows, places = [_Row() for _ in range(max(row_numbers) + 1)], {}
+    for group, number in zip(groups, row_numbers, strict=True):
+        for member, shared in group.members:
+            columns = rows[number].add(branches[member].ids, shared)
             places[member] = [(number, column) for column in columns[-branches[member].wanted :]]
     if by_blocks:
-        rows[0].add([0] * (-sum(sizes) % attention.BLOCK))
+        rows[0].add([0] * (-sum(sizes) % attention.BLOCK), 0)
 
-    fields = zip(*(vars(row).values() for row in rows), strict=True)
-    ids, positions, *bounds = (pad(values, device)[0] for values in fields)
-    visibility = attention.Visibility(*bounds)
-    if by_blocks or _prefers_products(backbone):
+    ids, positions, ends = (pad([vars(row)[name] for row in rows], device)[0] for name in ("ids", "positions", "ends"))
+    visibility, dtype = attention.Visibility(ends), activation_dtype(backbone)
+    if by_forks or by_blocks:
         attention.choose_kernel_by_mask(backbone)
-    mask = visibility.block_mask() if by_blocks else visibility.dense_mask(activation_dtype(backbone))
     wanted = [row * ids.shape[1] + column for member in sorted(places) for row, column in places[member]]
     with last_mlp_only_at(wanted, ids.numel(), backbone):
-        states = _last_layer(backbone, ids, positions, mask).flatten(0, 1)
+        if by_forks:  # transformers builds no mask if it is given one
+            states = _last_layer(backbone, ids, positions, torch.zeros(1, 1, 1, 1, dtype=dtype), forks=rows[0].forks)
+        else:
+            mask = visibility.block_mask() if by_blocks else visibility.dense_mask(dtype)
+            states = _last_layer(backbone, ids, positions, mask)
     # Unlike plain indexing, index_select is deterministic in the backward pass when an index repeats.
-    return states.index_select(0, torch.tensor(wanted, device=device))
+    return states.flatten(0, 1).index_select(0, torch.tensor(wanted, device=device))
+
+
+def _attends_by_forks(backbone: PreTrainedModel) -> bool:
+    """A call for each sequence is cheap only on a CPU."""
+    device, _, head_width = _attention_inputs(backbone)
+    is_eager = backbone.config._attn_implementation == "eager"
+    return device.type == "cpu" and head_width >= attention.WIDE_HEAD and not is_eager
 
 
 def _can_use_block_masks(backbone: PreTrainedModel) -> bool:
     return attention.has_flex_kernel(backbone) and attention.flex_works(*_attention_inputs(backbone))
-
-
-def _prefers_products(backbone: PreTrainedModel) -> bool:
-    return backbone.config._attn_implementation == "sdpa" and attention.has_slow_kernel(*_attention_inputs(backbone))
 
 
 def _attention_inputs(backbone: PreTrainedModel) -> tuple[torch.device, torch.dtype, int]:
@@ -180,24 +195,20 @@ def _assign_rows(sizes: list[int], width: int) -> list[int]:
     return min(map(attempt, ROW_TOKENS))[1]
 
 
-def _group_by_prefix(branches: Sequence[Branch]) -> list[tuple[int, list[int]]]:
-    """Group the branches by prefix. Return each group's token count and branch indices, largest first."""
-    sharing = defaultdict(list)
-    for member, branch in enumerate(branches):
-        sharing[tuple(branch.prefix)].append(member)
-    groups = []
-    for prefix, members in sharing.items():
-        # Many tails on a short prefix would make one very long row, so such a group is split.
-        room, size = max(GROUP_TOKENS, 4 * len(prefix)), len(prefix)
-        group: list[int] = []
-        for member in members:
-            if group and size + len(branches[member].tail) > room:
-                groups.append((size, group))
-                group, size = [], len(prefix)
-            group.append(member)
-            size += len(branches[member].tail)
-        groups.append((size, group))
-    return sorted(groups, key=lambda group: -group[0])
+def _groups(branches: Sequence[Branch], room: float) -> list[_Group]:
+    """Return the largest first. A group outgrows its `room` in tokens only for a sequence that shares much."""
+    groups: list[_Group] = []
+    latest: list[int] = []
+    for member in sorted(range(len(branches)), key=lambda member: branches[member].ids):
+        ids = branches[member].ids
+        shared = shared_length([latest, ids])
+        if not shared or groups[-1].tokens + len(ids) - shared > max(room, 4 * shared):
+            groups.append(_Group())
+            shared = 0
+        groups[-1].members.append((member, shared))
+        groups[-1].tokens += len(ids) - shared
+        latest = ids
+    return sorted(groups, key=lambda group: -group.tokens)
 
 
 @contextmanager

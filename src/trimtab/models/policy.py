@@ -92,13 +92,10 @@ class Policy(Network):
         """The final hidden state before each sampled token: [tokens, width]."""
         self._check_head()
         mask, sampled = trajectories.mask, trajectories.sampled
-        # What comes before the first sampled token joins the prompt, which is computed once for the rows that share it.
         firsts = sampled.int().argmax(1)
         rows = zip(trajectories.prompts, trajectories.ids(), firsts.tolist(), strict=True)
-        branches = [  # the last token predicts nothing, so it is left out
-            Branch(prefix=prompt.ids + ids[:first], tail=ids[first:-1], wanted=len(ids) - first)
-            for prompt, ids, first in rows
-        ]
+        # The last token predicts nothing, so it is left out.
+        branches = [Branch(prompt.ids + ids[:-1], wanted=len(ids) - first) for prompt, ids, first in rows]
         in_branches = mask & (torch.arange(mask.shape[1], device=mask.device) >= firsts[:, None])
         return self.final_states(branches)[sampled[in_branches]]
 
@@ -154,7 +151,7 @@ class Policy(Network):
             return
         name = type(self.lm).__name__
         # Two texts of arbitrary tokens, which differ only in the second. That must not change the first one's state.
-        states, with_another_end = self._states([Branch([], [1, end], 2) for end in (2, 1)], plain_states).split(2)
+        states, with_another_end = self._states([Branch([1, end], 2) for end in (2, 1)], plain_states).split(2)
         if not states.isfinite().all():
             raise InputError(f"{name} has weights that are not finite. Choose another model.")
         if disagreement(lambda: with_another_end[0], states[0], self.tolerance):

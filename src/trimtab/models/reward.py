@@ -101,7 +101,7 @@ class RewardModel(Network):
     @torch.no_grad()
     def read(self, branches: Sequence[Branch]) -> Tensor:
         """`forward` without gradients, for any number of branches."""
-        lengths = [len(branch.prefix) + len(branch.tail) for branch in branches]
+        lengths = [len(branch.ids) for branch in branches]
         runs = split_by_budget(lengths if self.packs else [Padded(1, length) for length in lengths], INFERENCE_TOKENS)
         return torch.cat([self(branches[rows.start : rows.stop]) for rows in runs])
 
@@ -141,7 +141,7 @@ class EncoderRewardModel(RewardModel):
 
     def forward(self, branches: Sequence[Branch]) -> Tensor:
         """The raw score of each whole text."""
-        rows = [self._framed(branch.prefix + branch.tail) for branch in branches]
+        rows = [self._framed(branch.ids) for branch in branches]
         ids, mask = pad(rows, self.device, value=self.codec.padding)
         # The last layer is run again in fp32, since scores in bf16 would often tie.
         head, features = self.head, []

@@ -101,12 +101,15 @@ class RolloutSource:
     environment: Environment | None = None
     group_size: int = 1  # so many prompts in a row get the same task, if the environment draws one
     task_seed: object = None  # with one, every model gets the same tasks, whatever its own randomness
+    needs_exact_logp: bool = True  # whether a loss compares them with those of another forward pass
 
     def roll_out(
         self, policy: Policy, prompts: Sequence[Prompt], rng: torch.Generator, read: Reading | None = None
     ) -> Rollouts:
         with gathered_weights(policy):
-            rollouts = self.sample(policy, prompts, rng).reread(policy, self.budget, read)
+            rollouts = self.sample(policy, prompts, rng)
+            if self.needs_exact_logp or engine_of(policy) != BUILTIN:
+                rollouts = rollouts.reread(policy, self.budget, read)
         if self.reference and policy is not self.reference:
             rollouts = rollouts.with_reference(self.reference, self.budget)
         return self.score(rollouts)[0]

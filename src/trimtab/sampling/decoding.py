@@ -31,7 +31,7 @@ def check_cache(policy: Policy, prompts: list[list[int]], new_tokens: int) -> No
         return
     prompts = [min(prompts, key=len), max(prompts, key=len)]
     rows, tokens = [1, 0, 1], [1] * min(CHECKED_STEPS, new_tokens - 1)
-    whole = policy.final_states([Branch([], prompts[row] + tokens, 1) for row in rows])
+    whole = policy.final_states([Branch(prompts[row] + tokens, 1) for row in rows])
 
     def decode() -> Tensor:
         with policy.autocast():
@@ -130,7 +130,7 @@ class UncachedDecoder:
 
     def _forward(self, sequences: list[list[int]]) -> None:
         self.sequences = sequences
-        self.states = self.policy.final_states([Branch([], ids, 1) for ids in sequences])
+        self.states = self.policy.final_states([Branch(ids, 1) for ids in sequences])
 
 
 class _PreallocatedLayer(DynamicLayer):

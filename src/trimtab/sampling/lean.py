@@ -13,8 +13,6 @@ from torch import Tensor, nn
 from trimtab.models.policy import Policy
 from trimtab.models.reordering import Product, is_worth_reordering, reordered_linear
 
-LEAN = ("llama", "mistral", "qwen2", "qwen3")
-
 
 class LeanBackbone:
     """It may hold copies of the weights, so make a new one when those change."""

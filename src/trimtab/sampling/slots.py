@@ -12,13 +12,15 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
 from trimtab.models.agreement import disagreement, warn_of_fallback
+from trimtab.models.norms import LLAMA_LIKE
 from trimtab.models.packing import Branch
 from trimtab.models.policy import Policy
 from trimtab.models.reordering import reordered_layers
 from trimtab.sampling.decoding import cache_argument
-from trimtab.sampling.lean import LEAN, LeanBackbone
+from trimtab.sampling.lean import LeanBackbone
 
-CHECKED_TOKENS = [3, 1, 4, 1, 5]  # any will do
+CHECKED_TEXT = "The sea is blue today."  # at control tokens, rounding alone can differ by more than the tolerance
+CHECKED_TOKENS = 6
 
 
 class SlotModel:
@@ -63,19 +65,20 @@ class SlotModel:
 
 def slot_model(policy: Policy) -> SlotModel:
     """Return the lean model if this family has one that gives transformers' states. Every rank must call this."""
-    if policy.sharded or policy.backbone.config.model_type not in LEAN:
+    if policy.sharded or policy.backbone.config.model_type not in LLAMA_LIKE:
         return SlotModel(policy, lean=False)
     if policy.fast_paths.lean is None:
-        whole = policy.final_states([Branch([], CHECKED_TOKENS, len(CHECKED_TOKENS))])
-        if fault := policy.shared_fault(disagreement(lambda: _lean_states(policy), whole, policy.tolerance)):
+        ids = policy.codec.ids(CHECKED_TEXT)[:CHECKED_TOKENS]
+        whole = policy.final_states([Branch(ids, len(ids))])
+        if fault := policy.shared_fault(disagreement(lambda: _lean_states(policy, ids), whole, policy.tolerance)):
             warn_of_fallback(f"Lean decoding for {type(policy.lm).__name__}", fault, "transformers' own")
         policy.fast_paths.lean = not fault
     return SlotModel(policy, policy.fast_paths.lean)
 
 
-def _lean_states(policy: Policy) -> Tensor:
-    model, ids = SlotModel(policy, lean=True), torch.tensor([CHECKED_TOKENS], device=policy.device)
-    cache, last = model.new_cache(1, len(CHECKED_TOKENS)), len(CHECKED_TOKENS) - 1
+def _lean_states(policy: Policy, tokens: list[int]) -> Tensor:
+    model, ids = SlotModel(policy, lean=True), torch.tensor([tokens], device=policy.device)
+    cache, last = model.new_cache(1, len(tokens)), len(tokens) - 1
     with model.running():
         prompt = model.extend(cache, ids.new_tensor([0]), ids[:, :last])
         return torch.cat([prompt, model.extend(cache, ids.new_tensor([last]), ids[:, last:])], 1)[0]

@@ -32,13 +32,12 @@ class CausalScorer:
         codec, branches, lengths, own_lengths = self.model.codec, [], [], []
         finished = batch.finished or [True] * len(batch.prompts)
         for prompt, response, is_finished in zip(batch.prompts, batch.responses, finished, strict=True):
-            ids, shared = codec.scored_ids(prompt, response, is_finished), codec.encode(prompt)
+            ids = codec.scored_ids(prompt, response, is_finished)
             lengths.append(len(ids))
-            own_lengths.append(len(ids) - len(shared) + 1)  # a start token may stay
+            own_lengths.append(len(ids) - len(codec.encode(prompt)) + 1)  # a start token may stay
             if len(ids) > codec.context:
                 ids = codec.scored_within_context(prompt, response, is_finished)
-            shared = shared if ids[: len(shared)] == shared else []
-            branches.append(Branch(shared, ids[len(shared) :], 1))
+            branches.append(Branch(ids, 1))
         return self.limit.scores(batch, self.model.read(branches).tolist(), lengths, own_lengths)
 
 
@@ -51,7 +50,7 @@ class EncoderScorer:
 
     def __call__(self, batch: Completions) -> Scores:
         texts = list(map(self.model.codec.scored_ids, batch.prompts, batch.responses))
-        values = by_length(lambda rows: self.model.read([Branch([], ids, 1) for ids in rows]), texts).tolist()
+        values = by_length(lambda rows: self.model.read([Branch(ids, 1) for ids in rows]), texts).tolist()
         lengths = [len(ids) + len(self.model.closing) for ids in texts]
         return self.limit.scores(batch, values, lengths, token_counts(self.model.codec.tokenizer, batch.answers))
 

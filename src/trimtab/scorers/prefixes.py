@@ -70,7 +70,7 @@ class PrefixScorer:
         ids = codec.scored_ids(text.prompt, text.response)
         if ids != before + text.ids or len(ids) > codec.context or (self.has_prompt(text) and not before):
             return None
-        return Branch(before, text.ids, len(text.ids) + self.has_prompt(text))
+        return Branch(ids, len(text.ids) + self.has_prompt(text))
 
     @cached_property
     def _shares_vocabulary(self) -> bool:

@@ -48,7 +48,9 @@ class Distill(PolicyLearner[Lesson]):
         assert task.teacher
         self.policy, self.teacher, self.prompts = task.policy, task.teacher, task.prompts
         self.settings, self.steps = settings, settings.steps
-        self.source = RolloutSource(task.policy.generation, {}, None, settings.tokens_a_pass, task.environment)
+        self.source = RolloutSource(
+            task.policy.generation, {}, None, settings.tokens_a_pass, task.environment, needs_exact_logp=False
+        )
 
     def batches(self, step: Step) -> Iterator[Lesson]:
         prompts = [self.prompts[row] for row in prompt_rows(len(self.prompts), step, self.settings.batch_size, 1)]

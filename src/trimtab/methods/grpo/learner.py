@@ -46,7 +46,7 @@ class GRPO(GroupLearner):
 
     def loss(self, batch: Experience) -> dict[str, Tensor]:
         settings, logp, advantages = self.settings, self.forward(batch).logp, batch.advantages[:, None]
-        log_ratio = logp - batch.logp
+        log_ratio = self.log_ratios(logp, batch)
         if settings.loss == "gspo":
             log_ratio = response_ratio(log_ratio, batch.sampled)
         if settings.loss == "cispo":

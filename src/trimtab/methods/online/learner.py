@@ -165,6 +165,15 @@ class GroupLearner(OnlineLearner):
 
     settings: GroupSettings
 
+    def __init__(self, task: Task, settings: GroupSettings) -> None:
+        super().__init__(task, settings)
+        # With one update for each batch the ratio is 1, so only a KL term would need a second pass in bf16.
+        if self.policy.bf16 and not settings.kl_coef and settings.epochs == settings.minibatches == 1:
+            self.source = replace(self.source, needs_exact_logp=False)
+
+    def log_ratios(self, logp: Tensor, batch: Experience) -> Tensor:
+        return logp - (batch.logp if self.source.needs_exact_logp else logp.detach())
+
     def advantages(self, rollouts: Rollouts) -> Tensor:
         """Return each response's advantage: [groups, samples per prompt]."""
         raise NotImplementedError

@@ -13,7 +13,7 @@ class RLOO(GroupLearner):
 
     def loss(self, batch: Experience) -> dict[str, Tensor]:
         # On fresh samples the ratio is 1, and this has the gradient of -advantage * log pi.
-        settings, log_ratios = self.settings, self.forward(batch).logp - batch.logp
+        settings, log_ratios = self.settings, self.log_ratios(self.forward(batch).logp, batch)
         # The importance weights scale each token's gradient, and leave the ratio as it is.
         log_ratio = (log_ratios.detach() + self.importance(batch) * (log_ratios - log_ratios.detach())).sum(1)
         return {"loss": clipped_loss(log_ratio, batch.advantages, settings.clip, settings.clip_high)}
