@@ -1,6 +1,7 @@
 """What a run on KFP depends on, shown on the Argo beneath it."""
 
 import json
+import time
 from contextlib import suppress
 
 import pytest
@@ -98,5 +99,6 @@ def test_the_overlays_policy_retries_a_deleted_pod_and_no_error(namespace):
     workflow = namespace.start({"entrypoint": "all", "templates": templates} | account)
     for attempt in ("step(0)", "step(1)"):
         wait_for(lambda attempt=attempt: "waiting" in workflow.log(attempt))
+        time.sleep(20)  # Argo makes a pod again, with no retry, if it vanishes within its first seconds
         namespace.kubectl("delete", "pod", workflow.pod(attempt), "--wait=false")
     assert workflow.wait()["phase"] == "Failed" and workflow.attempts() == ["step(0)", "step(1)", "step(2)"]
