@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.models import download
+from benchmarks.models import CHAT, download
 from benchmarks.timing import seconds
 from trimtab.config.core import Generation, MemorySettings
 from trimtab.data.content import Prompt
@@ -13,7 +13,6 @@ from trimtab.models.policy_files import base_policy
 from trimtab.sampling.sampler import Dialogue, sample
 from trimtab.training.randomness import generator
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS, TOKENS, TURNS, OBSERVED = 32, 128, 8, [504, 1350, 314, 216]
 
 
@@ -49,7 +48,7 @@ def converse(policy, prompts, turns):
 
 
 def main():
-    folder, questions = download(MODEL), [f"Write {count} lines about the sea." for count in range(2, 6)]
+    folder, questions = download(CHAT), [f"Write {count} lines about the sea." for count in range(2, 6)]
     for precision in ("bf16", "fp32"):
         for rank in (16, None):
             policy = base_policy(folder, "{prompt}", Generation(), precision, MemorySettings(lora_rank=rank))

@@ -57,7 +57,8 @@ def fluent(start, folder):
 
 def configured(project, method, model, has_judge=False):
     """Give a project the method's data. All else is left to the plan, but the rate, which it has for real models."""
-    pairs, rate = rows(400), {"learning_rate": 1e-3}
+    # At a higher rate, GRPO may learn never to stop praising.
+    pairs, rate = rows(400), {"learning_rate": 3e-4 if method == "grpo" else 1e-3}
     thumbs = [
         {"prompt": row["prompt"], "completion": row[side], "label": side == "chosen"}
         for row in pairs

@@ -113,14 +113,16 @@ def test_an_adapter_can_be_a_reward_model_or_its_backbone(models, sources, tmp_p
     assert all(parameter.requires_grad for parameter in backbone.parameters())
 
 
-def test_an_adapter_can_be_tuned_on_and_published_over_another(models, tmp_path):
+def test_an_adapter_can_be_tuned_on_and_published_over_another(models, tmp_path, monkeypatch):
+    monkeypatch.setattr("trimtab.models.network.uses_bf16", lambda *_: False)  # it would round the frozen weights
     made_by_peft(models("llama"), tmp_path / "first")
     options = {"method": "rloo", "steps": 1, "batch_size": 4, "learning_rate": 0.03, "normalize_samples": 0}
-    tuned = trimtab.tune(tmp_path / "first", "we", reward=share_of_vowels, lora_rank=2, publish="adapter", **options)
+    options |= {"lora_rank": 2, "publish": "adapter"}
+    tuned = trimtab.tune(tmp_path / "first", "we", reward=share_of_vowels, **options)
     tuned.save(tmp_path / "second")
     assert not list((tmp_path / "second").glob("model*"))
     loaded = trimtab.load(tmp_path / "second").model
-    torch.testing.assert_close(logits(loaded), logits(tuned.model), atol=0.05, rtol=0)  # tuning may be in bf16
+    torch.testing.assert_close(logits(loaded), logits(tuned.model), atol=1e-4, rtol=0)
 
 
 def test_an_adapter_over_another_names_every_model_beneath_it(models, sources, tmp_path):

@@ -9,6 +9,7 @@ import mlflow
 import openai
 import pytest
 from mlflow.entities import AssessmentSource
+from packaging.version import Version
 
 from tests.tiny import BAD, GOOD
 from tests.tracking.application import application, assistant, last_trace, user
@@ -158,16 +159,18 @@ def test_a_later_snapshot_follows_late_changed_and_deleted_feedback_and_fetches_
         rows, _, digest = read(project, "feedback", traces=app.name, assessment="thumbs")
         return {int(row.prompt[0]["content"].split()[1]): row.grades[0] for row in rows}, digest
 
+    counts = Version(mlflow.__version__) >= production.COUNTS_BY_TRACE  # an older server is listed whole
     wanted, first = labels()
     assert wanted == {number: 1 - number % 2 for number in range(12) if number != 2} and len(listed) == 4
-    assert labels() == (wanted, first) and not fetched and len(listed) == 1
+    assert labels() == (wanted, first) and not fetched and len(listed) == (1 if counts else 4)
 
     thumb(traces[2], True)
     mlflow.override_feedback(trace_id=traces[0], assessment_id=thumbs[0].assessment_id, value=False)
     mlflow.delete_assessment(traces[3], thumbs[2].assessment_id)
     client.delete_traces(experiment, trace_ids=[traces[4]])
     wanted = {number: label for number, label in (wanted | {0: 0, 2: 1}).items() if number not in (3, 4)}
-    assert labels()[0] == wanted and sorted(fetched) == sorted([traces[0], traces[2]]) and len(listed) == 3
+    assert labels()[0] == wanted and sorted(fetched) == sorted([traces[0], traces[2]])
+    assert len(listed) == (3 if counts else 4)
 
     for number in (9, 10):  # their hour's counts stay as they were
         mlflow.override_feedback(

@@ -38,7 +38,7 @@ class Generation:
     stop_after: int = setting(0, "Stop strings among this many first tokens do not count.", ge=0)
     missing_stop_reward: float = setting(-1.0, "With `stop`, the reward of a response that has none.")
     batch_size: int | None = planned("Responses sampled at once: 64, if they fit. It bounds only memory.", ge=1)
-    static: bool | None = setting(None, "Decode in steps of one shape, as a CUDA graph. Default: on a GPU.")
+    static: bool | Literal["auto"] = setting("auto", "Decode in steps of one shape, as a CUDA graph. `auto`: on a GPU.")
     refill: bool = setting(True, "Give an ended response's row to a waiting prompt. `static` needs this.")
     engine: str = setting("builtin", "The sampler: `builtin` or `vllm`. See [Sampling](sampling.md).")
 

@@ -82,7 +82,7 @@ class Policy(Network):
 
     def is_static(self, settings: Generation) -> bool:
         """Return whether decoding steps have fixed shapes. That pays only where they can be a CUDA graph."""
-        return self.device.type == "cuda" if settings.static is None else settings.static
+        return self.device.type == "cuda" if settings.static == "auto" else settings.static
 
     def reference(self) -> Self:
         """Return a frozen copy of the model that tuning starts from, for the KL. With LoRA, they share weights."""
