@@ -1,5 +1,6 @@
 # From the repository's root:  docker build -f images/Dockerfile --target cpu|cuda|vllm -t IMAGE .
-# BASE is any image with Python 3.11 and venv. The optional secrets `pipconf` and `ca` lead pip to a private index.
+# BASE is any image with Python 3.11 and venv, and for a GPU with Python.h, which Triton includes.
+# The optional secrets `pipconf` and `ca` lead pip to a private index.
 ARG BASE=python:3.11-slim-bookworm
 
 FROM $BASE AS pip
