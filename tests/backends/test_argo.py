@@ -11,6 +11,8 @@ import yaml
 from tests.backends.argo import Workflow, by_name
 from tests.gate import reviews
 from tests.project import ended, pairs, spawn, trimtab
+from trimtab.backends.argo.submit import outcome_of
+from trimtab.config.reading import read_config
 from trimtab.store.storage import storage_for
 
 AWKWARD = """{prompt} {{workflow.uid}} {{$.inputs}} $(HOME) "it's" \\ é🙂\n"""
@@ -230,3 +232,14 @@ def test_the_next_start_closes_a_run_that_was_terminated(remote):
         Workflow(spec, lambda *pod: pod[0][2] == "start" and in_process(*pod)).terminate()
     assert [run.info.status for run in remote.runs()] == ["KILLED", "RUNNING"]
     assert "terminated" in remote.runs()[0].data.tags["trimtab.reasons"]
+
+
+def test_the_image_is_named_though_argo_has_forgotten_why_no_pod_started(project):
+    pod = {"type": "Pod", "displayName": "schedule-start-pod", "startedAt": "", "phase": "Pending"}
+    workflow = {
+        "metadata": {"uid": "one"},
+        "spec": {},
+        "status": {"nodes": {"a": pod | {"message": "PodInitializing"}}},
+    }
+    outcome = outcome_of(read_config(project.set(platform={"image": "absent:none"}).file), workflow)
+    assert outcome["status"] == "FAILED" and "can pull absent:none" in outcome["reasons"][0]

@@ -9,8 +9,10 @@ import torch
 from tests.project import trimtab
 from trimtab import cli
 from trimtab.config.platform import Platform
+from trimtab.errors import Stopped
 from trimtab.runtime.faults import Failure
 from trimtab.runtime.outcome import cause
+from trimtab.runtime.steps import finish_step
 from trimtab.runtime.workflow import Workflow
 
 STOPPING = """
@@ -53,6 +55,17 @@ def test_a_stopped_pod_closes_the_run_and_a_retry_opens_it_again(project):
     assert step(project, "finish").out == "Ran until normalize.\n"
     [run] = project.runs()
     assert run.info.status == "FINISHED" and "trimtab.reasons" not in run.data.tags
+
+
+def test_a_pod_that_stops_after_the_exit_handler_leaves_its_account(project, monkeypatch):
+    def outlast_it(*_):
+        finish_step(json.dumps(project.config), "pod")
+        raise Stopped("Stopped after step 3.")
+
+    assert step(project, "start", "--until=tokenize").status == 0
+    monkeypatch.setattr("trimtab.runtime.steps.run_stage", outlast_it)
+    assert step(project, "stage", "tokenize").status == 143
+    assert "without a word" in project.runs()[0].data.tags["trimtab.reasons"]
 
 
 def test_status_closes_a_terminated_run_and_the_first_command_with_its_webhook_calls_that(project, monkeypatch):

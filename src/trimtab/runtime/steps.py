@@ -82,6 +82,8 @@ def _record(execution: Execution, failure: Failure) -> None:
         return
     # A terminated workflow gets no exit handler, so the pod closes the run itself. A retry opens it again.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Argo and the kubelet may each send one
+    if execution.is_closed:  # the exit handler of a stopped workflow does not wait for its pods, and knows the cause
+        return
     execution.write("failure", failure._replace(message=f"{POD_STOPPED} {failure.message}")._asdict())
     conclude(execution, read_outcome(execution), wait=False)
     if execution.owes_webhook and execution.was_killed():
