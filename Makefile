@@ -50,9 +50,9 @@ lowest-check:
 gpu-check:
 	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu_check
 
-# REVIEWS is the folder of the data. See docs/figures.md.
+# DATA is the folder of the data. See docs/figures.md.
 bench: $(ENV) .peers/$(TRL)/installed
-	$(BIN)/python -m benchmarks.versus .peers/$(TRL) $(or $(REVIEWS),$(error Set REVIEWS to the folder of the data)) $(BENCH_FLAGS)
+	$(BIN)/python -m benchmarks.versus .peers/$(TRL) $(or $(DATA),$(error Set DATA to the folder of the data)) $(BENCH_FLAGS)
 
 bench-rates: $(ENV)
 	$(BIN)/python -m benchmarks.rates $(or $(REVIEWS),$(error Set REVIEWS to the folder of the data)) $(BENCH_FLAGS)

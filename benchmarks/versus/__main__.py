@@ -1,4 +1,4 @@
-"""Races trimtab and TRL to each workload's target, prints a table and draws quality against seconds."""
+"""Races trimtab and TRL on each workload, prints a table and draws quality against seconds."""
 
 import argparse
 import os
@@ -6,51 +6,51 @@ import sys
 import tempfile
 from pathlib import Path
 
-from transformers import AutoTokenizer
-
-from benchmarks.models import POLICY, download
-from benchmarks.versus import referee, summary
-from benchmarks.versus.race import Side, race
-from benchmarks.versus.reviews import Reviews
-from benchmarks.versus.start import make_start
+from benchmarks.versus import referee, review_tasks, summary, tasks
+from benchmarks.versus.race import Side, heat, share_of_ceiling
 from benchmarks.versus.workloads import WORKLOADS, Run
 from trimtab.models.hardware import best_device, uses_bf16
 
 # Both sides get huge pages, which the `trimtab` command would turn on for itself.
 ENVIRONMENT = {"THP_MEM_ALLOC_ENABLE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "TOKENIZERS_PARALLELISM": "false"}
+TASKS_AND_REFEREES = {
+    "sft": (tasks.sft, referee.TokenLoss),
+    "dpo": (tasks.dpo, referee.DPOLoss),
+    "grpo": (tasks.grpo, referee.MeanReward),
+    "agent": (tasks.agent, referee.MeanReward),
+    "distill": (tasks.distill, referee.TeacherKL),
+    "reward": (review_tasks.reward, referee.RewardLoss),
+    "ppo": (review_tasks.ppo, referee.PositiveShare),
+}
 
 
-def results_of(workload, sides, model, reviews, folder):
-    read, kind = {
-        "reward": (reviews.pairs, referee.RewardLoss),
-        "sft": (reviews.texts, referee.TokenLoss),
-        "dpo": (reviews.pairs, referee.DPOLoss),
-    }.get(workload.name, (reviews.prompts, referee.PositiveShare))
-    (rows, held_out), reward_model = read(), None
-    if kind is referee.PositiveShare:
-        model, reward_model = make_start(model, reviews, folder)
-    bf16, weights = uses_bf16("auto", best_device()), folder / "weights.pt"
-    run = Run(workload, model, reward_model, rows, workload.rates[0], 0, workload.most_steps, bf16, weights)
-    return race(sides, run, kind(model, held_out))
+def results_of(workload, options, folder):
+    make_task, kind = TASKS_AND_REFEREES[workload.name]
+    task, bf16 = make_task(workload, options.data, folder), uses_bf16("auto", best_device())
+    sides, judge = ([Side("trimtab", "ours"), Side("TRL", "peer", options.trl)], kind(workload, task))
+    start = judge.quality()
+    for seed in options.seeds:
+        run = Run(workload, task, seed, bf16, folder / "weights.pt")
+        ours, theirs = heat(sides, run, judge, start)
+        if seed == 0:
+            ours.share_of_ceiling = share_of_ceiling(sides[0], run, ours)
+        yield from (ours, theirs)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trl", help="the folder that TRL is installed in")
-    parser.add_argument("reviews", type=Path, help="the folder of the data")
+    parser.add_argument("data", type=Path, help="the folder of the data")
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--output", type=Path, default=Path("build/versus"), help="it keeps other workloads' results")
+    parser.add_argument("--seeds", nargs="*", type=int, default=[0, 1, 2])
+    parser.add_argument("--output", type=Path, default=Path("build/versus"), help="it keeps other runs' results")
     options = parser.parse_args()
     os.environ.update(ENVIRONMENT)
-    sides, model = [Side("trimtab", "ours"), Side("TRL", "peer", options.trl)], download(POLICY)
-    reviews = Reviews(options.reviews, AutoTokenizer.from_pretrained(model))
     with tempfile.TemporaryDirectory() as folder:
         for name in options.workloads:
-            results = []
-            for result in results_of(WORKLOADS[name], sides, model, reviews, Path(folder)):
+            for result in results_of(WORKLOADS[name], options, Path(folder)):
                 print(name, result, file=sys.stderr, flush=True)
-                results.append(result)
-            summary.save(results, options.output / f"{name}.json")
+                summary.save(result, options.output / f"{name}.json")
     races = summary.load(options.output)
     print(summary.table(races))
     summary.chart(races).savefig(options.output / "time-to-quality.png", dpi=130)

@@ -1,6 +1,6 @@
 """TRL's side, with the fastest settings that it has on this hardware."""
 
-from statistics import fmean
+import runpy
 
 import torch
 import trl
@@ -9,7 +9,8 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
 from trl.trainer.utils import disable_dropout_in_model
 
-from benchmarks.versus.workloads import DPO_BETA, KL_COEF, NEW_TOKENS, PAIRS, PROMPTS, SAMPLES, TEXTS
+from benchmarks.versus.ours import settings_for
+from benchmarks.versus.rewards import CHECKERS, MOST_TURNS
 
 ATTENTION = "sdpa" if torch.cuda.is_available() else "eager"
 BY_LENGTH = {"train_sampling_strategy": "group_by_length", "remove_unused_columns": False}
@@ -25,90 +26,79 @@ def language_model(folder, dtype=torch.float32):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation=ATTENTION)
 
 
-def count_positions_past_padding(model, arguments, keywords):
-    """TRL's RLOO and GRPO pad on the left and pass no positions. GPT-2's are absolute, so it would learn worse."""
-    if "position_ids" not in keywords:
-        keywords["position_ids"] = (keywords["attention_mask"].cumsum(1) - 1).clamp(min=0)
-    return arguments, keywords
-
-
 def frozen_dtype(run):
     return torch.bfloat16 if run.bf16 else torch.float32
 
 
-def reward_trainer(run, model, tokenizer, **settings):
+def row_by_row(run, settings):
+    """On a CPU this beats a padded batch by far."""
+    one = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": run.workload.batch_size}
+    return settings if torch.cuda.is_available() else settings | one
+
+
+def reward_trainer(run, model, tokenizer, ours, **settings):
     rows = [
         {"chosen_ids": prompt + good, "rejected_ids": prompt + bad, "length": len(prompt) + max(len(good), len(bad))}
-        for prompt, good, bad in run.rows
+        for prompt, good, bad in (row["ids"] for row in run.task.rows)
     ]
-    config = trl.RewardConfig(per_device_train_batch_size=PAIRS, max_steps=run.steps, **BY_LENGTH, **settings)
+    config = trl.RewardConfig(**BY_LENGTH, **settings)
     return trl.RewardTrainer(model, config, train_dataset=Dataset.from_list(rows), processing_class=tokenizer)
 
 
-def sft_trainer(run, model, tokenizer, **settings):
-    step_tokens = round(TEXTS * fmean(map(len, run.rows)))  # as many as in the other side's step
-    config = trl.SFTConfig(
-        per_device_train_batch_size=1,
-        packing=True,
-        max_length=step_tokens,
-        loss_type="nll",
-        max_steps=run.steps,
-        **settings,
-    )
-    return trl.SFTTrainer(
-        model, config, train_dataset=Dataset.from_dict({"input_ids": run.rows}), processing_class=tokenizer
-    )
+def sft_trainer(run, model, tokenizer, ours, **settings):
+    rows = [{"input_ids": ids, "completion_mask": trained} for ids, trained in run.task.rows]
+    config = trl.SFTConfig(completion_only_loss=True, loss_type="nll", **row_by_row(run, settings))
+    return trl.SFTTrainer(model, config, train_dataset=Dataset.from_list(rows), processing_class=tokenizer)
 
 
-def dpo_trainer(run, model, tokenizer, **settings):
-    rows = [dict(zip(("prompt", "chosen", "rejected"), map(tokenizer.decode, row), strict=True)) for row in run.rows]
-    for row, (prompt, *responses) in zip(rows, run.rows, strict=True):
-        row["length"] = len(prompt) + max(map(len, responses))
-    config = trl.DPOConfig(
-        per_device_train_batch_size=PAIRS, beta=DPO_BETA, max_steps=run.steps, **BY_LENGTH, **settings
-    )
-    reference = language_model(run.model, frozen_dtype(run))
+def dpo_trainer(run, model, tokenizer, ours, **settings):
+    columns = ("prompt", "chosen", "rejected")
+    rows = [{name: row[name] for name in columns} for row in run.task.rows]
+    config = trl.DPOConfig(beta=ours.beta, **row_by_row(run, settings))
+    reference = language_model(run.task.model, frozen_dtype(run))
     return trl.DPOTrainer(model, reference, config, train_dataset=Dataset.from_list(rows), processing_class=tokenizer)
 
 
-def group_trainer(run, model, tokenizer, **settings):
-    name = run.workload.name.upper()
-    config = getattr(trl, f"{name}Config")(
-        per_device_train_batch_size=PROMPTS * SAMPLES,
-        num_generations=SAMPLES,
-        max_completion_length=NEW_TOKENS,
-        max_steps=run.steps,
-        beta=KL_COEF,
-        model_init_kwargs={"dtype": frozen_dtype(run), "attn_implementation": ATTENTION},  # for its reference model
-        **settings,
-    )
-    prompts = Dataset.from_dict({"prompt": [tokenizer.decode(ids) for ids in run.rows]})
-    reward = classifier(run.reward_model, frozen_dtype(run))
-    trainer = getattr(trl, f"{name}Trainer")(model, reward, config, prompts, processing_class=tokenizer)
-    for each in (model, trainer.ref_model):
-        each.register_forward_pre_hook(count_positions_past_padding, with_kwargs=True)
-    return trainer
+def grpo_trainer(run, model, tokenizer, ours, **settings):
+    workload, (_, rows, _, tools) = run.workload, run.task
+
+    def reward(completions, result=None, **_):
+        answers = [turns[-1].get("content") or "" if turns[-1]["role"] == "assistant" else "" for turns in completions]
+        cells = result or [None] * len(answers)
+        return [CHECKERS[workload.name](answer, {"result": cell}) for answer, cell in zip(answers, cells, strict=True)]
+
+    settings |= {"num_generations": workload.group, "max_completion_length": workload.new_tokens, "beta": ours.kl_coef}
+    if tools:  # its limit holds for the whole conversation
+        settings |= {"max_completion_length": 2 * workload.new_tokens, "max_tool_calling_iterations": MOST_TURNS - 1}
+        tools = [runpy.run_path(str(tools))["calculator"]]
+    config = trl.GRPOConfig(**settings)
+    return trl.GRPOTrainer(model, reward, config, Dataset.from_list(rows), processing_class=tokenizer, tools=tools)
 
 
-def ppo_trainer(run, model, tokenizer, **settings):
+def distill_trainer(run, model, tokenizer, ours, **settings):
+    config = trl.DistillationConfig(max_completion_length=run.workload.new_tokens, **settings)
+    teacher, prompts = language_model(run.task.helper, frozen_dtype(run)), Dataset.from_list(run.task.rows)
+    return trl.DistillationTrainer(model, teacher, config, train_dataset=prompts, processing_class=tokenizer)
+
+
+def ppo_trainer(run, model, tokenizer, ours, max_steps, **settings):
     from trl.experimental.ppo import PPOConfig, PPOTrainer
 
-    size = PROMPTS * SAMPLES
     config = PPOConfig(
-        per_device_train_batch_size=size,
-        total_episodes=size * run.steps,
+        total_episodes=run.workload.batch_size * max_steps,
         num_ppo_epochs=1,
-        response_length=NEW_TOKENS,
+        response_length=run.workload.new_tokens,
         stop_token="eos",
         temperature=1.0,
-        kl_coef=KL_COEF,
+        kl_coef=ours.kl_coef,
         num_sample_generations=0,
         **settings,
     )
     tokenizer.pad_token = tokenizer.convert_ids_to_tokens(len(tokenizer) - 2)  # it must differ from the end token
-    prompts = Dataset.from_dict({"input_ids": run.rows})
-    reference, reward = language_model(run.model, frozen_dtype(run)), classifier(run.reward_model, frozen_dtype(run))
-    value = classifier(run.reward_model)
+    start, rows, _, reward_model = run.task
+    prompts = Dataset.from_dict({"input_ids": [row["ids"] for row in rows]})
+    reference, reward = language_model(start, frozen_dtype(run)), classifier(reward_model, frozen_dtype(run))
+    value = classifier(reward_model)
     if run.bf16:  # by itself, it would run only the update in bf16
         for module in (model, value.base_model):
             module.forward = convert_outputs_to_fp32(torch.autocast(config.device.type, torch.bfloat16)(module.forward))
@@ -116,11 +106,12 @@ def ppo_trainer(run, model, tokenizer, **settings):
 
 
 TRAINERS = {
-    "reward": reward_trainer,
     "sft": sft_trainer,
     "dpo": dpo_trainer,
-    "rloo": group_trainer,
-    "grpo": group_trainer,
+    "grpo": grpo_trainer,
+    "agent": grpo_trainer,
+    "distill": distill_trainer,
+    "reward": reward_trainer,
     "ppo": ppo_trainer,
 }
 
@@ -131,19 +122,23 @@ def train(run, stopwatch):
             stopwatch.count_step()
 
     torch.manual_seed(run.seed)
-    tokenizer = AutoTokenizer.from_pretrained(run.model, padding_side="left")
-    tokenizer.pad_token = tokenizer.eos_token
-    model = (classifier if run.workload.name == "reward" else language_model)(run.model)
+    workload, tokenizer = run.workload, AutoTokenizer.from_pretrained(run.task.model, padding_side="left")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    model = (classifier if workload.name == "reward" else language_model)(run.task.model)
     disable_dropout_in_model(model)
-    trainer = TRAINERS[run.workload.name](
+    ours = settings_for(run, model)
+    trainer = TRAINERS[workload.name](
         run,
         model,
         tokenizer,
+        ours,
         output_dir=run.weights.parent,
         seed=run.seed,
-        learning_rate=run.rate,
-        lr_scheduler_type="constant_with_warmup",
-        warmup_steps=run.workload.warmup_steps,
+        max_steps=workload.steps,
+        per_device_train_batch_size=workload.batch_size,
+        learning_rate=workload.peer_rate or ours.learning_rate,
+        lr_scheduler_type=ours.schedule,
+        warmup_steps=ours.warmup_steps,
         optim="adamw_torch_fused",
         bf16=run.bf16,
         use_cpu=not torch.cuda.is_available(),

@@ -9,30 +9,35 @@ from matplotlib.figure import Figure
 
 from benchmarks.versus.race import Check, Result
 from benchmarks.versus.workloads import WORKLOADS
-from trimtab.evaluation.charts import BLUE, GREY, ORANGE
+from trimtab.evaluation.charts import BLUE, ORANGE
 
 COLOURS = {"trimtab": BLUE, "TRL": ORANGE}
-COLUMNS = ("Method", "Target", "Times sooner", "Seconds, by seed", "Steps", "Seconds a step", "Rate", "Peak GB")
+COLUMNS = ("Method", "A step", "Seconds a step", "To quality", "Seconds, by seed", "Steps", "Peak GB", "Ceiling")
 
 
-def save(results, file):
+def save(result, file):
+    """It takes the place of an earlier result of its side and seed."""
+    kept = [each for each in _read(file) if (each.side, each.seed) != (result.side, result.seed)]
     file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_text(json.dumps([asdict(result) for result in results]))
+    file.write_text(json.dumps([asdict(each) for each in sorted([*kept, result], key=lambda each: each.seed)]))
+
+
+def _read(file):
+    rows = json.loads(file.read_bytes()) if file.exists() else []
+    return [Result(**row | {"checks": [Check(*check) for check in row["checks"]]}) for row in rows]
 
 
 def load(folder):
-    """Return, for each workload that has been run, each side's results at its best rate."""
-    races = {}
-    for name, workload in WORKLOADS.items():
-        if (file := folder / f"{name}.json").exists():
-            rows = json.loads(file.read_bytes())
-            results = [Result(**row | {"checks": [Check(*check) for check in row["checks"]]}) for row in rows]
-            races[workload] = {side: at_best_rate([each for each in results if each.side == side]) for side in COLOURS}
-    return races
+    """Return each side's results, for each workload that has been run."""
+    return {
+        workload: {side: [each for each in results if each.side == side] for side in COLOURS}
+        for name, workload in WORKLOADS.items()
+        if (results := _read(folder / f"{name}.json"))
+    }
 
 
-def at_best_rate(results):
-    return [result for result in results if result.rate == results[-1].rate]  # the later seeds use no other
+def seconds_a_step(results):
+    return sum(each.checks[-1].seconds for each in results) / sum(each.checks[-1].steps for each in results)
 
 
 def times_sooner(ours, theirs):
@@ -54,13 +59,13 @@ def _row(workload, ours, theirs):
 
     return [
         workload.title,
-        f"{workload.measure} {workload.target}",
-        f"**{times_sooner(ours, theirs):.2f}** ({_range_over_seeds(ours, theirs)})",
+        f"**{seconds_a_step(theirs) / seconds_a_step(ours):.2f}**",
+        f"{seconds_a_step(ours):.1f} / {seconds_a_step(theirs):.1f}",
+        f"{times_sooner(ours, theirs):.2f} ({_range_over_seeds(ours, theirs)})",
         f"{seconds(ours)} / {seconds(theirs)}",
         both(lambda result: result.steps, ".1f"),
-        both(lambda result: result.checks[-1].seconds / result.checks[-1].steps, ".1f"),
-        both(lambda result: result.rate, ".0e"),
         both(lambda result: result.peak_bytes / 1e9, ".1f", max),
+        "".join(f"{100 * each.share_of_ceiling:.0f} %" for each in ours if each.share_of_ceiling),
     ]
 
 
@@ -71,12 +76,11 @@ def _range_over_seeds(ours, theirs):
 
 
 def chart(races):
-    rows = math.ceil(len(races) / 3)
-    figure = Figure(figsize=(10, 2.8 * rows), layout="constrained")
+    rows = math.ceil(len(races) / 4)
+    figure = Figure(figsize=(12, 2.8 * rows), layout="constrained")
     for place, (workload, sides) in enumerate(races.items(), start=1):
-        axes = figure.add_subplot(rows, 3, place, xlabel="Seconds", ylabel=f"Held-out {workload.measure}")
-        axes.set_title(f"{workload.title}: {times_sooner(*sides.values()):.1f} times sooner")
-        axes.axhline(workload.target, color=GREY, linestyle="--", label="Target")
+        axes = figure.add_subplot(rows, 4, place, xlabel="Seconds", ylabel=workload.measure)
+        axes.set_title(workload.title)
         for side, results in sides.items():
             for result in results:
                 seconds = [check.seconds for check in result.checks]

@@ -1,11 +1,10 @@
-"""What each method must reach, and with how much. All of it is fixed before a race, and is the same for both sides."""
+"""What each method trains on, and for how long. It is the same for both sides."""
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-PAIRS, TEXTS, PROMPTS, SAMPLES = 8, 16, 8, 4  # in one step
-NEW_TOKENS, KL_COEF, DPO_BETA = 32, 0.05, 0.1
-KL_BUDGET = 10  # nats a response
+KL_BUDGET = 10  # nats a response, for PPO
 
 
 @dataclass(frozen=True)
@@ -13,37 +12,49 @@ class Workload:
     name: str
     title: str
     measure: str
-    target: float
-    rates: tuple[float, ...]  # the learning rates that each side tries, in this order
-    most_steps: int
-    steps_between_checks: int
-    warmup_steps: int = 0
-    reads_ahead: bool = False  # trimtab's first step reads the rows of all the steps that are planned
+    batch_size: int  # dialogues, pairs or responses
+    group: int = 1  # responses to a prompt
+    new_tokens: int = 32
+    steps: int = 20
+    steps_between_checks: int = 5
+    target: float | None = None  # without one, it is the last quality of whichever side ends worse
+    peer_rate: float | None = None  # where TRL learns better at another rate than trimtab's default
 
-    def is_reached_by(self, quality: float) -> bool:
-        return quality <= self.target if self.measure == "loss" else quality >= self.target
+    @property
+    def sign(self) -> int:
+        """Times this, a higher quality is better."""
+        return -1 if self.measure in ("loss", "KL") else 1
+
+    def reaches(self, quality: float, target: float) -> bool:
+        return self.sign * quality >= self.sign * target
 
 
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("reward", "Reward model", "loss", 0.15, (1e-4, 2e-4), 64, 8, warmup_steps=10),
-        Workload("sft", "SFT", "loss", 3.8, (1e-4, 2e-4), 64, 8),
-        Workload("dpo", "DPO", "loss", 0.3, (4e-5, 2e-5), 32, 4, reads_ahead=True),
-        # At 2e-4, either side can pass the KL budget within four steps.
-        *(Workload(name, name.upper(), "positive share", 0.9, (1e-4, 5e-5), 30, 2) for name in ("rloo", "grpo", "ppo")),
+        Workload("sft", "SFT", "loss", 8),
+        Workload("dpo", "DPO", "loss", 4),
+        Workload("grpo", "GRPO", "reward", 16, group=8, new_tokens=128),
+        Workload("agent", "Agent", "reward", 16, group=4, new_tokens=48),
+        Workload("distill", "Distillation", "KL", 8, new_tokens=64),
+        Workload("reward", "Reward model", "loss", 8, steps=64, steps_between_checks=8, target=0.15),
+        Workload("ppo", "PPO", "positive share", 32, 4, steps=30, steps_between_checks=2, target=0.9, peer_rate=5e-5),
     )
 }
+
+
+class Task(NamedTuple):
+    model: Path
+    rows: list
+    held_out: list
+    helper: Path | None = None  # a reward model, a teacher, or the file of the agent's tools
 
 
 @dataclass(frozen=True)
 class Run:
     workload: Workload
-    model: Path
-    reward_model: Path | None
-    rows: list  # token ids: a prompt, a text, or a prompt with its chosen and rejected responses
-    rate: float
+    task: Task
     seed: int
-    steps: int
     bf16: bool
     weights: Path  # where the runner leaves them for the referee
+    counts_products: bool = False  # which slows it, so such a run is not timed
