@@ -55,7 +55,7 @@ def test_a_kl_that_has_no_price_is_logged_at_every_step_from_a_few_rows(models, 
         return method.policy.state_dict(), [values["kl"] for values in logged(method)], sum(rows)
 
     weights, kl, rows = tuned()
-    assert rows == 4 * 8 and kl[0] == pytest.approx(0, abs=1e-5) and kl[-1] > 0.1
+    assert rows == 4 * 4 and kl[0] == pytest.approx(0, abs=1e-5) and kl[-1] > 0.1
     monkeypatch.setattr(learner, "KL_SPACING", 1)
     same_weights, _, rows = tuned()
     assert rows == 4 * 32

@@ -20,8 +20,7 @@ from trimtab.training.loop import Step
 log = logging.getLogger(__name__)
 
 NEGATIVE_KL_STEPS = 8
-# With kl_coef 0, the KL is only logged and checked. It is then computed on one row in 8, and on at least 8 rows.
-KL_SPACING, FEWEST_KL_ROWS = 8, 8
+KL_SPACING = 8  # with kl_coef 0 the KL is only logged and checked, so it is computed for one row in so many
 
 
 @dataclass(frozen=True)
@@ -138,7 +137,7 @@ class OnlineLearner(PolicyLearner[Experience]):
     def _kl(self, rollouts: Rollouts) -> Tensor:
         """Check and return each response's KL from the reference, with NaN where it was not computed."""
         count = len(rollouts.texts)
-        spacing = 1 if self.settings.kl_coef else min(KL_SPACING, max(1, count // FEWEST_KL_ROWS))
+        spacing = 1 if self.settings.kl_coef else KL_SPACING
         read = rollouts.take(range(0, count, spacing))
         if not self.settings.kl_coef:
             read = read.with_reference(self.reference, self.settings.tokens_a_pass)
