@@ -86,6 +86,7 @@ def test_trimtab_takes_the_steps_of_every_workload(models, tmp_path, name):
         model, helper = save_agent(tmp_path / "model"), tmp_path / "tools.py"
     elif name == "ppo":
         RewardModel.new(model, "{prompt}", "fp32", 0).save(tmp_path)
+    rows = rows[: 2 * WORKLOADS[name].batch_size]
     run = Run(replace(WORKLOADS[name], steps=2, new_tokens=4), Task(model, rows, [], helper), 0, False, None)
     ours.train(run, SimpleNamespace(start=lambda model: None, count_step=lambda: steps.append(1)))
     assert len(steps) == 2

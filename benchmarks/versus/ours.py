@@ -59,7 +59,7 @@ def settings_for(run, model):
     workload, rows = run.workload, run.task.rows
     sizes = {"batch_size": workload.batch_size}
     if kind := {"sft": SFTSettings, "dpo": DPOSettings, "reward": RewardSettings}.get(workload.name):
-        return settings_of(kind(epochs=workload.steps * workload.batch_size / len(rows), **sizes), model, rows)
+        return settings_of(kind(epochs=1, **sizes), model, rows)
     sizes["steps"] = workload.steps
     if workload.name == "distill":
         return settings_of(DistillSettings(**sizes), model, rows)

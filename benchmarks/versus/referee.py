@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from benchmarks.models import SENTIMENT, download
 from benchmarks.versus.ours import checker, comparisons, environment_of, new_policy, prompts_of
 from trimtab.methods.distill.learner import whole_vocabulary_loss
-from trimtab.methods.dpo import DPOSettings
 from trimtab.methods.preference.learner import read_logprobs
 from trimtab.methods.reward_modelling import Comparisons
 from trimtab.methods.sft import row_losses
@@ -19,6 +18,7 @@ from trimtab.scorers.neural import load_classifier
 from trimtab.training.randomness import generator
 
 POSITIVE = 1  # the judge's label
+DPO_BETA = 0.1
 
 
 class Referee:
@@ -61,7 +61,7 @@ class DPOLoss(Referee):
 
     def quality(self):
         chosen, rejected = (read_logprobs(self.network, self.rows, 2) - self.reference_logp).T
-        return -F.logsigmoid(DPOSettings().beta * (chosen - rejected)).mean().item()
+        return -F.logsigmoid(DPO_BETA * (chosen - rejected)).mean().item()
 
 
 class MeanReward(Referee):

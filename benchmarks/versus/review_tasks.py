@@ -1,5 +1,7 @@
 """distilgpt2's tasks. PPO starts from a policy that ends its reviews, and a reward model, and both sides get them."""
 
+import random
+
 import torch
 from transformers import AutoTokenizer
 
@@ -19,7 +21,8 @@ PAIRS, SHORT_REVIEWS, SHORT_TOKENS = 480, 480, 20
 
 def reward(workload, data, folder):
     reviews = Reviews(data / "reviews", AutoTokenizer.from_pretrained(model := download(POLICY)))
-    return Task(model, *([{"ids": pair} for pair in pairs] for pairs in reviews.pairs()))
+    rows, held_out = ([{"ids": pair} for pair in pairs] for pairs in reviews.pairs())
+    return Task(model, random.Random(0).sample(rows, workload.steps * workload.batch_size), held_out)
 
 
 def ppo(workload, data, folder):
