@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.versus import referee, review_tasks, summary, tasks
@@ -43,12 +44,14 @@ def main():
     parser.add_argument("data", type=Path, help="the folder of the data")
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--seeds", nargs="*", type=int, default=[0, 1, 2])
+    parser.add_argument("--steps", type=int, help="fewer are enough to time a step, but not to compare quality")
     parser.add_argument("--output", type=Path, default=Path("build/versus"), help="it keeps other runs' results")
     options = parser.parse_args()
     os.environ.update(ENVIRONMENT)
     with tempfile.TemporaryDirectory() as folder:
         for name in options.workloads:
-            for result in results_of(WORKLOADS[name], options, Path(folder)):
+            workload = replace(WORKLOADS[name], steps=options.steps or WORKLOADS[name].steps)
+            for result in results_of(workload, options, Path(folder)):
                 print(name, result, file=sys.stderr, flush=True)
                 summary.save(result, options.output / f"{name}.json")
     races = summary.load(options.output)
