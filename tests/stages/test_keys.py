@@ -40,6 +40,7 @@ def with_each_number_or_flag_changed(project, sections):
     """Yield each such setting's path, and a valid config in which only it differs."""
     values = read_config(project.file).model_dump()
     for path, value in ((f"{name}.{key}", value) for name in sections for key, value in values[name].items()):
+        value = None if value == "auto" else value  # either leaves the choice to trimtab
         if not isinstance(value, int | float | None):
             continue
         candidates = (
