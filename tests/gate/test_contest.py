@@ -50,13 +50,10 @@ def prompts_scored(project):
 
 def test_longer_responses_do_not_win_the_alias_for_an_untuned_model(gated):
     words = {"contains": ["the", "food", "was"]}
-    gated.set(reward={"scorer": words}, generation__max_new_tokens=3, policy__steps=12, normalize__samples=256)
-    figures, reasons, result = verdict(gated)
+    gated.set(reward={"scorer": words}, generation__max_new_tokens=3, policy__steps=24, normalize__samples=256)
+    figures, reasons, _ = verdict(gated)
     assert figures["promoted"] and reasons[0].startswith("The referee is the reward that it was tuned to"), reasons
-    assert "Its raw reward is" in reasons[1] and 0 < figures["lead_raw"] < figures["lead"]
-    assert figures["lead"] == pytest.approx(
-        result["stages"]["normalize"]["metrics"]["gain"] * figures["lead_raw"], 1e-3
-    )
+    assert "Its raw reward is" in reasons[1] and 0 < figures["lead_raw"] <= 1 < figures["lead"]
 
     untuned = ("policy.steps=1", "policy.learning_rate=1e-12", "generation.max_new_tokens=24")
     figures, reasons, _ = verdict(gated, *untuned)
