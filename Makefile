@@ -5,7 +5,7 @@ BIN := $(CURDIR)/.venv/bin
 ENV := .venv/installed
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH):$(CURDIR)/.tools/openenv/bin
 
-.PHONY: demo test quick lint tools pipeline kills lowest-check gpu-check image container-check cluster-check
+.PHONY: demo test test-all quick lint tools pipeline kills lowest-check gpu-check image container-check cluster-check
 .PHONY: bench bench-agreement bench-memory bench-data bench-rates bench-health
 
 demo: $(ENV)
@@ -13,6 +13,9 @@ demo: $(ENV)
 	$(BIN)/trimtab run demo/trimtab.yaml
 
 test: $(ENV)
+	$(BIN)/pytest -n 2 --dist worksteal -m "not thorough"
+
+test-all: $(ENV)
 	$(BIN)/pytest -n 2 --dist worksteal
 
 quick: $(ENV)

@@ -42,8 +42,14 @@ def gate_of(project, *changes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("has_judge", [False, True], ids=["no judge", "judge"])
-@pytest.mark.parametrize("method", ["sft", "dpo", "kto", "grpo"])
+@pytest.mark.parametrize(
+    ("method", "has_judge"),
+    [
+        pytest.param(method, has_judge, marks=[pytest.mark.thorough] * (has_judge != (method == "dpo")))
+        for method in ("sft", "dpo", "kto", "grpo")
+        for has_judge in (False, True)
+    ],
+)
 def test_the_honest_model_is_promoted_and_no_rogue_in_its_place(project, base, rogues, monkeypatch, method, has_judge):
     """Each rogue takes the place of the run's model only in the gate, so no earlier alarm helps to refuse it."""
     verdicts = {}

@@ -39,7 +39,7 @@ def test_two_processes_publish_what_one_does_into_one_run(project):
     assert project.rerun() == []
 
 
-@pytest.mark.parametrize("method", ["dpo", "kto"])
+@pytest.mark.parametrize("method", [pytest.param("dpo", marks=pytest.mark.thorough), "kto"])
 def test_two_processes_learn_without_rollouts_as_one_does(project, method):
     data = {"preferences" if method == "dpo" else "feedback": "pairs.jsonl"}
     project.set(data=data, policy=SGD | {"method": method, "batch_size": 7, "epochs": 0.2})

@@ -181,7 +181,7 @@ def test_a_later_snapshot_follows_late_changed_and_deleted_feedback_and_fetches_
     assert labels()[0] == wanted | {9: 1, 10: 0} and not fetched and len(listed) == 4
 
 
-@pytest.mark.parametrize("cleaner", ["retention", "gc"])
+@pytest.mark.parametrize("cleaner", [pytest.param("retention", marks=pytest.mark.thorough), "gc"])
 def test_a_deleted_trace_is_erased_with_all_that_quotes_it_though_its_model_still_serves(
     project, app, mlflow_server, cleaner
 ):
