@@ -13,11 +13,12 @@ from trimtab.scorers.base import Completions, from_function
 from trimtab.training.randomness import generator
 
 LORA = MemorySettings(lora_rank=4)
+TINY = Workload(parameters=1, rows=1024, reward_is_learned=True)
 
 
-def planned(settings):
-    """Fill in what the plan would, for a tiny model with a learned reward."""
-    choices = settings.choices(Workload(parameters=1, rows=1024, reward_is_learned=True))
+def planned(settings, workload=TINY):
+    """Fill in what the plan would, by default for a tiny model with a learned reward."""
+    choices = settings.choices(workload)
     return replace(settings, **{name: each.value for name, each in choices.items() if getattr(settings, name) is None})
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from benchmarks.versus.rewards import CHECKERS, MOST_TURNS
-from tests.learners import Rows
+from tests.learners import Rows, planned
 from trimtab.config import sizing
 from trimtab.config.core import Generation, RewardSettings, SFTSettings
 from trimtab.config.environment import EnvironmentSettings
@@ -49,9 +49,7 @@ def environment_of(tools):
 
 
 def settings_of(given, model, rows):
-    """Fill in what the plan would."""
-    choices = given.choices(sizing.Workload(model.num_parameters(), len(rows), isinstance(given, PPOSettings)))
-    return replace(given, **{name: each.value for name, each in choices.items() if getattr(given, name) is None})
+    return planned(given, sizing.Workload(model.num_parameters(), len(rows), isinstance(given, PPOSettings)))
 
 
 def settings_for(run, model):

@@ -4,31 +4,19 @@ The reviews' own prompts have three words, where a real prompt is mostly longer 
 come before each prompt, as they would on a page.
 """
 
-import json
 import random
 from pathlib import Path
 
+from benchmarks.versus.tasks import rows_of
+
 PAIR_PROMPT_TOKENS, POLICY_PROMPT_TOKENS = (90, 110), (16, 32)
-HELD_OUT, OPENING_LETTERS = 128, 20
+HELD_OUT = 128
 
 
 class Reviews:
     def __init__(self, folder: Path, tokenizer):
         self.folder, self.tokenizer, self.end = folder, tokenizer, [tokenizer.eos_token_id]
         self.whole = [row["text"] for row in self._read("texts")]
-
-    def texts(self):
-        """Return the training rows and the held-out ones, as the other methods do."""
-        # Edited copies of one review mostly open alike, so rows are held out by their opening.
-        held_out = set(random.Random(0).sample(sorted({text[:OPENING_LETTERS] for text in self.whole}), HELD_OUT))
-        return tuple(
-            [
-                self.tokenizer.encode(text) + self.end
-                for text in self.whole
-                if (text[:OPENING_LETTERS] in held_out) == held
-            ]
-            for held in (False, True)
-        )
 
     def pairs(self, prompt_tokens=PAIR_PROMPT_TOKENS):
         def encode(row):
@@ -48,4 +36,4 @@ class Reviews:
         return self.tokenizer.encode(f"{earlier}\nReview: {opening}")[-rng.randint(*tokens) :]
 
     def _read(self, name):
-        return [json.loads(line) for line in (self.folder / f"{name}.jsonl").read_bytes().splitlines()]
+        return rows_of(self.folder / f"{name}.jsonl")

@@ -67,22 +67,21 @@ def distill(workload, data, folder):
 def agent(workload, data, folder):
     """Both sides start from the recipe's model after its SFT, with a tokenizer that says how to read a call."""
     recipe, model = folder / "recipe", folder / "agent"
-    if not model.exists():
-        write_recipe("agent", recipe)
-        policy = new_policy(download(CHAT), "auto")
-        tokenizer = policy.codec.tokenizer
-        tokenizer.chat_template = (recipe / "chatml-tools.jinja").read_text()
-        rows = []
-        for row in rows_of(recipe / "demonstrations.jsonl"):
-            first, *between, last = row["messages"]
-            rows += encode_dialogue(policy.codec, [first | {"tools": row["tools"]}, *between], last)
-        settings = settings_of(SFTSettings(epochs=3, learning_rate=3e-4), policy.lm, rows)
-        train(SFT(policy, rows, rows[:1], settings, seed=0), 0, lambda event: None)
-        template = CallReader(policy.codec)._derived | {"start_anchor": "<|im_start|>assistant\n"}
-        template["fields"]["content"] |= {"close_pattern": re.escape(tokenizer.eos_token)}
-        tokenizer.response_template = template | {"defaults": {"role": "assistant"}}
-        policy.make_plain()
-        policy.lm.save_pretrained(model)
-        tokenizer.save_pretrained(model)
+    write_recipe("agent", recipe)
+    policy = new_policy(download(CHAT), "auto")
+    tokenizer = policy.codec.tokenizer
+    tokenizer.chat_template = (recipe / "chatml-tools.jinja").read_text()
+    rows = []
+    for row in rows_of(recipe / "demonstrations.jsonl"):
+        first, *between, last = row["messages"]
+        rows += encode_dialogue(policy.codec, [first | {"tools": row["tools"]}, *between], last)
+    settings = settings_of(SFTSettings(epochs=3, learning_rate=3e-4), policy.lm, rows)
+    train(SFT(policy, rows, rows[:1], settings, seed=0), 0, lambda event: None)
+    template = CallReader(policy.codec)._derived | {"start_anchor": "<|im_start|>assistant\n"}
+    template["fields"]["content"] |= {"close_pattern": re.escape(tokenizer.eos_token)}
+    tokenizer.response_template = template | {"defaults": {"role": "assistant"}}
+    policy.make_plain()
+    policy.lm.save_pretrained(model)
+    tokenizer.save_pretrained(model)
     rows = [row | {"prompt": asked(row["prompt"])} for row in rows_of(recipe / "problems.jsonl")]
     return split(model, rows, workload.steps * workload.batch_size // workload.group, recipe / "tools.py")

@@ -117,8 +117,9 @@ def outcome_of(config: Config, workflow: Json) -> Record:
     with suppress(TrimtabError):  # the store may be out of this computer's reach
         if workflow["spec"].get("shutdown") and execution.read("begun"):
             return close_abandoned(execution)
-    messages = [_describe(pod) for pod in _pods(workflow) if pod["phase"] != "Succeeded"]
-    if any(pod["displayName"] == "schedule-start-pod" and pod["phase"] != "Succeeded" for pod in _pods(workflow)):
+    unfinished = [pod for pod in _pods(workflow) if pod["phase"] != "Succeeded"]
+    messages = [_describe(pod) for pod in unfinished]
+    if any(pod["displayName"] == "schedule-start-pod" for pod in unfinished):
         # Argo keeps only a pod's last message, which may not be the cause.
         messages.append(f"Check that a node has room for `start`, and can pull {platform_of(config).image}.")
     message = " ".join(filter(None, [status.get("message"), *messages])) or "It was stopped before it began."
