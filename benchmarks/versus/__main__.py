@@ -47,6 +47,9 @@ def main():
     parser.add_argument("--steps", type=int, help="fewer are enough to time a step, but not to compare quality")
     parser.add_argument("--output", type=Path, default=Path("build/versus"), help="it keeps other runs' results")
     options = parser.parse_args()
+    for name in options.workloads:
+        if (options.steps or 0) % (spacing := WORKLOADS[name].steps_between_checks):
+            parser.error(f"{name} is checked every {spacing} steps, so --steps must be a multiple of that.")
     os.environ.update(ENVIRONMENT)
     with tempfile.TemporaryDirectory() as folder:
         for name in options.workloads:

@@ -30,10 +30,10 @@ def frozen_dtype(run):
     return torch.bfloat16 if run.bf16 else torch.float32
 
 
-def row_by_row(run, settings):
-    """On a CPU this beats a padded batch by far."""
-    one = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": run.workload.batch_size}
-    return settings if torch.cuda.is_available() else settings | one
+def few_rows(run, settings, rows=1):
+    """On a CPU, a few rows at a time beat a padded batch."""
+    few = {"per_device_train_batch_size": rows, "gradient_accumulation_steps": run.workload.batch_size // rows}
+    return settings if torch.cuda.is_available() else settings | few
 
 
 def reward_trainer(run, model, tokenizer, ours, **settings):
@@ -47,14 +47,14 @@ def reward_trainer(run, model, tokenizer, ours, **settings):
 
 def sft_trainer(run, model, tokenizer, ours, **settings):
     rows = [{"input_ids": ids, "completion_mask": trained} for ids, trained in run.task.rows]
-    config = trl.SFTConfig(completion_only_loss=True, loss_type="nll", **row_by_row(run, settings))
+    config = trl.SFTConfig(completion_only_loss=True, loss_type="nll", **few_rows(run, settings))
     return trl.SFTTrainer(model, config, train_dataset=Dataset.from_list(rows), processing_class=tokenizer)
 
 
 def dpo_trainer(run, model, tokenizer, ours, **settings):
     columns = ("prompt", "chosen", "rejected")
     rows = [{name: row[name] for name in columns} for row in run.task.rows]
-    config = trl.DPOConfig(beta=ours.beta, **row_by_row(run, settings))
+    config = trl.DPOConfig(beta=ours.beta, **few_rows(run, settings))
     reference = language_model(run.task.model, frozen_dtype(run))
     return trl.DPOTrainer(model, reference, config, train_dataset=Dataset.from_list(rows), processing_class=tokenizer)
 
@@ -71,6 +71,8 @@ def grpo_trainer(run, model, tokenizer, ours, **settings):
     if tools:  # its limit holds for the whole conversation
         settings |= {"max_completion_length": 2 * workload.new_tokens, "max_tool_calling_iterations": MOST_TURNS - 1}
         tools = [runpy.run_path(str(tools))["calculator"]]
+    else:
+        settings = few_rows(run, settings, 2)
     config = trl.GRPOConfig(**settings)
     return trl.GRPOTrainer(model, reward, config, Dataset.from_list(rows), processing_class=tokenizer, tools=tools)
 

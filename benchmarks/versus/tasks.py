@@ -77,7 +77,7 @@ def agent(workload, data, folder):
         rows += encode_dialogue(policy.codec, [first | {"tools": row["tools"]}, *between], last)
     settings = settings_of(SFTSettings(epochs=3, learning_rate=3e-4), policy.lm, rows)
     train(SFT(policy, rows, rows[:1], settings, seed=0), 0, lambda event: None)
-    template = CallReader(policy.codec)._derived | {"start_anchor": "<|im_start|>assistant\n"}
+    template = CallReader(policy.codec).derived_template | {"start_anchor": "<|im_start|>assistant\n"}
     template["fields"]["content"] |= {"close_pattern": re.escape(tokenizer.eos_token)}
     tokenizer.response_template = template | {"defaults": {"role": "assistant"}}
     policy.make_plain()

@@ -11,7 +11,7 @@ from tests.models.test_memory_settings import PROMPTS
 from tests.models.test_models import policy_of
 from trimtab.config.core import MemorySettings
 from trimtab.models import reordering
-from trimtab.models.norms import LLAMA_LIKE
+from trimtab.models.llama_blocks import LLAMA_LIKE
 from trimtab.models.packing import PACKABLE
 from trimtab.sampling import graphs
 from trimtab.sampling.sampler import sample

@@ -64,7 +64,7 @@ class CallReader:
         if tokenizer.response_template:
             template, prefix = tokenizer.response_template, self.codec.spelled(context)
         else:
-            template, prefix, ids = self._derived, self.codec.chat.opened_reasoning, ids[:-1]
+            template, prefix, ids = self.derived_template, self.codec.chat.opened_reasoning, ids[:-1]
         try:
             parsed = tokenizer.parse_response(ids or "", template, prefix=prefix, tools=tools)
             functions = [call["function"] for call in parsed.get("tool_calls") or ()]
@@ -96,7 +96,7 @@ class CallReader:
         return ["", *_TAG.findall(self._example.partition(_NAME)[0])][-1]
 
     @cached_property
-    def _derived(self) -> Schema:
+    def derived_template(self) -> Schema:
         reasoning = {"open": THINK, "close_pattern": rf"{END_THINK}\s*"}
         text = {"content_args": {"strip": False}}
         fields = {"reasoning_content": reasoning, "tool_calls": self._calls() | {"repeats": True}, "content": text}

@@ -20,7 +20,7 @@ from trimtab.errors import InputError
 from trimtab.models.families import lm_class
 from trimtab.models.half_precision import HALF, autocast_experts, keep_in_half, upcast_all_but
 from trimtab.models.hardware import best_device
-from trimtab.models.norms import streamline
+from trimtab.models.llama_blocks import streamline
 from trimtab.models.pretrained import Pretrained, quantization_of
 
 CPU = torch.device("cpu")

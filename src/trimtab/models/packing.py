@@ -135,32 +135,46 @@ class _Group:
 
 def packed_states(backbone: PreTrainedModel, branches: Sequence[Branch]) -> Tensor:
     """The layout with shared prefixes. A longer row costs more only under a dense mask, so otherwise there is one."""
-    device, by_forks = backbone.device, _attends_by_forks(backbone)
-    groups = _groups(branches, math.inf if by_forks else GROUP_TOKENS)
-    sizes = [group.tokens for group in groups]
-    by_blocks = not by_forks and max(sizes) > attention.DENSE_TOKENS and _can_use_block_masks(backbone)
-    row_numbers = [0] * len(groups) if by_forks or by_blocks else _assign_rows(sizes, backbone.config.hidden_size)
+    device, dtype, options = backbone.device, activation_dtype(backbone), {}
+    mask: object
+    if _attends_by_forks(backbone):
+        rows, places = _laid_out(branches, _groups(branches, math.inf))
+        attention.choose_kernel_by_mask(backbone)
+        # transformers builds no mask if it is given one.
+        mask, options = torch.zeros(1, 1, 1, 1, dtype=dtype), {"forks": rows[0].forks}
+    elif (groups := _groups(branches, GROUP_TOKENS))[0].tokens > attention.DENSE_TOKENS and _has_block_masks(backbone):
+        rows, places = _laid_out(branches, groups)
+        rows[0].add([0] * (-len(rows[0].ids) % attention.BLOCK), 0)
+        attention.choose_kernel_by_mask(backbone)
+        mask = _visibility(rows, device).block_mask()
+    else:
+        row_numbers = _assign_rows([group.tokens for group in groups], backbone.config.hidden_size)
+        rows, places = _laid_out(branches, groups, row_numbers)
+        mask = _visibility(rows, device).dense_mask(dtype)
+
+    ids, positions = pad([row.ids for row in rows], device)[0], pad([row.positions for row in rows], device)[0]
+    wanted = [row * ids.shape[1] + column for row, column in places]
+    with last_mlp_only_at(wanted, ids.numel(), backbone):
+        states = _last_layer(backbone, ids, positions, mask, **options)
+    # Unlike plain indexing, index_select is deterministic in the backward pass when an index repeats.
+    return states.flatten(0, 1).index_select(0, torch.tensor(wanted, device=device))
+
+
+def _laid_out(
+    branches: Sequence[Branch], groups: list[_Group], row_numbers: list[int] | None = None
+) -> tuple[list[_Row], list[tuple[int, int]]]:
+    """Return the rows, by default one, and the row and column of each wanted token."""
+    row_numbers = row_numbers or [0] * len(groups)
     rows, places = [_Row() for _ in range(max(row_numbers) + 1)], {}
     for group, number in zip(groups, row_numbers, strict=True):
         for member, shared in group.members:
             columns = rows[number].add(branches[member].ids, shared)
             places[member] = [(number, column) for column in columns[-branches[member].wanted :]]
-    if by_blocks:
-        rows[0].add([0] * (-sum(sizes) % attention.BLOCK), 0)
+    return rows, [place for member in sorted(places) for place in places[member]]
 
-    ids, positions, ends = (pad([vars(row)[name] for row in rows], device)[0] for name in ("ids", "positions", "ends"))
-    visibility, dtype = attention.Visibility(ends), activation_dtype(backbone)
-    if by_forks or by_blocks:
-        attention.choose_kernel_by_mask(backbone)
-    wanted = [row * ids.shape[1] + column for member in sorted(places) for row, column in places[member]]
-    with last_mlp_only_at(wanted, ids.numel(), backbone):
-        if by_forks:  # transformers builds no mask if it is given one
-            states = _last_layer(backbone, ids, positions, torch.zeros(1, 1, 1, 1, dtype=dtype), forks=rows[0].forks)
-        else:
-            mask = visibility.block_mask() if by_blocks else visibility.dense_mask(dtype)
-            states = _last_layer(backbone, ids, positions, mask)
-    # Unlike plain indexing, index_select is deterministic in the backward pass when an index repeats.
-    return states.flatten(0, 1).index_select(0, torch.tensor(wanted, device=device))
+
+def _visibility(rows: list[_Row], device: torch.device) -> attention.Visibility:
+    return attention.Visibility(pad([row.ends for row in rows], device)[0])
 
 
 def _attends_by_forks(backbone: PreTrainedModel) -> bool:
@@ -170,7 +184,7 @@ def _attends_by_forks(backbone: PreTrainedModel) -> bool:
     return device.type == "cpu" and head_width >= attention.WIDE_HEAD and not is_eager
 
 
-def _can_use_block_masks(backbone: PreTrainedModel) -> bool:
+def _has_block_masks(backbone: PreTrainedModel) -> bool:
     return attention.has_flex_kernel(backbone) and attention.flex_works(*_attention_inputs(backbone))
 
 

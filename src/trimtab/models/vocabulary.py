@@ -1,6 +1,6 @@
 """Compute logits and log-probabilities in chunks, never holding a [batch, length, vocabulary] tensor."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from copy import copy
 from typing import Any
 
@@ -106,19 +106,38 @@ def _linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def token_logprobs(head: Head, states: Tensor, tokens: Tensor, size: int, temperature: float = 1) -> Tensor:
     """Return log softmax(head(states) / temperature) at `tokens`: [tokens]. `size` is the vocabulary's."""
 
-    def logprobs(logits: Tensor, tokens: Tensor) -> Tensor:
-        logits = at_least_fp32(logits)
-        return -F.cross_entropy(logits if temperature == 1 else logits / temperature, tokens, reduction="none")
+    def logprobs(states: Tensor, tokens: Tensor) -> Tensor:
+        return _Logprobs.apply(head(states), tokens[:, None], temperature)
 
-    def chunk_logprobs(states: Tensor, tokens: Tensor) -> Tensor:
-        pieces = row_chunks(head(states), states.device)
-        if len(pieces) == 1:
-            return logprobs(pieces[0], tokens)
-        # A softmax makes several copies in fp32. Those of a few rows stay in a CPU's cache, and are not kept.
-        pairs = zip(pieces, tokens.split(len(pieces[0])), strict=True)
-        return torch.cat([checkpoint(logprobs, *pair, use_reentrant=False) for pair in pairs])
+    return _in_chunks(logprobs, states, tokens, size)
 
-    return _in_chunks(chunk_logprobs, states, tokens, size)
+
+class _Logprobs(torch.autograd.Function):
+    """A softmax makes copies in fp32. Those of a few rows stay in a CPU's cache, and are not kept."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
+        context.save_for_backward(logits, tokens)
+        context.temperature = temperature
+        parts = _few_rows(logits, tokens)
+        return torch.cat([_tempered(rows, temperature).log_softmax(1).gather(1, own)[:, 0] for rows, own in parts])
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        (logits, tokens), temperature = context.saved_tensors, context.temperature
+        of_logits = torch.empty_like(logits)
+        for rows, own, scale, target in _few_rows(logits, tokens, gradient[:, None] / temperature, of_logits):
+            target.copy_(_tempered(rows, temperature).softmax(1).mul_(-scale).scatter_add_(1, own, scale))
+        return of_logits, None, None
+
+
+def _few_rows(logits: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    pieces = row_chunks(logits, logits.device)
+    return zip(pieces, *(each.split(len(pieces[0])) for each in others), strict=True)
+
+
+def _tempered(logits: Tensor, temperature: float) -> Tensor:
+    return at_least_fp32(logits) if temperature == 1 else at_least_fp32(logits) / temperature
 
 
 def token_divergences(
@@ -128,14 +147,14 @@ def token_divergences(
     (head, states), (their_head, their_states) = ours, theirs
 
     def divergences(logits: Tensor, their_logits: Tensor) -> Tensor:
-        logp, their_logp = ((at_least_fp32(each) / temperature).log_softmax(1) for each in (logits, their_logits))
+        logp, their_logp = (_tempered(each, temperature).log_softmax(1) for each in (logits, their_logits))
         return (logp.exp() * (logp - their_logp)).sum(1)
 
     def chunk_divergences(states: Tensor, their_states: Tensor) -> Tensor:
         with torch.no_grad():
             their_logits = their_head(their_states)
-        pieces = (row_chunks(logits[:, :size], states.device) for logits in (head(states), their_logits))
-        return torch.cat([checkpoint(divergences, *pair, use_reentrant=False) for pair in zip(*pieces, strict=True)])
+        pairs = _few_rows(head(states)[:, :size], their_logits[:, :size])
+        return torch.cat([checkpoint(divergences, *pair, use_reentrant=False) for pair in pairs])
 
     return _in_chunks(chunk_divergences, states, their_states, size)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
 from trimtab.models.agreement import disagreement, warn_of_fallback
-from trimtab.models.norms import LLAMA_LIKE
+from trimtab.models.llama_blocks import LLAMA_LIKE
 from trimtab.models.packing import Branch
 from trimtab.models.policy import Policy
 from trimtab.models.reordering import reordered_layers
