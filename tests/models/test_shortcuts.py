@@ -73,6 +73,7 @@ def random_tree(seed):
 def test_attention_for_one_sequence_at_a_time_is_the_plain_one(models, monkeypatch, family, kernel):
     plain, calls = getattr(attention, kernel), []
     monkeypatch.setattr(attention, "WIDE_HEAD", 1)
+    monkeypatch.setattr(attention, "SHORT_TOKENS", 0)
     monkeypatch.setattr(attention, "QUERIES_AT_ONCE", 4)
     monkeypatch.setattr(attention, "has_slow_kernel", lambda _: kernel == "by_products")
     monkeypatch.setattr(attention, kernel, lambda *inputs: calls.append(1) or plain(*inputs))
@@ -85,6 +86,7 @@ def test_attention_for_one_sequence_at_a_time_is_the_plain_one(models, monkeypat
 @pytest.mark.parametrize("seed", range(4))
 def test_a_token_is_computed_once_for_all_sequences_that_start_alike(models, monkeypatch, seed, wide_head):
     monkeypatch.setattr(attention, "WIDE_HEAD", wide_head)
+    monkeypatch.setattr(attention, "SHORT_TOKENS", 0)
     backbone, branches, read = policy_of(models("llama")).backbone, random_tree(seed), []
     backbone.embed_tokens.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].count_nonzero()))
     assert_packed_as_padded(backbone, branches)

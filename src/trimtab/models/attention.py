@@ -19,6 +19,7 @@ from trimtab.models.agreement import BF16_TOLERANCE, FP32_TOLERANCE, disagreemen
 DENSE_TOKENS = 1024  # the longest row that is worth a dense mask
 BLOCK = 128
 WIDE_HEAD = 64  # narrower heads have too little work for the kernel to matter
+SHORT_TOKENS = 32  # sequences of up to so many are faster under one mask than with a call each
 PRODUCT_TOKENS = 1024  # the longest sequence for plain products, which hold all its scores
 QUERIES_AT_ONCE = 128  # of those; the keys that come after them are skipped
 EITHER_MASK = "trimtab"  # the name of `_attend` in transformers' registry

@@ -137,7 +137,7 @@ def packed_states(backbone: PreTrainedModel, branches: Sequence[Branch]) -> Tens
     """The layout with shared prefixes. A longer row costs more only under a dense mask, so otherwise there is one."""
     device, dtype, options = backbone.device, activation_dtype(backbone), {}
     mask: object
-    if _attends_by_forks(backbone):
+    if _attends_by_forks(backbone, branches):
         rows, places = _laid_out(branches, _groups(branches, math.inf))
         attention.choose_kernel_by_mask(backbone)
         # transformers builds no mask if it is given one.
@@ -177,11 +177,11 @@ def _visibility(rows: list[_Row], device: torch.device) -> attention.Visibility:
     return attention.Visibility(pad([row.ends for row in rows], device)[0])
 
 
-def _attends_by_forks(backbone: PreTrainedModel) -> bool:
-    """A call for each sequence is cheap only on a CPU."""
+def _attends_by_forks(backbone: PreTrainedModel, branches: Sequence[Branch]) -> bool:
+    """A call for each sequence pays only on a CPU, and only if it has enough work."""
     device, _, head_width = _attention_inputs(backbone)
-    is_eager = backbone.config._attn_implementation == "eager"
-    return device.type == "cpu" and head_width >= attention.WIDE_HEAD and not is_eager
+    has_work = head_width >= attention.WIDE_HEAD and any(len(ids) > attention.SHORT_TOKENS for ids, _ in branches)
+    return device.type == "cpu" and has_work and backbone.config._attn_implementation != "eager"
 
 
 def _has_block_masks(backbone: PreTrainedModel) -> bool:

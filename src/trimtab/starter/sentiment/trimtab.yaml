@@ -1,4 +1,4 @@
-# Teach distilgpt2 to write happier text. It takes about four minutes on two recent CPU cores.
+# Teach distilgpt2 to write happier text. It takes about two minutes on two recent CPU cores.
 # Every key is in docs/config.md. Relative paths start at this file's folder.
 name: happy-endings # the MLflow experiment
 model: distilbert/distilgpt2 # a hub id, a folder, or an s3:// or models:/ URI
@@ -9,16 +9,17 @@ data:
   # preferences: preferences.jsonl
 
 # Model-labelled comparisons: the base model answers each prompt four times, and a classifier picks the best.
-# A reward model learns them.
 label:
   scorer: &sentiment {classifier: distilbert/distilbert-base-uncased-finetuned-sst-2-english, label: POSITIVE}
-  comparisons: 320
+  comparisons: 224
+
+reward: {epochs: 1} # a reward model learns those comparisons
 
 generation: {max_new_tokens: 16} # this model never stops by itself
 
 policy:
   method: ppo # or rloo, grpo, dpg, ilql
-  steps: 14 # few, so that it ends soon
+  steps: 9 # few, so that it ends soon
 
 evaluate:
   samples: 192
