@@ -44,6 +44,12 @@ def test_a_loop_is_found_in_any_script(models, loop):
     assert "repeats itself" in faults(models, lambda rng: f"{rng.choice(PLAIN)} {loop}")
 
 
+def test_a_few_slips_do_not_hide_a_fixed_answer_and_a_lopsided_yes_or_no_passes(models):
+    fixed, lopsided = iter(["it is good"] * 62 + ["bad", "so so"]), iter(["yes"] * 56 + ["no"] * 8)
+    assert "same answer" in faults(models, lambda _: next(fixed))
+    assert not faults(models, lambda _: next(lopsided))
+
+
 def test_one_word_answers_pass_and_one_fixed_answer_does_not_unless_the_data_has_one(models):
     assert not faults(models, yes_or_no) and not faults(models, yes_or_no, data=yes_or_no)
     assert "same answer" in faults(models, lambda _: "yes")

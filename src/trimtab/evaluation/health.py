@@ -175,6 +175,8 @@ class Health:
 
     def _exceeds(self, name: str, values: Tensor, limit: float) -> bool:
         """Return whether the mean is above the limit, beyond noise. Responses to one prompt are correlated."""
+        if name == "alike" and not self.examples:  # its limit is so near 1 that noise would hide a fixed answer
+            return len(values) > 1 and values.mean().item() > limit + 1e-9
         is_sampled = name in FAULTS and name != "text_loss"
         groups = self._groups if is_sampled and self._groups.max() >= MIN_PROMPTS else torch.arange(len(values))
         return len(values) > 1 and clustered_mean(values.cpu(), groups, self.error).low > limit + 1e-9
