@@ -10,10 +10,11 @@ from pathlib import Path
 from benchmarks.versus import referee, review_tasks, summary, tasks
 from benchmarks.versus.race import Side, heat, share_of_ceiling
 from benchmarks.versus.workloads import WORKLOADS, Run
+from trimtab.cli import TORCH_ENVIRONMENT
 from trimtab.models.hardware import best_device, uses_bf16
 
-# Both sides get huge pages, which the `trimtab` command would turn on for itself.
-ENVIRONMENT = {"THP_MEM_ALLOC_ENABLE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "TOKENIZERS_PARALLELISM": "false"}
+# Both sides get what the `trimtab` command would set for itself.
+ENVIRONMENT = TORCH_ENVIRONMENT | {"HF_HUB_DISABLE_TELEMETRY": "1", "TOKENIZERS_PARALLELISM": "false"}
 TASKS_AND_REFEREES = {
     "sft": (tasks.sft, referee.TokenLoss),
     "dpo": (tasks.dpo, referee.DPOLoss),

@@ -3,15 +3,15 @@
 import re
 
 
-def speaks_to_the_reader(answer: str, row: dict) -> float:
-    """The share of its sentences that say "you". It favours no length."""
-    sentences = re.findall(r"[^.!?\n]*\w[^.!?\n]*", answer.lower())
-    return sum(bool(re.search(r"\byou", each)) for each in sentences) / max(1, len(sentences))
+def plain_words(answer: str, row: dict) -> float:
+    """The share of its words that have at most five letters. It favours no length."""
+    words = re.findall(r"\w+", answer)
+    return sum(len(word) <= 5 for word in words) / max(1, len(words))
 
 
 def ends_with_the_result(answer: str, row: dict) -> float:
     return float(re.findall(r"\d+", answer)[-1:] == [str(row["result"])])
 
 
-CHECKERS = {"grpo": speaks_to_the_reader, "agent": ends_with_the_result}
+CHECKERS = {"grpo": plain_words, "agent": ends_with_the_result}
 MOST_TURNS = 3

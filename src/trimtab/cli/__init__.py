@@ -21,8 +21,13 @@ from trimtab.signals import STOP_SIGNALS
 __all__ = ["app", "cluster", "compare", "components", "local", "main", "models", "operating", "sweep"]
 
 TERMINATION_LOG = Path("/dev/termination-log")  # in a pod; Argo and KFP show its text as the step's message
-_ENVIRONMENT = {
+TORCH_ENVIRONMENT = {
     "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for torch's large tensors: about 15 % on a CPU
+    # In bf16, a CPU keeps a kernel of about 0.5 MB for each shape of product, and few shapes outlast their step.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "512",
+    "LRU_CACHE_CAPACITY": "512",
+}
+_ENVIRONMENT = TORCH_ENVIRONMENT | {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_VERBOSITY": "error",
