@@ -34,7 +34,7 @@ def results_of(workload, options, folder):
     for seed in options.seeds:
         run = Run(workload, task, seed, bf16, folder / "weights.pt")
         ours, theirs = heat(sides, run, judge, start)
-        if seed == 0:
+        if seed == options.seeds[0]:
             ours.share_of_ceiling = share_of_ceiling(sides[0], run, ours)
         yield from (ours, theirs)
 

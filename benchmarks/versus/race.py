@@ -41,6 +41,7 @@ class Result:
     target: float = math.nan
     steps: float = math.inf  # at the target, like the seconds
     seconds: float = math.inf
+    ceiling: float = 0  # the best of those timed at its checks, since a busy machine reads low
     share_of_ceiling: float | None = None
 
 
@@ -63,6 +64,7 @@ def attempt(side, run, referee, result):
     workload = run.workload
     with closing(reports(side, run)) as running:
         for steps, seconds, result.peak_bytes, _ in running:
+            result.ceiling = max(result.ceiling, ceiling(run.bf16))
             referee.load(run.weights)
             result.checks.append(Check(steps, seconds, referee.quality(), referee.kl()))
             if workload.target and workload.reaches(result.checks[-1].quality, workload.target):
@@ -84,7 +86,7 @@ def crossing(result, workload):
 def share_of_ceiling(side, run, result):
     """Repeat the steps up to the first check, which a seed makes the same, and count their matrix products."""
     with closing(reports(side, replace(run, counts_products=True))) as running:
-        return next(running).operations / result.checks[1].seconds / ceiling(run.bf16)
+        return next(running).operations / result.checks[1].seconds / result.ceiling
 
 
 def reports(side, run):

@@ -12,13 +12,14 @@ from benchmarks.versus.products import Products
 from tests.models.test_models import policy_of, random_ids
 from tests.training.test_training import SETTINGS, build, logged
 from trimtab.config.core import MemorySettings
+from trimtab.data.batching import split_by_budget
 from trimtab.data.content import Prompt
 from trimtab.methods.online.learner import OnlineLearner
 from trimtab.models import attention, half_precision, packing, reordering
 from trimtab.models.half_precision import Centred
 from trimtab.models.llama_blocks import LLAMA_LIKE
 from trimtab.models.packing import PACKABLE, Branch, packed_states, unpacked_states
-from trimtab.models.policy import Policy
+from trimtab.models.policy import Policy, Trajectories
 from trimtab.models.vocabulary import token_logprobs
 from trimtab.sampling.sampler import sample
 from trimtab.training.loop import Step, accumulate
@@ -91,6 +92,42 @@ def test_a_token_is_computed_once_for_all_sequences_that_start_alike(models, mon
     backbone.embed_tokens.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].count_nonzero()))
     assert_packed_as_padded(backbone, branches)
     assert read[-1] == len({tuple(ids[: end + 1]) for ids, _ in branches for end in range(len(ids))})
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU uses masks")
+@pytest.mark.parametrize("extra", [0, 1])
+def test_only_a_batch_of_short_sequences_shares_one_mask(models, monkeypatch, extra):
+    plain, calls = attention._fused, []
+    monkeypatch.setattr(attention, "WIDE_HEAD", 1)
+    monkeypatch.setattr(attention, "_fused", lambda *inputs: calls.append(1) or plain(*inputs))
+    branches = [Branch([5] * (attention.SHORT_TOKENS + extra), 1), Branch([6, 7], 1)]
+    packed_states(policy_of(models("llama")).backbone, branches)
+    assert bool(calls) == bool(extra)
+
+
+def answers_to(prompts, lengths):
+    mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+    tokens = torch.randint(3, 50, mask.shape, generator=generator(0))
+    return Trajectories([Prompt("", ids) for ids in prompts], tokens, mask)
+
+
+def test_answers_to_a_prompt_that_nearly_fills_the_budget_share_a_pass():
+    sizes = answers_to([[5] * 1500] * 8 + [[6] * 1500] * 8, [30] * 16).packed_sizes()
+    assert list(split_by_budget(sizes, 2048)) == [range(8), range(8, 16)]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_rows_that_share_tokens_are_packed_within_the_budget(seed):
+    rng = random.Random(seed)
+    system, longest = random_ids(rng, 1, rng.choice([5, 200, 900])), rng.choice([10, 100, 600])
+    prompts = [system + random_ids(rng, 1, rng.choice([5, 100, 600])) for _ in range(8)]
+    prompts = [prompt for prompt in prompts for _ in range(rng.randint(1, 8))]
+    batch = answers_to(prompts, [rng.randint(1, longest) for _ in prompts])
+    runs = list(split_by_budget(batch.packed_sizes(), 2048))
+    assert [row for run in runs for row in run] == list(range(len(prompts)))
+    for part in (batch.take(run) for run in runs if len(run) > 1):
+        branches = [Branch(prompt + ids, 1) for prompt, ids in zip(part.openings(), part.ids(), strict=True)]
+        assert sum(group.tokens for group in packing._groups(branches, packing.GROUP_TOKENS)) <= 2048
 
 
 @pytest.mark.parametrize("family", LLAMA_LIKE)

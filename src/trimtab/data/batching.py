@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, pairwise, takewhile
 from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+
+from trimtab.data.content import shared_length
 
 T = TypeVar("T")
 
@@ -21,7 +23,20 @@ class Padded(NamedTuple):
     longest: int
 
 
-Sizes = Sequence[int] | Sequence[Padded]  # a plain number is the tokens of a packed row
+class Packed(NamedTuple):
+    """The size of a row that is packed without padding."""
+
+    tokens: int
+    shared: int  # how many of them the row before it starts with too
+
+    @property
+    def added(self) -> int:
+        """Its cost after that row. Its own tokens count twice, since packing may repeat a prefix for each few rows."""
+        return min(self.tokens, 2 * (self.tokens - self.shared))
+
+
+Size = int | Packed | Padded  # a plain number is a cost that depends on no other row
+Sizes = Sequence[Size]
 
 
 @dataclass(frozen=True)
@@ -31,6 +46,14 @@ class Batch:
     def lengths(self) -> list[int]:
         """The tokens that the model reads for each row."""
         raise NotImplementedError
+
+    def openings(self) -> list[list[int]]:
+        """The first tokens of each row, which its neighbours may share."""
+        raise NotImplementedError
+
+    def packed_sizes(self) -> list[Packed]:
+        shared = map(shared_length, pairwise([[], *self.openings()]))
+        return list(map(Packed, self.lengths(), shared))
 
     def padded_sizes(self) -> list[Padded]:
         """Return each row's size for a model that cannot pack."""
@@ -59,16 +82,26 @@ class Batch:
 
 def split_by_budget(sizes: Sizes, budget: int) -> Iterator[range]:
     """Yield runs of consecutive rows that fit the budget, with their padding. A row that is larger goes alone."""
-    # Packing is like padding to a length of one.
-    shapes = [size if isinstance(size, Padded) else Padded(size, 1) for size in sizes]
-    start = sequences = longest = 0
-    for row, shape in enumerate(shapes):
-        sequences, longest = sequences + shape.sequences, max(longest, shape.longest)
-        if sequences * longest > budget and row > start:
-            yield range(start, row)
-            start, (sequences, longest) = row, shape
-    if shapes:
-        yield range(start, len(shapes))
+    start = 0
+    while start < len(sizes):
+        totals = _running_tokens(sizes[row] for row in range(start, len(sizes)))
+        stop = start + max(1, sum(1 for _ in takewhile(lambda total: total <= budget, totals)))
+        yield range(start, stop)
+        start = stop
+
+
+def _running_tokens(sizes: Iterable[Size]) -> Iterator[int]:
+    """Yield the tokens of a pass over the first row, over the first two, and so on."""
+    tokens = sequences = longest = 0
+    for size in sizes:
+        if isinstance(size, int):
+            tokens += size
+        elif isinstance(size, Packed):
+            tokens += size.added if tokens else size.tokens
+        else:
+            sequences, longest = sequences + size.sequences, max(longest, size.longest)
+            tokens = sequences * longest
+        yield tokens
 
 
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:

@@ -39,6 +39,9 @@ class Comparisons(Batch):
     def lengths(self) -> list[int]:
         return [len(row.shared) + sum(map(len, row.tails)) for row in self.rows]
 
+    def openings(self) -> list[list[int]]:
+        return [row.shared for row in self.rows]
+
     def padded_sizes(self) -> list[Padded]:
         return [Padded(len(row.tails), len(row.shared) + max(map(len, row.tails))) for row in self.rows]
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from trimtab.config.core import SFTSettings
-from trimtab.data.batching import INFERENCE_TOKENS, Padded, pad
+from trimtab.data.batching import INFERENCE_TOKENS, pad
 from trimtab.data.content import Prompt
 from trimtab.data.turns import Demonstration
 from trimtab.distributed import ranks
@@ -36,7 +36,7 @@ def row_losses(policy: Policy, rows: Sequence[Demonstration], budget: int = INFE
         return [-policy.taught_logprobs(batch).sum(1), batch.sampled.sum(1)]
 
     lengths = [len(row.ids) for row in rows]
-    sums, counts = ranks.gathered(compute, lengths if policy.packs else [Padded(1, n) for n in lengths], budget)
+    sums, counts = ranks.gathered(compute, policy.sizes_of(lengths), budget)
     return (sums / counts.double().mean()).cpu()
 
 

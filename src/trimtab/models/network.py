@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from trimtab.config.core import MemorySettings, Precision
-from trimtab.data.batching import Batch, Sizes
+from trimtab.data.batching import Batch, Padded, Sizes
 from trimtab.data.codec import Codec
 from trimtab.distributed import sharding
 from trimtab.errors import InputError
@@ -81,7 +81,11 @@ class Network(nn.Module):
 
     def sizes(self, batch: Batch) -> Sizes:
         """Return what each row takes from a micro-batch's budget of tokens."""
-        return batch.lengths() if self.packs else batch.padded_sizes()
+        return batch.packed_sizes() if self.packs else batch.padded_sizes()
+
+    def sizes_of(self, lengths: list[int]) -> Sizes:
+        """The same for single sequences, of which only the lengths are known."""
+        return lengths if self.packs else [Padded(1, length) for length in lengths]
 
     @property
     def tolerance(self) -> float:

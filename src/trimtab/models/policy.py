@@ -45,6 +45,9 @@ class Trajectories(Batch):
     def lengths(self) -> list[int]:
         return [len(p.ids) + n for p, n in zip(self.prompts, self.mask.sum(1).tolist(), strict=True)]
 
+    def openings(self) -> list[list[int]]:
+        return [prompt.ids for prompt in self.prompts]
+
 
 class PolicyOutput(NamedTuple):
     logp: Tensor  # [rows, longest], zero where the token was not sampled

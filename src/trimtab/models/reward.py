@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
 
 from trimtab.config.core import MemorySettings, Precision
-from trimtab.data.batching import INFERENCE_TOKENS, Padded, pad, split_by_budget
+from trimtab.data.batching import INFERENCE_TOKENS, pad, split_by_budget
 from trimtab.data.codec import Codec
 from trimtab.data.tokenizer import explaining_load_errors
 from trimtab.models import long_rope
@@ -102,7 +102,7 @@ class RewardModel(Network):
     def read(self, branches: Sequence[Branch]) -> Tensor:
         """`forward` without gradients, for any number of branches."""
         lengths = [len(branch.ids) for branch in branches]
-        runs = split_by_budget(lengths if self.packs else [Padded(1, length) for length in lengths], INFERENCE_TOKENS)
+        runs = split_by_budget(self.sizes_of(lengths), INFERENCE_TOKENS)
         return torch.cat([self(branches[rows.start : rows.stop]) for rows in runs])
 
     def shared_fault(self, fault: str | None) -> str | None:
