@@ -57,6 +57,7 @@ def _row(workload, ours, theirs):
     def seconds(results):
         return ", ".join("missed" if math.isinf(each.seconds) else f"{each.seconds:.0f}" for each in results)
 
+    shares = [each.share_of_ceiling for each in ours if each.share_of_ceiling]
     return [
         workload.title,
         f"**{seconds_a_step(theirs) / seconds_a_step(ours):.2f}**",
@@ -65,7 +66,7 @@ def _row(workload, ours, theirs):
         f"{seconds(ours)} / {seconds(theirs)}",
         both(lambda result: result.steps, ".1f"),
         both(lambda result: result.peak_bytes / 1e9, ".1f", max),
-        "".join(f"{100 * each.share_of_ceiling:.0f} %" for each in ours if each.share_of_ceiling),
+        f"{100 * median(shares):.0f} %" if shares else "",
     ]
 
 
@@ -85,7 +86,7 @@ def chart(races):
             for result in results:
                 seconds = [check.seconds for check in result.checks]
                 quality = [check.quality for check in result.checks]
-                style, label = ".:" if math.isinf(result.seconds) else ".-", None if result.seed else side
+                style, label = ".:" if math.isinf(result.seconds) else ".-", side if result is results[0] else None
                 axes.plot(seconds, quality, style, color=COLOURS[side], alpha=0.8, label=label)
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].legend(frameon=False)
