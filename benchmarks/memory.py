@@ -19,6 +19,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from benchmarks.timing import peak_bytes
 from benchmarks.training_memory import alone
 from tests.project import trimtab
+from trimtab.cli import TORCH_ENVIRONMENT
 from trimtab.config.core import Generation, MemorySettings
 from trimtab.models.policy_files import base_policy, save_policy
 from trimtab.stages.catalog import STAGES
@@ -87,7 +88,7 @@ def main():
     parser.add_argument("--shape", type=int, nargs=3, default=[128_256, 2048, 16], help="vocabulary, width and layers")
     parser.add_argument("--set", action="append", default=[], help="as for trimtab, such as policy.publish=adapter")
     options = parser.parse_args()
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the command sets it
+    os.environ.update(TORCH_ENVIRONMENT)
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
     with tempfile.TemporaryDirectory() as name:

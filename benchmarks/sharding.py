@@ -12,6 +12,7 @@ from benchmarks.timing import peak_bytes
 from benchmarks.training_memory import alone, noise, save_llama
 from tests.distributed.group import on_ranks
 from tests.learners import learner_of, planned
+from trimtab.cli import TORCH_ENVIRONMENT
 from trimtab.config.core import Generation, SFTSettings
 from trimtab.data.content import Prompt
 from trimtab.data.turns import Demonstration
@@ -91,7 +92,7 @@ def main():
     parser.add_argument("--width", type=int, default=1024)
     parser.add_argument("--layers", type=int, default=24)
     given = parser.parse_args()
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the command sets it
+    os.environ.update(TORCH_ENVIRONMENT)
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     hardware = Hardware(bf16=uses_bf16("auto", best_device()), ranks=given.ranks)
     with tempfile.TemporaryDirectory() as model:

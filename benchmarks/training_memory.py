@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 from benchmarks.timing import peak_bytes
 from tests.learners import learner_of, planned
 from tests.tiny import make_config, make_tokenizer
+from trimtab.cli import TORCH_ENVIRONMENT
 from trimtab.config.core import Generation, RewardSettings
 from trimtab.data.content import Prompt
 from trimtab.methods.online.learner import Experience
@@ -102,7 +103,7 @@ def compare_estimate(folder, shape, cases):
 
 
 def main():
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the command sets it
+    os.environ.update(TORCH_ENVIRONMENT)
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
